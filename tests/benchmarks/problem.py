@@ -1,0 +1,72 @@
+"""A workload as tables on a fleet and tensors on a device."""
+
+import dataclasses
+import functools
+
+import embedshard as es
+import torch
+from workloads import ids
+
+SETS = 4  # Of ids, which take turns.
+
+
+def scaled(workload, rows=1.0, batch=1.0):
+    """Returns the workload with its tables' rows, and its batch, multiplied."""
+
+    def shrunk(table):
+        count = max(int(table.rows * rows), 1)
+        return dataclasses.replace(table, rows=count, distinct=min(table.distinct, count))
+
+    tables = tuple(map(shrunk, workload.tables))
+    return dataclasses.replace(workload, tables=tables, batch=max(int(workload.batch * batch), 1))
+
+
+def create_tables(fleet, workload):
+    options = {"optimizer": es.RowwiseAdagrad(), "dtype": workload.dtype}
+    return [
+        fleet.table(f"t{index}", rows=table.rows, dim=table.dim, **options)
+        for index, table in enumerate(workload.tables)
+    ]
+
+
+@functools.lru_cache(maxsize=SETS)
+def drawn(workload, step, device):
+    """Returns each table's ids."""
+    return [
+        torch.from_numpy(ids(workload, index, step)).to(device).view(-1)
+        for index in range(len(workload.tables))
+    ]
+
+
+class Problem:
+    """One trainer's ids, outputs and gradients. Each rank has ids of its own."""
+
+    def __init__(self, workload, tables, device, rank=0):
+        self.workload, self.tables = workload, tables
+        pooled = workload.pooling != "none"
+        options = [
+            (torch.arange(workload.batch + 1, device=device) * t.bag, workload.pooling)
+            if pooled
+            else ()
+            for t in workload.tables
+        ]
+        self.features = [
+            [
+                es.Feature(table, own, *rest)
+                for table, own, rest in zip(
+                    tables, drawn(workload, rank * SETS + step, device), options, strict=True
+                )
+            ]
+            for step in range(SETS)
+        ]
+        kind = {"dtype": getattr(torch, workload.dtype), "device": device}
+        self.outputs = [
+            torch.empty(workload.batch * (1 if pooled else t.bag), t.dim, **kind)
+            for t in workload.tables
+        ]
+        self.gradients = [torch.randn_like(output) for output in self.outputs]
+
+    def step(self, writer, number):
+        """A lookup and an acknowledged update."""
+        saved = self.tables[0].fleet.lookup(self.features[number % SETS], self.outputs, save=True)
+        writer.step(saved, self.gradients)
