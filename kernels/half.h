@@ -51,9 +51,14 @@ struct Float16 {
 
   EMBEDSHARD_HOST_DEVICE static uint16_t Stochastic(float value, uint32_t random) {
     const uint32_t magnitude = BitsOf(value) & kMagnitudeMask;
+#ifdef __CUDA_ARCH__
+    // The same value as below, by way of subnormal floats, which are slow only on a CPU.
+    const uint32_t fixed = BitsOf(FloatOf(magnitude) * 0x1p-112F);
+#else
     // Lifting a subnormal into the lowest normal binade keeps its spacing.
     const uint32_t lifted = BitsOf(FloatOf(magnitude) + 0x1p-14F) - (1U << 23);
     const uint32_t fixed = (magnitude < kSmallestNormal ? lifted : magnitude) - kRebias;
+#endif
     return Finish(value, (fixed + (random >> 19)) >> 13, 0x7BFFU);
   }
 

@@ -35,7 +35,7 @@ struct UpdateRule {
     }
   }
 
-  // A 16-bit table rounds column c of this id with RandomBits(RoundingKey(id), c).
+  // A 16-bit table rounds column c of this id with RoundingBits(RoundingKey(id), c).
   EMBEDSHARD_HOST_DEVICE uint64_t RoundingKey(int64_t id) const {
     return Mix(rounding_key + static_cast<uint64_t>(id));
   }
@@ -53,6 +53,20 @@ struct UpdateRule {
   uint64_t rounding_key = 0;
 };
 
+// Random bits for Stochastic, which reads only the upper 16. So two columns share one hash.
+EMBEDSHARD_HOST_DEVICE uint32_t RoundingBits(uint64_t rounding_key, uint32_t column) {
+  return RandomBits(rounding_key, column / 2) << (column % 2 * 16);
+}
+
+// The GPU's compiler is told to fuse nothing by itself, so that all its paths round alike.
+EMBEDSHARD_HOST_DEVICE float MultiplyAdd(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // A `Row` holds one row's weights w and summed gradient g as floats, however its device spreads
 // them over lanes, and the caller stores w afterwards. It offers:
 //
@@ -67,7 +81,7 @@ EMBEDSHARD_HOST_DEVICE void StepRowwiseAdagrad(const UpdateRule& rule, Row& row)
   const float l2 = rule.l2;
   const float before = row.accumulator();
   const float squares = row.Sum([=](float w, float g) {
-    const float decayed = scale * g + l2 * w;
+    const float decayed = MultiplyAdd(l2, w, scale * g);
     return decayed * decayed;
   });
   const float accumulator = before + squares * rule.inverse_dim;
@@ -76,7 +90,7 @@ EMBEDSHARD_HOST_DEVICE void StepRowwiseAdagrad(const UpdateRule& rule, Row& row)
   const float rate = rule.lr / (sqrtf(accumulator) + rule.eps);
   const float kept = rule.kept - rate * l2;
   const float step = rate * scale;
-  row.Map([=](float w, float g) { return kept * w - step * g; });
+  row.Map([=](float w, float g) { return MultiplyAdd(-step, g, kept * w); });
 
   if (rule.max_norm > 0) {
     const float norm = sqrtf(row.Sum([](float w, float /*g*/) { return w * w; }));
@@ -88,7 +102,7 @@ EMBEDSHARD_HOST_DEVICE void StepRowwiseAdagrad(const UpdateRule& rule, Row& row)
 template <typename Row>
 EMBEDSHARD_HOST_DEVICE void StepSgd(const UpdateRule& rule, Row& row) {
   const float step = rule.lr * rule.gradient_scale;
-  row.Map([=](float w, float g) { return w - step * g; });
+  row.Map([=](float w, float g) { return MultiplyAdd(-step, g, w); });
 }
 
 template <typename Row>

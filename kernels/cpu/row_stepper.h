@@ -92,7 +92,7 @@ class RowStepper {
     auto* const stored = static_cast<uint16_t*>(table_.weights.Row(row));
     const auto dim = static_cast<uint32_t>(table_.weights.cols);
     for (uint32_t c = 0; c < dim; ++c)
-      stored[c] = Format::Stochastic(weights[c], RandomBits(key, c));
+      stored[c] = Format::Stochastic(weights[c], RoundingBits(key, c));
   }
 
   // Copies, which the compiler knows that a store to a row cannot change.

@@ -4,6 +4,7 @@
 #include "kernels/cuda/backward.h"
 #include "kernels/cuda/gradient_source.cuh"
 #include "kernels/cuda/run_sum.cuh"
+#include "kernels/cuda/store_sink.cuh"
 #include "kernels/cuda/update_sink.cuh"
 
 namespace embedshard::kernels::cuda {
@@ -26,7 +27,7 @@ FeatureGradient Describe(const Feature& feature, const TableView& table,
 }
 
 // Sums the gradients of each table t into sink_of(t).
-template <typename SinkOf>
+template <typename... Paths, typename SinkOf>
 absl::Status Backward(const Batch& batch, const SortedPlan& plan,
                       std::span<const ConstMatrixView> gradients, SinkOf sink_of, Queue& queue) {
   std::vector<RunSumJob<GradientSource, decltype(sink_of(0))>> jobs;
@@ -48,7 +49,6 @@ absl::Status Backward(const Batch& batch, const SortedPlan& plan,
                           .feature_count = static_cast<uint32_t>(features.size()),
                           .first_key = planned.first_key,
                           .padding = static_cast<uint32_t>(table.padding_row),
-                          .dim = static_cast<int32_t>(table.weights.cols),
                           .uniform = true};
     for (const FeatureGradient& feature : features) {
       source.format.aligned &= feature.format.aligned;
@@ -58,10 +58,12 @@ absl::Status Backward(const Batch& batch, const SortedPlan& plan,
     if (features.size() > 1) {
       ES_ASSIGN_OR_RETURN(source.features, queue.Stage<FeatureGradient>(features));
     }
-    jobs.push_back(
-        {.source = source, .sink = sink_of(t), .terms = planned.pairs, .dim = source.dim});
+    jobs.push_back({.source = source,
+                    .sink = sink_of(t),
+                    .terms = planned.pairs,
+                    .dim = static_cast<uint32_t>(table.weights.cols)});
   }
-  return RunSum(std::move(jobs), queue);
+  return RunSum<Paths...>(std::move(jobs), queue);
 }
 
 }  // namespace
@@ -70,7 +72,10 @@ absl::Status Apply(const Batch& batch, const SortedPlan& plan,
                    std::span<const ConstMatrixView> gradients, std::span<const TableStep> steps,
                    Queue& queue) {
   const auto sink_of = [&](size_t t) { return UpdateSink(batch.tables[t], steps[t]); };
-  return Backward(batch, plan, gradients, sink_of, queue);
+  using enum DType;
+  return Backward<PlainPath<kFloat32, kFloat32>, PlainPath<kFloat16, kFloat16>,
+                  PlainPath<kFloat32, kFloat16>, PlainPath<kBFloat16, kBFloat16>,
+                  PlainPath<kFloat32, kBFloat16>>(batch, plan, gradients, sink_of, queue);
 }
 
 absl::Status SumGradients(const Batch& batch, const SortedPlan& plan,
@@ -79,7 +84,8 @@ absl::Status SumGradients(const Batch& batch, const SortedPlan& plan,
   const auto sink_of = [&](size_t t) {
     return StoreSink(sums[t], static_cast<uint32_t>(batch.tables[t].padding_row));
   };
-  return Backward(batch, plan, gradients, sink_of, queue);
+  return Backward<PlainPath<DType::kFloat32, DType::kFloat32>>(batch, plan, gradients, sink_of,
+                                                               queue);
 }
 
 }  // namespace embedshard::kernels::cuda

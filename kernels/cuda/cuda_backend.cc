@@ -201,20 +201,14 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenCudaBackend(int index) {
   const DeviceScope scope(index);
   cudaDeviceProp properties{};
   ES_RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&properties, index), "describing the GPU"));
-  ES_ASSIGN_OR_RETURN(std::unique_ptr<Queue> queue, Queue::Create(properties));
-  auto backend = std::make_unique<CudaBackend>(index, properties.name, std::move(queue));
-
-  // A build for another architecture should fail here, not at the first request.
-  ES_ASSIGN_OR_RETURN(const Buffer cell, backend->Allocate(sizeof(float), Memory::kDevice));
-  const absl::Status probe =
-      backend->Initialize({.weights = {.data = cell.data(), .rows = 1, .cols = 1}}, {});
-  if (!probe.ok()) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("%s; build with -DCMAKE_CUDA_ARCHITECTURES=%d%d for this %s",
-                        probe.message(), properties.major, properties.minor, properties.name));
+  const absl::StatusOr<int> code_version = CodeVersion();
+  if (!code_version.ok()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%s; this %s needs a build for architecture %d%d", code_version.status().message(),
+        properties.name, properties.major, properties.minor));
   }
-  ES_RETURN_IF_ERROR(backend->Wait());
-  return backend;
+  ES_ASSIGN_OR_RETURN(std::unique_ptr<Queue> queue, Queue::Create(properties, *code_version));
+  return std::make_unique<CudaBackend>(index, properties.name, std::move(queue));
 }
 
 }  // namespace embedshard::kernels::cuda

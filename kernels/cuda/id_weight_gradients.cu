@@ -27,15 +27,14 @@ __global__ void DotKernel(JobList<DotJob> list) {
   const RowGroup group = RowGroup::InStep(job.lane_bits);
   const uint32_t position = block * (kBlockThreads >> job.lane_bits) + group.index();
   const bool active = position < job.bags.id_count;
-  const int dim = static_cast<int>(job.weights.cols);
+  const Place place = group.PlaceIn(static_cast<uint32_t>(job.weights.cols));
   float dot = 0;
   if (active && job.bags.Id(position) != job.bags.padding) {
     const void* row = job.weights.Row(job.bags.Id(position));
     const void* gradient = job.gradient.Row(job.bags.BagOf(position));
-    for (int quad = group.lane(); quad * kQuad < dim; quad += group.lanes()) {
-      const Columns columns = Columns::OfLane(quad, dim);
-      const Quad w = LoadQuad<Reused>(row, job.weight_format, columns);
-      const Quad g = LoadQuad<Reused>(gradient, job.gradient_format, columns);
+    for (int quad = 0; place.Has(quad); ++quad) {
+      const Quad w = LoadQuad<Reused>(row, job.weight_format, place, quad);
+      const Quad g = LoadQuad<Reused>(gradient, job.gradient_format, place, quad);
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) dot = fmaf(w[i], g[i], dot);
     }

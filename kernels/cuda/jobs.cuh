@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/queue.h"
 #include "kernels/cuda/status.h"
 #include "kernels/status_macros.h"

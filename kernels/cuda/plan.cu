@@ -29,6 +29,7 @@ __global__ void MakePairsKernel(JobList<PairsJob> list) {
   const auto found = list.Find();
   const PairsJob job = found.job;
   const uint32_t first = found.block * kBlockThreads * kPairsPerThread + threadIdx.x;
+  AwaitPreviousKernel();
   uint32_t ids[kPairsPerThread];
 #pragma unroll
   for (int n = 0; n < kPairsPerThread; ++n) {
@@ -167,9 +168,10 @@ absl::Status MakePlan(const Batch& batch, SortedPlan& plan, Queue& queue) {
     }
   }
 
+  ES_ASSIGN_OR_RETURN(const SortRange* staged_ranges, queue.Stage<SortRange>(ranges));
   ES_RETURN_IF_ERROR(CountBags(count_jobs, queue));
   ES_RETURN_IF_ERROR(LaunchJobs(MakePairsKernel, pair_jobs, "pairing ids", queue));
-  if (in_blocks) return SortInBlocks(unsorted, sorted, ranges, queue);
+  if (in_blocks) return SortInBlocks(unsorted, sorted, ranges, staged_ranges, queue);
   for (const SortRange& range : ranges) {
     ES_RETURN_IF_ERROR(SortOnDevice(unsorted, sorted, range, {sort_scratch.In(scratch), sort_bytes},
                                     queue.stream()));

@@ -1,4 +1,3 @@
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -6,11 +5,12 @@
 #include "kernels/cuda/count_bags.cuh"
 #include "kernels/cuda/lookup.h"
 #include "kernels/cuda/run_sum.cuh"
+#include "kernels/cuda/store_sink.cuh"
 
 namespace embedshard::kernels::cuda {
 namespace {
 
-// A Source, as run_sum_kernels.cuh defines it. Ids already lie in the order of their bags.
+// A Source, as run_sum_job.cuh defines it. Ids already lie in the order of their bags.
 struct BagSource {
   __device__ uint32_t Key(uint32_t position) const { return bags.BagOf(position); }
 
@@ -21,15 +21,12 @@ struct BagSource {
     return {weights.Row(id), factors.Of(bags, bag, position), bag};
   }
 
-  std::optional<DType> PlainType() const {
-    return format.aligned ? std::optional(format.dtype) : std::nullopt;
-  }
+  bool IsPlain(DType dtype) const { return format.aligned && format.dtype == dtype; }
 
-  template <typename Path>
-  __device__ void Load(Path /*path*/, uint32_t /*position*/, uint32_t /*count*/,
-                       const void* const (&rows)[kRowsInFlight], Columns columns,
-                       Quad (&quads)[kRowsInFlight]) const {
-    LoadQuads<Reused>(rows, Path::Terms(format), columns, quads);
+  template <typename Path, int N>
+  __device__ void Load(uint32_t /*position*/, const void* row, Place place,
+                       Quad (&quads)[N]) const {
+    LoadQuads<Reused>(row, Path::Terms(format), place, quads);
   }
 
   Bags bags;
@@ -51,14 +48,11 @@ struct EmptyBagsJob {
 __global__ void ClearEmptyBagsKernel(JobList<EmptyBagsJob> list) {
   const auto [job, block] = list.FindShared();
   const uint32_t bag = block * kBlockThreads + threadIdx.x;
-  const int lane = threadIdx.x % kWarpSize;
-  const int dim = static_cast<int>(job.output.cols);
+  const Place place{threadIdx.x % kWarpSize, kWarpSize, static_cast<uint32_t>(job.output.cols)};
   unsigned empty = __ballot_sync(kWholeWarp, bag < job.bags.count && job.bags.Length(bag) == 0);
   for (; empty != 0; empty &= empty - 1) {
-    void* const row = job.output.Row(bag - lane + __ffs(empty) - 1);
-    for (int quad = lane; quad * kQuad < dim; quad += kWarpSize) {
-      StoreQuad(row, job.format, Columns::OfLane(quad, dim), {});
-    }
+    void* const row = job.output.Row(bag - place.lane + __ffs(empty) - 1);
+    for (int quad = 0; place.Has(quad); ++quad) StoreQuad(row, job.format, place, quad, {});
   }
 }
 
@@ -100,11 +94,11 @@ absl::Status PoolLongBags(std::span<const FeatureLookup> lookups, Scratch& scrat
     sum_jobs.push_back({.source = source,
                         .sink = StoreSink(output, kNoRow),
                         .terms = source.bags.id_count,
-                        .dim = static_cast<int32_t>(output.cols)});
+                        .dim = static_cast<uint32_t>(output.cols)});
   }
   ES_RETURN_IF_ERROR(CountBags(count_jobs, queue));
   ES_RETURN_IF_ERROR(LaunchJobs(ClearEmptyBagsKernel, empty_jobs, "clearing empty bags", queue));
-  return RunSum(std::move(sum_jobs), queue);
+  return RunSum<PlainPath<DType::kFloat32, DType::kFloat32>>(std::move(sum_jobs), queue);
 }
 
 }  // namespace embedshard::kernels::cuda

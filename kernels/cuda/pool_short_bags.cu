@@ -10,12 +10,16 @@
 namespace embedshard::kernels::cuda {
 namespace {
 
-// Rows that a thread loads before it uses any. More would cost registers, and so occupancy.
-constexpr int kRowsInFlight = 4;
+// A thread has kQuads quads of each of kRound rows in flight. More would cost registers.
+constexpr int kQuads = 2;
+constexpr int kRound = 4;
 
 struct PoolJob {
   int64_t blocks() const {
-    return DivideUp(DivideUp(bags.count, bags_per_group), kBlockThreads >> lane_bits) * strips;
+    return DivideUp(DivideUp(bags.count, bags_per_group), kBlockThreads >> lane_bits) << strip_bits;
+  }
+  int64_t rounds_per_bag() const {
+    return std::max<int64_t>(DivideUp(bags.id_count, int64_t{bags.count} * kRound), 1);
   }
 
   Bags bags;
@@ -25,204 +29,170 @@ struct PoolJob {
   int64_t output_row_bytes;
   uint32_t row_bytes;
   uint32_t dim;
-  uint32_t strips;  // A row that is wider than a warp is cut into strips, a block for each.
   uint32_t bags_per_group;
   int32_t lane_bits;
+  int32_t strip_bits;  // A row that is wider than a warp is cut into strips, a block for each.
   float zero;  // What a sum starts from. Adding to -0 copies a row exactly, signed zeros and all.
   DType output_type;
 };
 
-// kWidth elements of a table, which a thread reads with one load.
-template <DType kType, int kWidth>
-struct Piece {
-  static constexpr int kBytes = kWidth * SizeOf(kType);
-  using Raw = std::conditional_t<
-      kBytes == 16, uint4,
-      std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
-
-  __device__ float operator[](int i) const {
-    uint32_t words[(kBytes + 3) / 4] = {};
-    memcpy(words, &raw, kBytes);
-    if constexpr (kType == DType::kFloat32) {
-      return __uint_as_float(words[i]);
-    } else {
-      return Widen(kType, words[i / 2] >> (i % 2 * 16));
-    }
-  }
-
-  Raw raw;
-};
-
-template <int kWidth>
-__device__ __forceinline__ void Store(void* row, DType dtype, int column,
-                                      const float (&values)[kWidth], float factor) {
-  if constexpr (kWidth == 1) {
-    StoreQuad(row, {.dtype = dtype}, {column, 1}, {{values[0] * factor}});
-  } else {
-#pragma unroll
-    for (int i = 0; i < kWidth; i += kQuad) {
-      const Quad quad{{values[i] * factor, values[i + 1] * factor, values[i + 2] * factor,
-                       values[i + 3] * factor}};
-      StoreQuad(row, {.dtype = dtype, .aligned = true}, {column + i, kQuad}, quad);
-    }
-  }
+// Also asks L2 for the rest of the line, which holds the ids of the next rounds.
+__device__ uint32_t LoadId(const Bags& bags, uint32_t position) {
+  uint32_t id;
+  asm("ld.global.nc.L2::128B.u32 %0, [%1];"
+      : "=r"(id)
+      : "l"(bags.ids + (position << bags.id_shift)));
+  return id;
 }
 
-// A group of threads takes a few consecutive bags, and a thread kWidth columns of them. The group
-// reads their ids as one stream, so it has several rows in flight even when a bag has one id.
-template <DType kType, int kWidth>
-__global__ void __launch_bounds__(kBlockThreads, 5) PoolKernel(JobList<PoolJob> list) {
-  using Loaded = Piece<kType, kWidth>;
-  struct alignas(16) Round {
-    uint32_t ids[kRowsInFlight];
-  };
-  __shared__ Round staged[kBlockThreads];
-
+// A group of threads takes a few consecutive bags, and sums each in order, kRound ids at a time.
+// The groups of a warp keep in step. `kAligned` is true of both the table and the output.
+template <DType kType, bool kAligned>
+__global__ void __launch_bounds__(kBlockThreads, 4) PoolKernel(JobList<PoolJob> list) {
+  constexpr RowFormat kFormat{1, kType, kAligned};
   const auto [job, block] = list.FindShared();
   const Bags& bags = job.bags;
   const uint32_t lanes = 1U << job.lane_bits;
-  const uint32_t lane = threadIdx.x & (lanes - 1);
-  const uint32_t group = (block / job.strips * kBlockThreads + threadIdx.x) >> job.lane_bits;
-  uint32_t bag = group * job.bags_per_group;
-  if (bag >= bags.count) return;
+  const uint32_t strip = block & ((1U << job.strip_bits) - 1);
+  const Place place{strip * lanes * kQuads + (threadIdx.x & (lanes - 1)), lanes, job.dim};
+  if (strip * lanes * kQuads * kQuad >= job.dim) return;
+
+  // A quad past the end of the row reads the row's first quad instead, and is not stored.
+  uint32_t columns[kQuads];
+#pragma unroll
+  for (int q = 0; q < kQuads; ++q) columns[q] = place.Has(q) ? place.Column(q) : 0;
+
+  const uint32_t group =
+      (block >> job.strip_bits) * (kBlockThreads >> job.lane_bits) + (threadIdx.x >> job.lane_bits);
+  uint32_t bag = min(group * job.bags_per_group, bags.count);
   const uint32_t last_bag = min(bag + job.bags_per_group, bags.count);
-
-  // A lane past the end of the row repeats the row's last piece, and stores nothing.
-  const uint32_t column = (block % job.strips * lanes + lane) * kWidth;
-  const char* const weights = job.weights + min(column, job.dim - kWidth) * SizeOf(kType);
-  const uint32_t row_bytes = job.row_bytes;
-  const bool plain = job.factors.weights == nullptr && bags.padding == kNoRow;
-
   uint32_t position = bags.Begin(bag);
-  uint32_t bag_end = bags.Begin(bag + 1);
-  const uint32_t end = bags.Begin(last_bag);
-  uint32_t count = 0;
-  float sum[kWidth];
-#pragma unroll
-  for (float& value : sum) value = job.zero;
+  uint32_t bag_end = bags.Begin(min(bag + 1, last_bag));
 
-  const auto next_bag = [&] {
-    float factor = 1;
-    if (job.factors.mean && count != 0) {
-      if (job.factors.mean_counts != nullptr) count = __ldg(job.factors.mean_counts + bag);
-      factor = __frcp_rn(static_cast<float>(count));
-    }
-    if (column < job.dim) {
-      Store(job.output + bag * job.output_row_bytes, job.output_type, column, sum, factor);
-    }
+  // Each of kRound neighbouring lanes loads one id of a round, a round ahead.
+  const auto load_id = [&] {
+    const uint32_t mine = position + threadIdx.x % kRound;
+    return mine < bags.id_count ? LoadId(bags, mine) : 0;
+  };
+  uint32_t next_id = load_id();
+  uint32_t count = 0;
+  Quad sums[kQuads];
+  const auto clear = [&] {
 #pragma unroll
-    for (float& value : sum) value = job.zero;
+    for (Quad& sum : sums) sum = {{job.zero, job.zero, job.zero, job.zero}};
     count = 0;
-    if (++bag < last_bag) bag_end = bags.Begin(bag + 1);
+  };
+  clear();
+
+  // `whole` is a constant: true when the round has all its ids, and no weights or padding.
+  const auto add_round = [&](bool whole) {
+    const uint32_t taken = whole ? kRound : min(bag_end - position, kRound);
+    const char* const weights = job.weights;
+    const uint32_t row_bytes = job.row_bytes;
+    bool present[kRound];
+    Packed loaded[kRound][kQuads];
+#pragma unroll
+    for (int n = 0; n < kRound; ++n) {
+      const uint32_t id = __shfl_sync(kWholeWarp, next_id, n, kRound);
+      present[n] = whole || (n < taken && id != bags.padding);
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) {
+        const char* const quad = weights + columns[q] * SizeOf(kType) + uint64_t{id} * row_bytes;
+        if (present[n])
+          loaded[n][q] = LoadWhole<Reused>(quad, kFormat, {0, 0, job.dim - columns[q]}, 0);
+      }
+    }
+    position += taken;
+    next_id = load_id();
+
+    const float* const id_weights = whole ? nullptr : job.factors.weights;
+#pragma unroll
+    for (int n = 0; n < kRound; ++n) {
+      if (!present[n]) continue;
+      const float weight = id_weights == nullptr ? 1 : __ldg(id_weights + (position - taken) + n);
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) {
+        sums[q] = MultiplyAdd(weight, Unpack(kFormat, loaded[n][q]), sums[q]);
+      }
+      ++count;
+    }
   };
 
-  Round* const rounds = staged + (threadIdx.x - lane);
-  const unsigned group_mask = (kWholeWarp >> (kWarpSize - lanes))
-                              << (threadIdx.x % kWarpSize - lane);
-  while (position < end) {
-    // Phase 1: the group fetches its next ids together. The last id stands in past the end.
-    __syncwarp(group_mask);
-#pragma unroll
-    for (int n = 0; n < kRowsInFlight; ++n) {
-      const uint32_t i = n * lanes + lane;
-      rounds[i / kRowsInFlight].ids[i % kRowsInFlight] = bags.Id(min(position + i, end - 1));
+  const bool simple = job.factors.weights == nullptr && bags.padding == kNoRow;
+  while (__any_sync(kWholeWarp, bag < last_bag)) {
+    if (__all_sync(kWholeWarp, simple && bag_end - position >= kRound)) {
+#pragma unroll 1
+      do {
+        add_round(true);
+      } while (__all_sync(kWholeWarp, bag_end - position >= kRound));
+    } else {
+      add_round(false);
     }
-    __syncwarp(group_mask);
+    if (position != bag_end || bag == last_bag) continue;
 
-    // Phase 2: it adds their rows, in order.
-    for (uint32_t r = 0; r < lanes && position < end; ++r, position += kRowsInFlight) {
-      const Round round = rounds[r];
-      Loaded loaded[kRowsInFlight];
+    if (job.factors.mean && count != 0) {
+      if (job.factors.mean_counts != nullptr) count = __ldg(job.factors.mean_counts + bag);
+      const float factor = __frcp_rn(static_cast<float>(count));
 #pragma unroll
-      for (int n = 0; n < kRowsInFlight; ++n) {
-        const char* row = weights + uint64_t{round.ids[n]} * row_bytes;
-        loaded[n].raw = __ldg(reinterpret_cast<const typename Loaded::Raw*>(row));
-      }
-      if (plain && position + kRowsInFlight <= bag_end) {
-#pragma unroll
-        for (int n = 0; n < kRowsInFlight; ++n) {
-#pragma unroll
-          for (int i = 0; i < kWidth; ++i) sum[i] += loaded[n][i];
-        }
-        count += kRowsInFlight;
-        continue;
-      }
-#pragma unroll
-      for (int n = 0; n < kRowsInFlight; ++n) {
-        if (position + n >= end) break;
-        while (position + n == bag_end) next_bag();
-        float weight = 1;
-        if (!plain) {
-          if (rounds[r].ids[n] == bags.padding) continue;
-          if (job.factors.weights != nullptr) weight = __ldg(job.factors.weights + position + n);
-        }
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) sum[i] = fmaf(weight, loaded[n][i], sum[i]);
-        ++count;
-      }
+      for (Quad& sum : sums) sum = factor * sum;
     }
+    void* const output = job.output + bag * job.output_row_bytes;
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      StoreQuad(output, {1, job.output_type, kAligned}, place, q, sums[q]);
+    }
+    clear();
+    if (++bag < last_bag) bag_end = bags.Begin(bag + 1);
   }
-  while (bag < last_bag) next_bag();
 }
 
 using Kernel = void (*)(JobList<PoolJob>);
 
-// The widest load that the table's and the output's alignment allow, and the kernel for it.
-template <DType kType>
-std::pair<Kernel, int> ChooseWidth(const FeatureLookup& lookup) {
-  constexpr int kWidest = 16 / SizeOf(kType);
-  if (IsAligned(lookup.output, kQuad)) {
-    if (IsAligned(lookup.table.weights, kWidest)) return {PoolKernel<kType, kWidest>, kWidest};
-    if (IsAligned(lookup.table.weights, kQuad)) return {PoolKernel<kType, kQuad>, kQuad};
-  }
-  return {PoolKernel<kType, 1>, 1};
+template <bool kAligned>
+Kernel KernelFor(DType dtype) {
+  if (dtype == DType::kFloat32) return PoolKernel<DType::kFloat32, kAligned>;
+  if (dtype == DType::kFloat16) return PoolKernel<DType::kFloat16, kAligned>;
+  return PoolKernel<DType::kBFloat16, kAligned>;
 }
 
-std::pair<Kernel, int> ChooseKernel(const FeatureLookup& lookup) {
-  const DType dtype = lookup.table.weights.dtype;
-  if (dtype == DType::kFloat32) return ChooseWidth<DType::kFloat32>(lookup);
-  if (dtype == DType::kFloat16) return ChooseWidth<DType::kFloat16>(lookup);
-  return ChooseWidth<DType::kBFloat16>(lookup);
-}
-
-// Gives each group enough ids to pay for its start, unless that would leave the GPU part empty.
+// Gives each group enough rounds to pay for its start, unless that would leave the GPU part empty.
 void ShareOutBags(std::vector<PoolJob>& jobs, int multiprocessors) {
-  constexpr int64_t kMostIds = 16;
-  constexpr int64_t kThreadsWanted = 4096;  // For each multiprocessor, over the launch.
-  int64_t loads = 0;
-  for (const PoolJob& job : jobs) loads += int64_t{job.bags.id_count} * job.strips << job.lane_bits;
-  const int64_t fair = std::min(loads / (multiprocessors * kThreadsWanted), kMostIds);
-  const int64_t ids = std::max<int64_t>(fair / kRowsInFlight, 1) * kRowsInFlight;
-
-  const auto bag_length = [](const PoolJob& job) {
-    return std::max<int64_t>(DivideUp(job.bags.id_count, job.bags.count), 1);
-  };
-  for (PoolJob& job : jobs)
-    job.bags_per_group = static_cast<uint32_t>(DivideUp(ids, bag_length(job)));
+  constexpr int64_t kMostRounds = 8;
+  constexpr int64_t kThreadsWanted = 3072;  // For each multiprocessor, over the launch.
+  int64_t rounds = 0;
+  for (const PoolJob& job : jobs) {
+    rounds += job.bags.count * job.rounds_per_bag() << (job.lane_bits + job.strip_bits);
+  }
+  const int64_t fair =
+      std::clamp<int64_t>(DivideUp(rounds, multiprocessors * kThreadsWanted), 1, kMostRounds);
+  for (PoolJob& job : jobs) {
+    job.bags_per_group = static_cast<uint32_t>(std::max<int64_t>(fair / job.rounds_per_bag(), 1));
+  }
   // Blocks start in order, and the slowest should not start last.
-  std::ranges::stable_sort(jobs, std::greater(), bag_length);
+  std::ranges::stable_sort(jobs, std::greater(), &PoolJob::rounds_per_bag);
 }
 
 }  // namespace
 
 absl::Status PoolShortBags(std::span<const FeatureLookup> lookups, Queue& queue) {
   std::map<Kernel, std::vector<PoolJob>> launches;
-  for (const FeatureLookup& lookup : lookups) {
-    const auto& [feature, table, output] = lookup;
-    const auto [kernel, width] = ChooseKernel(lookup);
+  for (const auto& [feature, table, output] : lookups) {
+    const DType dtype = table.weights.dtype;
+    const bool aligned = RowFormat::Of(table.weights).aligned && RowFormat::Of(output).aligned;
     const int64_t dim = table.weights.cols;
-    const int lane_bits = LaneBits(dim / width, kWarpSize);
-    launches[kernel].push_back(
+    const int64_t lanes = std::max<int64_t>(DivideUp(dim, kQuads * kQuad), kRound);
+    const int lane_bits = LaneBits(lanes, kWarpSize);
+    launches[aligned ? KernelFor<true>(dtype) : KernelFor<false>(dtype)].push_back(
         {.bags = Bags(feature, table),
          .factors = IdFactors(feature),
          .weights = static_cast<const char*>(table.weights.data),
          .output = static_cast<char*>(output.data),
          .output_row_bytes = output.row_stride * SizeOf(output.dtype),
-         .row_bytes = static_cast<uint32_t>(dim * SizeOf(table.weights.dtype)),
+         .row_bytes = static_cast<uint32_t>(dim * SizeOf(dtype)),
          .dim = static_cast<uint32_t>(dim),
-         .strips = static_cast<uint32_t>(DivideUp(dim / width, 1 << lane_bits)),
          .bags_per_group = 1,
          .lane_bits = lane_bits,
+         .strip_bits = LaneBits(lanes, lanes) - lane_bits,
          .zero = feature.pooling == Pooling::kNone ? -0.0F : 0.0F,
          .output_type = output.dtype});
   }

@@ -1,4 +1,4 @@
-// Four consecutive columns of a row, as floats: what one thread holds of a row of any type.
+// Loads and stores of quads: four consecutive columns of a row of any type, held as floats.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -16,11 +16,15 @@ struct alignas(16) Quad {
   __device__ float& operator[](int i) { return values[i]; }
   __device__ float operator[](int i) const { return values[i]; }
 
-  float values[kQuad] = {};
+  float values[kQuad];
 };
 
 __device__ __forceinline__ Quad operator+(const Quad& a, const Quad& b) {
   return {{a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]}};
+}
+
+__device__ __forceinline__ Quad operator*(float factor, const Quad& a) {
+  return {{factor * a[0], factor * a[1], factor * a[2], factor * a[3]}};
 }
 
 // factor * a + b, rounded once.
@@ -29,32 +33,33 @@ __device__ __forceinline__ Quad MultiplyAdd(float factor, const Quad& a, const Q
            fmaf(factor, a[3], b[3])}};
 }
 
-// A thread's place in a row: `count` columns from `first`. With none, it loads and stores nothing.
-struct Columns {
-  __device__ static Columns OfLane(int lane, int dim) {
-    return {lane * kQuad, max(0, min(kQuad, dim - lane * kQuad))};
-  }
+// Where a thread's quads lie in a row. The lanes that share a row interleave theirs, so that each
+// load is coalesced. Columns from `dim` on load as zeros and are not stored.
+struct Place {
+  // The same place for an `active` thread, and for any other a place with no columns.
+  __device__ Place If(bool active) const { return {lane, lanes, active ? dim : 0}; }
 
-  int first;
-  int count;
+  __device__ uint32_t Index(int quad) const { return lane + quad * lanes; }
+  __device__ uint32_t Column(int quad, int i = 0) const { return Index(quad) * kQuad + i; }
+  __device__ bool Has(int quad, int i = 0) const { return Column(quad, i) < dim; }
+
+  uint32_t lane;
+  uint32_t lanes;
+  uint32_t dim;
 };
 
-// True when every row of `matrix` can be read and written `elements` at a time.
-inline bool IsAligned(const ConstMatrixView& matrix, int elements) {
-  return matrix.col_stride == 1 && matrix.cols % elements == 0 &&
-         matrix.row_stride % elements == 0 &&
-         reinterpret_cast<uintptr_t>(matrix.data) % (elements * SizeOf(matrix.dtype)) == 0;
-}
-
-// How the elements of a matrix's rows lie.
+// How the elements of a matrix's rows lie. Where this is a constant, the branches on it fold away.
 struct RowFormat {
   static RowFormat Of(const ConstMatrixView& matrix) {
-    return {matrix.col_stride, matrix.dtype, IsAligned(matrix, kQuad)};
+    const uintptr_t quad_bytes = kQuad * SizeOf(matrix.dtype);
+    return {matrix.col_stride, matrix.dtype,
+            matrix.col_stride == 1 && matrix.cols % kQuad == 0 && matrix.row_stride % kQuad == 0 &&
+                reinterpret_cast<uintptr_t>(matrix.data) % quad_bytes == 0};
   }
 
   int64_t col_stride = 1;
   DType dtype = DType::kFloat32;
-  bool aligned = false;
+  bool aligned = false;  // Every quad is whole, and takes one load.
 };
 
 // For data that other threads read too, and that the kernel does not write.
@@ -77,128 +82,111 @@ struct Streamed {
   }
 };
 
-__device__ __forceinline__ float Widen(DType dtype, uint32_t bits) {
-  return dtype == DType::kFloat16 ? __half2float(__ushort_as_half(static_cast<uint16_t>(bits)))
-                                  : __uint_as_float(bits << 16);
-}
+// A quad's bits as they were loaded: two elements a word if they are 16-bit and aligned, else one.
+// Unpacking is a separate step because it waits for the load.
+using Packed = uint4;
 
-__device__ __forceinline__ uint16_t Nearest(DType dtype, float value) {
-  return dtype == DType::kFloat16 ? __half_as_ushort(__float2half_rn(value))
-                                  : __bfloat16_as_ushort(__float2bfloat16_rn(value));
-}
-
-// Four aligned elements as they lie in memory. 16-bit ones fill only the first two words.
+// The thread must have the quad's first column.
 template <typename Cache>
-__device__ __forceinline__ uint4 LoadPacked(const void* row, DType dtype, Columns columns) {
-  if (columns.count == 0) return {};
-  const auto lane = static_cast<uint32_t>(columns.first) / kQuad;
-  if (dtype == DType::kFloat32) return Cache::Load(static_cast<const uint4*>(row) + lane);
-  const uint2 halves = Cache::Load(static_cast<const uint2*>(row) + lane);
-  return {halves.x, halves.y, 0, 0};
-}
-
-__device__ __forceinline__ Quad Unpack(DType dtype, uint4 packed) {
-  const auto [x, y, z, w] = packed;
-  if (dtype == DType::kFloat32) {
-    return {{__uint_as_float(x), __uint_as_float(y), __uint_as_float(z), __uint_as_float(w)}};
+__device__ __forceinline__ Packed LoadWhole(const void* row, const RowFormat& format, Place place,
+                                            int quad) {
+  const bool floats = format.dtype == DType::kFloat32;
+  if (format.aligned) {
+    if (floats) return Cache::Load(static_cast<const uint4*>(row) + place.Index(quad));
+    const uint2 halves = Cache::Load(static_cast<const uint2*>(row) + place.Index(quad));
+    return {halves.x, halves.y, 0, 0};
   }
-  const auto widen = [&](DType known) {
-    return Quad{{Widen(known, x), Widen(known, x >> 16), Widen(known, y), Widen(known, y >> 16)}};
+  const auto load_each = [&]<typename Bits>(const Bits* from) {
+    from += place.Column(quad) * format.col_stride;
+    Packed packed{Cache::Load(from), 0, 0, 0};
+    if (place.Has(quad, 1)) packed.y = Cache::Load(from + format.col_stride);
+    if (place.Has(quad, 2)) packed.z = Cache::Load(from + 2 * format.col_stride);
+    if (place.Has(quad, 3)) packed.w = Cache::Load(from + 3 * format.col_stride);
+    return packed;
   };
-  return dtype == DType::kFloat16 ? widen(DType::kFloat16) : widen(DType::kBFloat16);
+  return floats ? load_each(static_cast<const uint32_t*>(row))
+                : load_each(static_cast<const uint16_t*>(row));
 }
 
-// Loads this thread's columns of N rows, and zeros for the columns it lacks. All the loads are in
-// flight before the first is used.
+template <typename Cache>
+__device__ __forceinline__ Packed LoadPacked(const void* row, const RowFormat& format, Place place,
+                                             int quad) {
+  return place.Has(quad) ? LoadWhole<Cache>(row, format, place, quad) : Packed{};
+}
+
+__device__ __forceinline__ Quad Unpack(const RowFormat& format, Packed packed) {
+  if (format.dtype != DType::kFloat32 && format.aligned) {
+    packed = {packed.x, packed.x >> 16, packed.y, packed.y >> 16};
+  }
+  const auto each = [&](auto widen) {
+    return Quad{{widen(packed.x), widen(packed.y), widen(packed.z), widen(packed.w)}};
+  };
+  if (format.dtype == DType::kFloat32) return each([](uint32_t v) { return __uint_as_float(v); });
+  if (format.dtype == DType::kBFloat16) {
+    return each([](uint32_t v) { return __uint_as_float(v << 16); });
+  }
+  return each([](uint32_t v) { return __half2float(__ushort_as_half(static_cast<uint16_t>(v))); });
+}
+
+template <typename Cache>
+__device__ __forceinline__ Quad LoadQuad(const void* row, const RowFormat& format, Place place,
+                                         int quad) {
+  return Unpack(format, LoadPacked<Cache>(row, format, place, quad));
+}
+
+// All N loads are in flight before the first is used.
 template <typename Cache, int N>
-__device__ __forceinline__ void LoadQuads(const void* const (&rows)[N], const RowFormat& format,
-                                          Columns columns, Quad (&quads)[N]) {
-  const DType dtype = format.dtype;
-  uint4 packed[N] = {};
-  if (format.aligned) {
+__device__ __forceinline__ void LoadQuads(const void* row, const RowFormat& format, Place place,
+                                          Quad (&quads)[N]) {
+  Packed packed[N];
 #pragma unroll
-    for (int n = 0; n < N; ++n) packed[n] = LoadPacked<Cache>(rows[n], dtype, columns);
+  for (int q = 0; q < N; ++q) packed[q] = LoadPacked<Cache>(row, format, place, q);
 #pragma unroll
-    for (int n = 0; n < N; ++n) quads[n] = Unpack(dtype, packed[n]);
-    return;
-  }
-  const auto load_each = [&]<typename Bits>(Bits) {
+  for (int q = 0; q < N; ++q) quads[q] = Unpack(format, packed[q]);
+}
+
+template <typename Element>
+__device__ __forceinline__ void StoreElements(void* row, const RowFormat& format, Place place,
+                                              int quad, const Element (&values)[kQuad]) {
+  if (!place.Has(quad)) return;
+  if (!format.aligned) {
+    Element* const to = static_cast<Element*>(row) + place.Column(quad) * format.col_stride;
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-      const Bits* from = static_cast<const Bits*>(rows[n]) + columns.first * format.col_stride;
-      if (columns.count > 0) packed[n].x = Cache::Load(from);
-      if (columns.count > 1) packed[n].y = Cache::Load(from + format.col_stride);
-      if (columns.count > 2) packed[n].z = Cache::Load(from + 2 * format.col_stride);
-      if (columns.count > 3) packed[n].w = Cache::Load(from + 3 * format.col_stride);
+    for (int i = 0; i < kQuad; ++i) {
+      if (place.Has(quad, i)) Streamed::Store(to + i * format.col_stride, values[i]);
     }
-  };
-  if (dtype == DType::kFloat32) {
-    load_each(uint32_t{});
-#pragma unroll
-    for (int n = 0; n < N; ++n) quads[n] = Unpack(DType::kFloat32, packed[n]);
+  } else if constexpr (sizeof(Element) == sizeof(float)) {
+    Streamed::Store(static_cast<float4*>(row) + place.Index(quad),
+                    make_float4(values[0], values[1], values[2], values[3]));
   } else {
-    load_each(uint16_t{});
-#pragma unroll
-    for (int n = 0; n < N; ++n) {
-      const auto [x, y, z, w] = packed[n];
-      quads[n] = {{Widen(dtype, x), Widen(dtype, y), Widen(dtype, z), Widen(dtype, w)}};
-    }
-  }
-}
-
-template <typename Cache>
-__device__ __forceinline__ Quad LoadQuad(const void* row, const RowFormat& format,
-                                         Columns columns) {
-  Quad quads[1];
-  LoadQuads<Cache, 1>({row}, format, columns, quads);
-  return quads[0];
-}
-
-__device__ __forceinline__ void StoreFloats(void* row, const RowFormat& format, Columns columns,
-                                            const Quad& quad) {
-  auto* to = static_cast<float*>(row);
-  if (format.aligned) {
-    if (columns.count == 0) return;
-    Streamed::Store(reinterpret_cast<float4*>(to + columns.first),
-                    make_float4(quad[0], quad[1], quad[2], quad[3]));
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kQuad; ++i) {
-    if (i < columns.count) Streamed::Store(to + (columns.first + i) * format.col_stride, quad[i]);
+    Streamed::Store(static_cast<uint2*>(row) + place.Index(quad),
+                    make_uint2(__byte_perm(values[0], values[1], 0x5410),
+                               __byte_perm(values[2], values[3], 0x5410)));
   }
 }
 
 // `round(value, column)` gives the 16 bits to store.
 template <typename Round>
-__device__ __forceinline__ void StoreHalves(void* row, const RowFormat& format, Columns columns,
-                                            const Quad& quad, Round round) {
+__device__ __forceinline__ void StoreHalves(void* row, const RowFormat& format, Place place,
+                                            int quad, const Quad& values, Round round) {
   uint16_t bits[kQuad];
 #pragma unroll
-  for (int i = 0; i < kQuad; ++i) bits[i] = round(quad[i], columns.first + i);
-  auto* to = static_cast<uint16_t*>(row);
-  if (format.aligned) {
-    if (columns.count == 0) return;
-    Streamed::Store(
-        reinterpret_cast<uint2*>(to + columns.first),
-        make_uint2(bits[0] | uint32_t{bits[1]} << 16, bits[2] | uint32_t{bits[3]} << 16));
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kQuad; ++i) {
-    if (i < columns.count) Streamed::Store(to + (columns.first + i) * format.col_stride, bits[i]);
-  }
+  for (int i = 0; i < kQuad; ++i) bits[i] = round(values[i], place.Column(quad, i));
+  StoreElements(row, format, place, quad, bits);
 }
 
 // Rounds to nearest.
-__device__ __forceinline__ void StoreQuad(void* row, const RowFormat& format, Columns columns,
-                                          const Quad& quad) {
-  const DType dtype = format.dtype;
-  if (dtype == DType::kFloat32) {
-    StoreFloats(row, format, columns, quad);
+__device__ __forceinline__ void StoreQuad(void* row, const RowFormat& format, Place place, int quad,
+                                          const Quad& values) {
+  if (format.dtype == DType::kFloat32) {
+    StoreElements(row, format, place, quad, values.values);
+  } else if (format.dtype == DType::kFloat16) {
+    StoreHalves(row, format, place, quad, values,
+                [](float value, uint32_t) { return __half_as_ushort(__float2half_rn(value)); });
   } else {
-    StoreHalves(row, format, columns, quad,
-                [=](float value, int) { return Nearest(dtype, value); });
+    StoreHalves(row, format, place, quad, values, [](float value, uint32_t) {
+      return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+    });
   }
 }
 

@@ -29,12 +29,14 @@ absl::StatusOr<Event> NewEvent(unsigned flags) {
   return Event(event);
 }
 
-absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(const cudaDeviceProp& properties) {
+absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(const cudaDeviceProp& properties,
+                                                     int code_version) {
   std::unique_ptr<Queue> queue(new Queue);
   ES_ASSIGN_OR_RETURN(queue->stream_, NewStream());
   ES_ASSIGN_OR_RETURN(queue->copy_stream_, NewStream());
   ES_ASSIGN_OR_RETURN(queue->sent_, NewEvent(cudaEventDisableTiming));
   queue->multiprocessors_ = properties.multiProcessorCount;
+  queue->launches_early_ = code_version >= 90;
   return queue;
 }
 

@@ -31,10 +31,13 @@ absl::StatusOr<Event> NewEvent(unsigned flags);
 // kernels more arguments than a launch can carry. One thread at a time may use it.
 class Queue {
  public:
-  static absl::StatusOr<std::unique_ptr<Queue>> Create(const cudaDeviceProp& properties);
+  // `code_version` is the architecture that the kernels were compiled for, such as 90.
+  static absl::StatusOr<std::unique_ptr<Queue>> Create(const cudaDeviceProp& properties,
+                                                       int code_version);
 
   cudaStream_t stream() const { return stream_.get(); }
   int multiprocessors() const { return multiprocessors_; }
+  bool launches_early() const { return launches_early_; }  // See launch.cuh.
 
   // For the length of one launcher's work. The next launcher gets the same memory.
   Scratch& scratch() { return scratch_; }
@@ -74,6 +77,7 @@ class Queue {
   Stream copy_stream_;
   Event sent_;
   int multiprocessors_ = 0;
+  bool launches_early_ = false;
   std::atomic<int64_t> scratch_bytes_ = 0;
   Scratch scratch_{scratch_bytes_};
   std::vector<Page> pages_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/jobs.cuh"
+#include "kernels/cuda/quad.cuh"
 
 namespace embedshard::kernels::cuda {
 
@@ -14,6 +15,9 @@ class RowGroup {
   // All groups of the block call Sum together.
   __device__ static RowGroup InStep(int lane_bits) { return {lane_bits, 31 - __clz(blockDim.x)}; }
 
+  __device__ Place PlaceIn(uint32_t dim) const {
+    return {static_cast<uint32_t>(lane()), static_cast<uint32_t>(lanes()), dim};
+  }
   __device__ int index() const { return threadIdx.x >> lane_bits_; }
   __device__ int lanes() const { return 1 << lane_bits_; }
   __device__ int lane() const { return threadIdx.x & (lanes() - 1); }
@@ -22,8 +26,8 @@ class RowGroup {
   __device__ float Sum(float value) const {
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const float other = __shfl_xor_sync(kWholeWarp, value, distance);
-      if (distance < lanes()) value += other;
+      if (distance >= lanes()) return value;
+      value += __shfl_xor_sync(kWholeWarp, value, distance);
     }
     if (lanes() <= kWarpSize) return value;
 

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/jobs.cuh"
 #include "kernels/cuda/quad.cuh"
+#include "kernels/cuda/row_group.cuh"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/status.h"
 
@@ -22,13 +23,11 @@ struct RowGrid {
 
   template <typename Visit>
   __device__ void ForEach(Visit visit) const {
-    const int lanes = 1 << lane_bits;
+    const Place place = RowGroup::InStep(lane_bits).PlaceIn(dim);
     const int64_t groups = int64_t{gridDim.x} * kBlockThreads >> lane_bits;
     for (int64_t row = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) >> lane_bits; row < rows;
          row += groups) {
-      for (int quad = threadIdx.x % lanes; quad * kQuad < dim; quad += lanes) {
-        visit(row, Columns::OfLane(quad, dim));
-      }
+      for (int quad = 0; place.Has(quad); ++quad) visit(row, place, quad);
     }
   }
 
@@ -42,9 +41,10 @@ __global__ void InitializeKernel(RowGrid grid, TableView table, Initializer init
   const Optimizer::Kind kind = table.optimizer.kind;
   const StateShape shape = StateShapeOf(kind, grid.dim);
   const float state = kind == Optimizer::Kind::kAdam ? 0 : table.optimizer.initial_accumulator;
-  grid.ForEach([&](int64_t row, Columns columns) {
+  grid.ForEach([&](int64_t row, Place place, int quad) {
     const uint64_t key = Derive(table.key, table.placement.IdOf(table.part, row));
-    for (int column = columns.first; column < columns.first + columns.count; ++column) {
+    for (int i = 0; i < kQuad && place.Has(quad, i); ++i) {
+      const uint32_t column = place.Column(quad, i);
       StoreElement(table.weights.Row(row), table.weights.dtype, column,
                    InitialValue(init, key, column));
       if (column >= shape.width) continue;
@@ -57,16 +57,23 @@ __global__ void InitializeKernel(RowGrid grid, TableView table, Initializer init
 }
 
 __global__ void CopyRowsKernel(RowGrid grid, RowCopy copy, RowFormat from, RowFormat to) {
-  grid.ForEach([&](int64_t i, Columns columns) {
+  grid.ForEach([&](int64_t i, Place place, int quad) {
     void* const target = copy.to.Row(copy.to_rows.empty() ? i : copy.to_rows[i]);
     const void* source = copy.from.Row(copy.from_rows.empty() ? i : copy.from_rows[i]);
-    Quad quad = LoadQuad<Reused>(source, from, columns);
-    if (copy.add) quad = quad + LoadQuad<Streamed>(target, to, columns);
-    StoreQuad(target, to, columns, quad);
+    Quad values = LoadQuad<Reused>(source, from, place, quad);
+    if (copy.add) values = values + LoadQuad<Streamed>(target, to, place, quad);
+    StoreQuad(target, to, place, quad, values);
   });
 }
 
 }  // namespace
+
+absl::StatusOr<int> CodeVersion() {
+  cudaFuncAttributes attributes{};
+  ES_RETURN_IF_ERROR(
+      ToStatus(cudaFuncGetAttributes(&attributes, InitializeKernel), "loading the kernels"));
+  return attributes.ptxVersion;
+}
 
 absl::Status Initialize(const TableView& table, const Initializer& init, cudaStream_t stream) {
   if (table.weights.rows == 0) return absl::OkStatus();

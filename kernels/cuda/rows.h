@@ -4,9 +4,13 @@
 #include <cuda_runtime_api.h>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/backend.h"
 
 namespace embedshard::kernels::cuda {
+
+// The architecture that the current GPU's kernels were compiled for. Fails if there are none.
+absl::StatusOr<int> CodeVersion();
 
 absl::Status Initialize(const TableView& table, const Initializer& init, cudaStream_t stream);
 

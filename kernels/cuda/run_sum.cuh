@@ -1,131 +1,104 @@
-// Sizes and launches the kernels of run_sum_kernels.cuh.
+// Sizes and launches a run sum.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/cuda/jobs.cuh"
-#include "kernels/cuda/run_sum_kernels.cuh"
+#include "kernels/cuda/join_tiles.cuh"
+#include "kernels/cuda/run_sum_job.cuh"
+#include "kernels/cuda/sum_tiles.cuh"
 
 namespace embedshard::kernels::cuda {
 
-// Stores each run's sum in the row of a matrix that its key names.
-struct StoreSink {
-  StoreSink() = default;
-  StoreSink(const MatrixView& to, uint32_t unwanted_key)
-      : matrix(to), format(RowFormat::Of(to)), unwanted(unwanted_key) {}
-
-  bool IsPlain() const { return format.aligned; }
-  __device__ bool Wants(uint32_t key) const { return key != unwanted; }
-  __device__ void Count(int /*runs*/) const {}
-
-  struct Fetched {};
-  template <typename Path>
-  __device__ Fetched Fetch(Path /*path*/, uint32_t /*key*/, Columns /*columns*/) const {
-    return {};
-  }
-
-  template <typename Path>
-  __device__ void Finish(Path /*path*/, uint32_t key, Fetched /*fetched*/, const Quad& sum,
-                         Columns columns, const RowGroup& /*group*/) const {
-    StoreQuad(matrix.Row(key), Path::Sums(format), columns, sum);
-  }
-
-  MatrixView matrix;
-  RowFormat format;
-  uint32_t unwanted = kNoRow;
-};
-
-// Enqueues `jobs`, each with at least one term, in at most four launches. It takes the queue's
-// scratch, and has all the memory it needs before it launches anything.
+// Cuts each job into tiles, and gives it room for their partial sums in the queue's scratch.
+// Returns the terms in the largest tile.
 template <typename Job>
-absl::Status RunSum(std::vector<Job> jobs, Queue& queue) {
+absl::StatusOr<int64_t> CutIntoTiles(std::vector<Job>& jobs, Queue& queue) {
   // Long slices leave fewer partial sums; short ones fill the GPU and let its blocks end together.
-  constexpr int64_t kLongestSlice = 32;
-  constexpr int64_t kThreadsWanted = 2048;  // For each multiprocessor, over the launch.
-  constexpr int64_t kLargestTile = kBlockThreads * kRowsInFlight;
-  constexpr int64_t kSmallTile = 256;
+  constexpr int64_t kShortestSlice = 2;
+  constexpr int64_t kLongestSlice = 16;
+  constexpr int64_t kThreadsWanted = 1536;  // For each multiprocessor, over the launch.
+  // Wide rows leave a block few groups and narrow rows many, so these bound the slice as well.
+  constexpr int64_t kSmallTile = 128;
+  constexpr int64_t kLargestTile = 1024;
 
-  if (jobs.empty()) return absl::OkStatus();
-  int64_t loads = 0;
+  int64_t steps = 0;
   for (Job& job : jobs) {
-    job.lane_bits = LaneBits(DivideUp(job.dim, kQuad), kWideBlockThreads);
-    loads += int64_t{job.terms} << job.lane_bits;
+    job.sum_lane_bits = LaneBits(DivideUp(job.quads(), kSumQuads), kBlockThreads);
+    job.join_lane_bits = LaneBits(job.quads(), kJoinThreads);
+    steps += int64_t{job.terms} << job.sum_lane_bits;
   }
-  const int64_t fair_slice = loads / (queue.multiprocessors() * kThreadsWanted);
-  const auto is_wide = [](const Job& job) { return 1 << job.lane_bits > kBlockThreads; };
+  const int64_t fair_slice = DivideUp(steps, queue.multiprocessors() * kThreadsWanted);
 
   Layout layout;
   std::vector<std::pair<Layout::Array<TileEdges>, Layout::Array<Quad>>> arrays;
+  arrays.reserve(jobs.size());
   int64_t largest_tile = 0;
   for (Job& job : jobs) {
-    const int64_t groups = (is_wide(job) ? kWideBlockThreads : kBlockThreads) >> job.lane_bits;
+    const int64_t groups = kBlockThreads >> job.sum_lane_bits;
     const int64_t slice =
-        std::min({fair_slice, std::max(kLongestSlice, kSmallTile / groups), kLargestTile / groups});
-    job.slice = static_cast<int32_t>(std::max<int64_t>(slice / kRowsInFlight, 1) * kRowsInFlight);
-    job.tiles = static_cast<uint32_t>(DivideUp(job.terms, job.slice * groups));
-    largest_tile = std::max(largest_tile, job.slice * groups);
+        std::min({std::max(fair_slice, kShortestSlice),
+                  std::max(kLongestSlice, kSmallTile / groups), kLargestTile / groups});
+    job.slice = static_cast<uint32_t>(slice);
+    job.tiles = static_cast<uint32_t>(DivideUp(job.terms, slice * groups));
+    largest_tile = std::max(largest_tile, slice * groups);
     arrays.emplace_back(layout.Add<TileEdges>(job.tiles),
-                        layout.Add<Quad>(size_t{job.tiles} * 2 << job.lane_bits));
+                        layout.Add<Quad>(size_t{job.tiles} * 2 * job.quads()));
   }
   ES_ASSIGN_OR_RETURN(std::byte * scratch, queue.scratch().Reserve(layout.bytes()));
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].edges = arrays[i].first.In(scratch);
     jobs[i].partials = arrays[i].second.In(scratch);
   }
+  return largest_tile;
+}
 
-  // The type with the most tiles gets its plain path, and the general one takes the rest.
-  const auto plain_type = [&](const Job& job) {
-    return job.sink.IsPlain() && !is_wide(job) ? job.source.PlainType() : std::nullopt;
+// Enqueues `jobs`, each with at least one term, in at most three launches: the one of `Paths` that
+// fits the most terms, the general path for the other jobs, and the join. It takes the queue's
+// scratch, and has all the memory it needs before it launches anything.
+template <typename... Paths, typename Job>
+absl::Status RunSum(std::vector<Job> jobs, Queue& queue) {
+  if (jobs.empty()) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(const int64_t largest_tile, CutIntoTiles(jobs, queue));
+
+  struct Candidate {
+    bool (*fits)(const Job&);
+    void (*kernel)(JobList<Job>);
+    int64_t terms = 0;
   };
-  std::array<int64_t, 3> plain_tiles{};
-  for (const Job& job : jobs) {
-    if (const auto type = plain_type(job)) plain_tiles[static_cast<int>(*type)] += job.tiles;
+  std::array candidates{Candidate{Paths::template Fits<Job>, SumTilesKernel<Paths, Job>}...};
+  for (Candidate& candidate : candidates) {
+    for (const Job& job : jobs) candidate.terms += candidate.fits(job) ? job.terms : 0;
   }
-  const auto chosen =
-      static_cast<DType>(std::ranges::max_element(plain_tiles) - plain_tiles.begin());
-  const auto plain_kernel =
-      chosen == DType::kFloat32   ? SumTilesKernel<kBlockThreads, PlainPath<DType::kFloat32>, Job>
-      : chosen == DType::kFloat16 ? SumTilesKernel<kBlockThreads, PlainPath<DType::kFloat16>, Job>
-                                  : SumTilesKernel<kBlockThreads, PlainPath<DType::kBFloat16>, Job>;
+  const Candidate best = std::ranges::max(candidates, {}, &Candidate::terms);
 
-  const auto plain_blocks = [&](const Job& job) {
-    return plain_type(job) == chosen ? job.tiles : 0;
-  };
-  const auto narrow_blocks = [&](const Job& job) {
-    return is_wide(job) ? 0 : job.tiles - plain_blocks(job);
-  };
-  const auto wide_blocks = [&](const Job& job) { return is_wide(job) ? job.tiles : 0; };
+  const auto plain_blocks = [&](const Job& job) { return best.fits(job) ? job.tiles : 0; };
+  const auto general_blocks = [&](const Job& job) { return job.tiles - plain_blocks(job); };
   const auto join_blocks = [](const Job& job) {
-    return DivideUp(job.tiles - 1, kWideBlockThreads >> job.lane_bits);
+    return DivideUp(job.tiles - 1, kJoinThreads >> job.join_lane_bits);
   };
   ES_ASSIGN_OR_RETURN(const Job* staged, queue.Stage<Job>(jobs));
-  ES_ASSIGN_OR_RETURN(const JobList<Job> plain, StageBlocks(jobs, staged, plain_blocks, queue));
-  ES_ASSIGN_OR_RETURN(const JobList<Job> narrow, StageBlocks(jobs, staged, narrow_blocks, queue));
-  ES_ASSIGN_OR_RETURN(const JobList<Job> wide, StageBlocks(jobs, staged, wide_blocks, queue));
-  ES_ASSIGN_OR_RETURN(const JobList<Job> join, StageBlocks(jobs, staged, join_blocks, queue));
+  ES_ASSIGN_OR_RETURN(const auto plain, StageBlocks(jobs, staged, plain_blocks, queue));
+  ES_ASSIGN_OR_RETURN(const auto general, StageBlocks(jobs, staged, general_blocks, queue));
+  ES_ASSIGN_OR_RETURN(const auto join, StageBlocks(jobs, staged, join_blocks, queue));
   ES_RETURN_IF_ERROR(queue.Send());
 
+  // Rows change from the first launch on, so no failure may pass for a harmless one.
+  const auto launch = [&](auto kernel, const JobList<Job>& list, unsigned threads, size_t shared) {
+    const absl::Status status =
+        LaunchEarly(kernel, {list.blocks, threads, shared}, "summing rows", queue, list);
+    return status.ok() ? status : absl::InternalError(status.message());
+  };
   const size_t shared = (largest_tile + 2) * sizeof(Term);
-  const cudaStream_t stream = queue.stream();
-  if (plain.blocks != 0) plain_kernel<<<plain.blocks, kBlockThreads, shared, stream>>>(plain);
-  if (narrow.blocks != 0) {
-    SumTilesKernel<kBlockThreads, GeneralPath>
-        <<<narrow.blocks, kBlockThreads, shared, stream>>>(narrow);
-  }
-  if (wide.blocks != 0) {
-    SumTilesKernel<kWideBlockThreads, GeneralPath>
-        <<<wide.blocks, kWideBlockThreads, shared, stream>>>(wide);
-  }
-  if (join.blocks != 0) JoinTilesKernel<<<join.blocks, kWideBlockThreads, 0, stream>>>(join);
-  // Some rows may have changed by now, so no failure here may pass for a harmless one.
-  const absl::Status status = Launched("summing rows");
-  return status.ok() ? status : absl::InternalError(status.message());
+  ES_RETURN_IF_ERROR(launch(best.kernel, plain, kBlockThreads, shared));
+  ES_RETURN_IF_ERROR(launch(SumTilesKernel<GeneralPath, Job>, general, kBlockThreads, shared));
+  return launch(JoinTilesKernel<Job>, join, kJoinThreads, 0);
 }
 
 }  // namespace embedshard::kernels::cuda

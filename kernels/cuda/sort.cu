@@ -4,6 +4,7 @@
 #include <cub/block/block_store.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
+#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sort.h"
 #include "kernels/cuda/status.h"
 
@@ -29,6 +30,7 @@ __global__ void __launch_bounds__(kThreads)
   extern __shared__ uint4 shared[];
   auto& storage = *reinterpret_cast<typename Sorter::Storage*>(shared);
   const SortRange range = ranges[blockIdx.x];
+  AwaitPreviousKernel();
 
   // The filler has the largest key and comes last, so a stable sort leaves it there.
   uint32_t keys[kItems];
@@ -43,7 +45,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <int kThreads, int kItems>
-absl::Status Launch(Pairs from, Pairs to, std::span<const SortRange> ranges, Queue& queue) {
+absl::Status Launch(Pairs from, Pairs to, std::span<const SortRange> ranges,
+                    const SortRange* staged, Queue& queue) {
   constexpr int kBytes = sizeof(typename BlockSorter<kThreads, kItems>::Storage);
   const auto kernel = SortInBlocksKernel<kThreads, kItems>;
   if constexpr (kBytes > 48 << 10) {
@@ -51,10 +54,8 @@ absl::Status Launch(Pairs from, Pairs to, std::span<const SortRange> ranges, Que
         ToStatus(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
                  "reserving shared memory"));
   }
-  ES_ASSIGN_OR_RETURN(const SortRange* staged, queue.Stage(ranges));
-  ES_RETURN_IF_ERROR(queue.Send());
-  kernel<<<ranges.size(), kThreads, kBytes, queue.stream()>>>(from, to, staged);
-  return Launched("sorting ids");
+  const Grid grid{static_cast<unsigned>(ranges.size()), kThreads, kBytes};
+  return LaunchEarly(kernel, grid, "sorting ids", queue, from, to, staged);
 }
 
 cudaError_t DeviceSort(void* scratch, size_t& bytes, Pairs from, Pairs to, const SortRange& range,
@@ -65,14 +66,15 @@ cudaError_t DeviceSort(void* scratch, size_t& bytes, Pairs from, Pairs to, const
 
 }  // namespace
 
-absl::Status SortInBlocks(Pairs from, Pairs to, std::span<const SortRange> ranges, Queue& queue) {
+absl::Status SortInBlocks(Pairs from, Pairs to, std::span<const SortRange> ranges,
+                          const SortRange* staged, Queue& queue) {
   // A block's time follows its capacity, not its load, so take the smallest that fits.
   const uint32_t longest = std::ranges::max(ranges, {}, &SortRange::count).count;
-  if (longest <= 256 * 4) return Launch<256, 4>(from, to, ranges, queue);
-  if (longest <= 512 * 8) return Launch<512, 8>(from, to, ranges, queue);
-  if (longest <= 512 * 16) return Launch<512, 16>(from, to, ranges, queue);
+  if (longest <= 256 * 4) return Launch<256, 4>(from, to, ranges, staged, queue);
+  if (longest <= 512 * 8) return Launch<512, 8>(from, to, ranges, staged, queue);
+  if (longest <= 512 * 16) return Launch<512, 16>(from, to, ranges, staged, queue);
   static_assert(kLongestBlockSort == 512 * 24);
-  return Launch<512, 24>(from, to, ranges, queue);
+  return Launch<512, 24>(from, to, ranges, staged, queue);
 }
 
 absl::StatusOr<size_t> SortOnDeviceScratchBytes(const SortRange& range) {

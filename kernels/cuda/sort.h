@@ -27,7 +27,9 @@ struct SortRange {
 inline constexpr uint32_t kLongestBlockSort = 12288;
 
 // Enqueues one launch that sorts each range of `from` into the same range of `to`, a block each.
-absl::Status SortInBlocks(Pairs from, Pairs to, std::span<const SortRange> ranges, Queue& queue);
+// `staged` is the device copy of `ranges`, already sent.
+absl::Status SortInBlocks(Pairs from, Pairs to, std::span<const SortRange> ranges,
+                          const SortRange* staged, Queue& queue);
 
 // Enqueues a sort of one range, of any length, over the whole GPU.
 absl::StatusOr<size_t> SortOnDeviceScratchBytes(const SortRange& range);

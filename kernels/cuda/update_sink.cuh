@@ -11,26 +11,30 @@
 
 namespace embedshard::kernels::cuda {
 
-// A Sink, as run_sum_kernels.cuh defines it.
+// A Sink, as run_sum_job.cuh defines it.
 class UpdateSink {
  public:
-  UpdateSink() = default;
   UpdateSink(const TableView& table, const TableStep& step)
-      : rule_(table, step),
-        weights_(static_cast<char*>(table.weights.data)),
+      : weights_(static_cast<char*>(table.weights.data)),
         state_(table.state),
         second_state_(table.second_state),
         rows_updated_(step.rows_updated),
-        format_(RowFormat::Of(table.weights)),
-        placement_(table.placement),
-        part_(table.part),
         dim_(static_cast<uint32_t>(table.weights.cols)),
-        element_bytes_(SizeOf(table.weights.dtype)),
-        padding_(static_cast<uint32_t>(table.padding_row)) {
+        row_bytes_(dim_ * SizeOf(table.weights.dtype)),
+        padding_(static_cast<uint32_t>(table.padding_row)),
+        part_(table.part),
+        rule_(table, step),
+        format_(RowFormat::Of(table.weights)),
+        placement_(table.placement) {
     const auto aligned = [&](const float* state) {
-      return IsAligned({.data = state, .rows = table.weights.rows, .cols = dim_}, kQuad);
+      return RowFormat::Of({.data = state, .cols = dim_}).aligned;
     };
-    state_format_.aligned = aligned(state_) && aligned(second_state_);
+    state_aligned_ = aligned(state_) && aligned(second_state_);
+  }
+
+  // A plain step needs only aligned weights and at most one value of state for each row.
+  bool IsPlain(DType dtype) const {
+    return format_.aligned && format_.dtype == dtype && !HasColumnState();
   }
 
   __device__ bool Wants(uint32_t row) const { return row != padding_; }
@@ -41,151 +45,173 @@ class UpdateSink {
     }
   }
 
-  // True when a step needs only aligned weights and at most one value of state for each row.
-  bool IsPlain() const { return format_.aligned && !HasColumnState(); }
+  // Starts a row's weights on their way to L2. Unlike a load, it needs no registers.
+  __device__ void Prefetch(uint32_t row, Place place) const {
+    PrefetchRow(WeightsOf(row), row_bytes_, place);
+    if (IsRowwise()) PrefetchRow(state_ + row, sizeof(float), place);
+  }
 
+  template <int N>
   struct Fetched {
-    uint4 weights{};
-    float accumulator = 1;
+    Packed weights[N];
+    float accumulator;
   };
 
-  template <typename Path>
-  __device__ __forceinline__ Fetched Fetch(Path /*path*/, uint32_t row, Columns columns) const {
-    Fetched fetched;
-    if (columns.count == 0) return fetched;
-    if constexpr (Path::kPlain) {
-      fetched.weights = LoadPacked<Streamed>(WeightsOf(row), format_.dtype, columns);
-      if (rule_.kind == Optimizer::Kind::kRowwiseAdagrad)
-        fetched.accumulator = __ldcg(state_ + row);
-    } else {
-      // The general path has no registers to spare, so it only brings the row as near as L2.
-      const uint64_t element = uint64_t{row} * dim_ + columns.first;
-      PrefetchToL2(weights_ + element * element_bytes_);
-      if (rule_.kind == Optimizer::Kind::kRowwiseAdagrad) PrefetchToL2(state_ + row);
-      if (!Path::kPlain && HasColumnState()) PrefetchToL2(state_ + element);
-      if (!Path::kPlain && rule_.kind == Optimizer::Kind::kAdam)
-        PrefetchToL2(second_state_ + element);
+  template <typename Path, int N>
+  __device__ __forceinline__ Fetched<N> Fetch(uint32_t row, Place place) const {
+    Fetched<N> fetched;
+    const void* const weights = WeightsOf(row);
+#pragma unroll
+    for (int q = 0; q < N; ++q) {
+      fetched.weights[q] = LoadPacked<Streamed>(weights, Path::Sums(format_), place, q);
+    }
+    fetched.accumulator = IsRowwise() && place.dim != 0 ? __ldcg(state_ + row) : 1;
+    if (!Path::kPlain && HasColumnState() && place.dim != 0) {
+      PrefetchRow(StateOf(state_, row), dim_ * sizeof(float), place);
+      if (rule_.kind == Optimizer::Kind::kAdam) {
+        PrefetchRow(StateOf(second_state_, row), dim_ * sizeof(float), place);
+      }
     }
     return fetched;
   }
 
-  template <typename Path>
-  __device__ __forceinline__ void Finish(Path /*path*/, uint32_t row, const Fetched& fetched,
-                                         const Quad& gradient, Columns columns,
+  template <typename Path, int N>
+  __device__ __forceinline__ void Finish(uint32_t row, const Fetched<N>& fetched,
+                                         const Quad (&gradient)[N], Place place,
                                          const RowGroup& group) const {
     const RowFormat format = Path::Sums(format_);
-    void* const weights = WeightsOf(row);
-    Row values{*this, group, row, columns, gradient};
-    if constexpr (Path::kPlain) {
-      values.w = Unpack(format.dtype, fetched.weights);
-      values.before = fetched.accumulator;
-    } else {
-      values.w = LoadQuad<Streamed>(weights, format, columns);
-      if (rule_.kind == Optimizer::Kind::kRowwiseAdagrad && columns.count != 0) {
-        values.before = __ldcg(state_ + row);
-      }
-    }
+    Row<N> values{*this, group, row, place, gradient, fetched.accumulator};
+#pragma unroll
+    for (int q = 0; q < N; ++q) values.w[q] = Unpack(format, fetched.weights[q]);
     if (!Path::kPlain) {
       StepRow(rule_, values);
-    } else if (rule_.kind == Optimizer::Kind::kRowwiseAdagrad) {
+    } else if (IsRowwise()) {
       StepRowwiseAdagrad(rule_, values);
     } else {
       StepSgd(rule_, values);
     }
+
+    void* const weights = WeightsOf(row);
+    const auto store_rounded = [&]<typename Half>(Half) {
+      const uint64_t key = rule_.RoundingKey(placement_.IdOf(part_, row));
+#pragma unroll
+      for (int q = 0; q < N; ++q) {
+        StoreHalves(weights, format, place, q, values.w[q], [key](float value, uint32_t column) {
+          return Half::Stochastic(value, RoundingBits(key, column));
+        });
+      }
+    };
     if (format.dtype == DType::kFloat32) {
-      StoreFloats(weights, format, columns, values.w);
-      return;
-    }
-    const uint64_t key = rule_.RoundingKey(placement_.IdOf(part_, row));
-    if (format.dtype == DType::kFloat16) {
-      StoreHalves(weights, format, columns, values.w, [key](float value, int column) {
-        return Float16::Stochastic(value, RandomBits(key, column));
-      });
+#pragma unroll
+      for (int q = 0; q < N; ++q) StoreElements(weights, format, place, q, values.w[q].values);
+    } else if (format.dtype == DType::kFloat16) {
+      store_rounded(Float16());
     } else {
-      StoreHalves(weights, format, columns, values.w, [key](float value, int column) {
-        return BFloat16::Stochastic(value, RandomBits(key, column));
-      });
+      store_rounded(BFloat16());
     }
   }
 
  private:
   // The Row of update_rule.h. The columns that a thread lacks hold zeros, which add nothing to Sum.
+  template <int N>
   struct Row {
     template <typename F>
-    __device__ float Sum(F f) const {
-      return group.Sum((f(w[0], g[0]) + f(w[1], g[1])) + (f(w[2], g[2]) + f(w[3], g[3])));
+    __device__ __forceinline__ float Sum(F f) const {
+      float sum = 0;
+#pragma unroll
+      for (int q = 0; q < N; ++q) {
+        sum += (f(w[q][0], g[q][0]) + f(w[q][1], g[q][1])) +
+               (f(w[q][2], g[q][2]) + f(w[q][3], g[q][3]));
+      }
+      return group.Sum(sum);
     }
 
     template <typename F>
-    __device__ void Map(F f) {
+    __device__ __forceinline__ void Map(F f) {
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) w[i] = f(w[i], g[i]);
+      for (int q = 0; q < N; ++q) {
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) w[q][i] = f(w[q][i], g[q][i]);
+      }
     }
 
     template <typename F>
-    __device__ void MapWithState(F f) {
-      Quad s = LoadState(sink.state_);
+    __device__ __forceinline__ void MapWithState(F f) {
+      Quad s[N];
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) w[i] = f(w[i], g[i], s[i]);
-      StoreState(sink.state_, s);
+      for (int q = 0; q < N; ++q) s[q] = LoadState(sink.state_, q);
+#pragma unroll
+      for (int q = 0; q < N; ++q) {
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) w[q][i] = f(w[q][i], g[q][i], s[q][i]);
+        StoreState(sink.state_, q, s[q]);
+      }
     }
 
     template <typename F>
-    __device__ void MapWithMoments(F f) {
-      Quad a = LoadState(sink.state_);
-      Quad v = LoadState(sink.second_state_);
+    __device__ __forceinline__ void MapWithMoments(F f) {
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) w[i] = f(w[i], g[i], a[i], v[i]);
-      StoreState(sink.state_, a);
-      StoreState(sink.second_state_, v);
+      for (int q = 0; q < N; ++q) {
+        Quad a = LoadState(sink.state_, q);
+        Quad v = LoadState(sink.second_state_, q);
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) w[q][i] = f(w[q][i], g[q][i], a[i], v[i]);
+        StoreState(sink.state_, q, a);
+        StoreState(sink.second_state_, q, v);
+      }
     }
 
-    // Every lane reads the accumulator before Sum, and the first writes it after.
+    // Every lane fetched the accumulator before Sum, and the first writes it after.
     __device__ float accumulator() const { return before; }
     __device__ void set_accumulator(float value) const {
-      if (columns.first == 0 && columns.count != 0) __stcg(sink.state_ + row, value);
+      if (place.lane == 0 && place.dim != 0) __stcg(sink.state_ + row, value);
     }
 
-    __device__ Quad LoadState(const float* state) const {
-      return LoadQuad<Streamed>(state + uint64_t{row} * sink.dim_, sink.state_format_, columns);
+    __device__ Quad LoadState(float* state, int q) const {
+      return LoadQuad<Streamed>(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place,
+                                q);
     }
-    __device__ void StoreState(float* state, const Quad& quad) const {
-      StoreFloats(state + uint64_t{row} * sink.dim_, sink.state_format_, columns, quad);
+    __device__ void StoreState(float* state, int q, const Quad& quad) const {
+      StoreQuad(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place, q, quad);
     }
 
     const UpdateSink& sink;
     const RowGroup& group;
     uint32_t row;
-    Columns columns;
-    Quad g;
-    Quad w = {};
-    float before = 1;
+    Place place;
+    const Quad (&g)[N];
+    float before;
+    Quad w[N];
   };
 
+  __device__ static void PrefetchRow(const void* row, uint32_t bytes, Place place) {
+    constexpr uint32_t kFetchBytes = 64;  // What L2 reads from memory at a time.
+    if (place.lane * kFetchBytes >= bytes) return;
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(row) + place.lane * kFetchBytes));
+  }
+
+  __device__ bool IsRowwise() const { return rule_.kind == Optimizer::Kind::kRowwiseAdagrad; }
   __host__ __device__ bool HasColumnState() const {
     return rule_.kind == Optimizer::Kind::kAdagrad || rule_.kind == Optimizer::Kind::kAdam;
   }
-
-  __device__ char* WeightsOf(uint32_t row) const {
-    return weights_ + uint64_t{row} * (dim_ * element_bytes_);
+  __device__ char* WeightsOf(uint32_t row) const { return weights_ + uint64_t{row} * row_bytes_; }
+  __device__ float* StateOf(float* state, uint32_t row) const {
+    return state + uint64_t{row} * dim_;
   }
 
-  __device__ static void PrefetchToL2(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-  }
-
+  char* weights_;
+  float* state_;
+  float* second_state_;
+  uint64_t* rows_updated_;
+  uint32_t dim_;
+  uint32_t row_bytes_;
+  uint32_t padding_;
+  int32_t part_;
   UpdateRule rule_;
-  char* weights_ = nullptr;
-  float* state_ = nullptr;
-  float* second_state_ = nullptr;
-  uint64_t* rows_updated_ = nullptr;
   RowFormat format_;
-  RowFormat state_format_;
   Placement placement_;
-  int32_t part_ = 0;
-  uint32_t dim_ = 0;
-  uint32_t element_bytes_ = 0;
-  uint32_t padding_ = 0;
+  bool state_aligned_;
 };
 
 }  // namespace embedshard::kernels::cuda

@@ -111,7 +111,7 @@ TEST_P(BackendTest, RoundingDependsOnTheIdAndColumnAndNotOnThePlacement) {
         std::vector<float> want;
         for (int64_t i = 0; i < table.rows * dim; ++i) {
           const int64_t id = table.placement.IdOf(table.part, i / dim);
-          const uint32_t random = RandomBits(rule.RoundingKey(id), i % dim);
+          const uint32_t random = RoundingBits(rule.RoundingKey(id), i % dim);
           want.push_back(dtype == DType::kFloat16
                              ? Float16::ToFloat(Float16::Stochastic(1 + kChange, random))
                              : BFloat16::ToFloat(BFloat16::Stochastic(1 + kChange, random)));
