@@ -13,7 +13,9 @@
 #include "absl/status/statusor.h"
 #include "kernels/batch.h"
 #include "kernels/buffer.h"
+#include "kernels/check.h"
 #include "kernels/initializer.h"
+#include "kernels/routing.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels {
@@ -29,35 +31,6 @@ struct MemoryUsage {
   int64_t scratch_bytes = 0;  // Held now by the back end and its plans.
 };
 
-// to[to_rows[i], :] = from[from_rows[i], :] for each i, rounded to nearest. The matrices have equal
-// `cols`, any strides and any types. At most one of the lists is given, and the other side counts
-// 0, 1, 2, ... through all of its rows. `to_rows` has no repeats.
-struct RowCopy {
-  ConstMatrixView from;
-  MatrixView to;
-  IndexView from_rows;
-  IndexView to_rows;
-  bool add = false;  // Adds to what `to` holds.
-
-  // A list counts as given when it is not empty, so copy no rows by making the other side empty.
-  EMBEDSHARD_HOST_DEVICE int64_t count() const {
-    if (!from_rows.empty()) return from_rows.size();
-    if (!to_rows.empty()) return to_rows.size();
-    return from.rows < to.rows ? from.rows : to.rows;
-  }
-};
-
-// Removes the repeats from `ids`, each of which is in [0, id_limit). Each output has room for
-// ids.size() values.
-struct Deduplication {
-  IndexView ids;
-  int64_t id_limit = 0;
-  int64_t* unique = nullptr;        // The distinct ids, ascending.
-  int32_t* frequencies = nullptr;   // How often each of them occurs.
-  int32_t* inverse = nullptr;       // ids[i] == unique[inverse[i]].
-  int64_t* unique_count = nullptr;  // One value.
-};
-
 // A batch's ids in sorted order. It belongs to the back end that made it, must not outlive it, and
 // keeps its memory from one use to the next.
 class Plan {
@@ -71,7 +44,7 @@ class Plan {
 // the memory that they point to must stay valid until Wait. Scratch memory grows when a batch is
 // larger than any before it; otherwise nothing here allocates or waits for the device.
 //
-// Input must have passed kernels/check.h: kernels trust it. RESOURCE_EXHAUSTED means that nothing
+// Input must have passed Check: the other kernels trust it. RESOURCE_EXHAUSTED means that nothing
 // was changed. After INTERNAL the device's memory cannot be trusted.
 //
 // Sums are float32, in an order that depends only on the arguments' values and shapes. The same
@@ -109,8 +82,13 @@ class Backend {
   // Sets every weight, rounded to nearest, and the optimizer's state. Null state is skipped.
   virtual absl::Status Initialize(const TableView& table, const Initializer& init) = 0;
 
-  // Does the copies in order.
+  // Gives a verdict on each check, and blocks as Wait does. Its arrays may hold any values,
+  // but must not change meanwhile.
+  virtual absl::StatusOr<std::vector<Verdict>> Check(std::span<const ArrayCheck> checks) = 0;
+
+  // The copies of one call run in any order, so none may touch an element that another writes.
   virtual absl::Status CopyRows(std::span<const RowCopy> copies) = 0;
+  virtual absl::Status CopyBlocks(std::span<const BlockCopy> copies) = 0;
 
   // Writes each feature's output, which has any type and row stride and a column stride of 1.
   // Padding is left out of bags, and an empty bag gives zeros. With kNone, padding gives its row.
@@ -143,6 +121,8 @@ class Backend {
                                          std::span<float* const> results) = 0;
 
   virtual absl::Status Deduplicate(std::span<const Deduplication> lists) = 0;
+  virtual absl::Status Partition(std::span<const Partitioning> lists) = 0;
+  virtual absl::Status MarkRows(std::span<const RowMarking> lists) = 0;
 };
 
 // Opens "cpu", "cuda:N", "cuda" (which is cuda:0) or "auto": cuda:0 if there is a GPU, and the CPU

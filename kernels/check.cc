@@ -1,12 +1,12 @@
 #include "kernels/check.h"
 
-#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
-#include <string>
 
-#include "absl/strings/str_format.h"
+#include "kernels/fault.h"
 #include "kernels/half.h"
+#include "kernels/status_macros.h"
 
 namespace embedshard::kernels {
 namespace {
@@ -25,6 +25,16 @@ bool AllInRange(const Id* ids, int64_t count, int64_t rows) {
   return signs >> 63 == 0;
 }
 
+template <typename Id>
+bool PassesQuickly(const IdCheck& check, const Id* ids) {
+  const int64_t count = check.ids.size();
+  if (check.placement.parts != 1 || !AllInRange(ids, count, check.id_limit)) return false;
+  if (check.rows.data() != nullptr) {
+    for (int64_t i = 0; i < count; ++i) check.rows.Set(i, ids[i]);
+  }
+  return true;
+}
+
 template <typename Bits>
 bool NoExponentIsFull(const void* data, int64_t count, Bits exponent) {
   Bits full = 0;
@@ -41,72 +51,68 @@ bool AllFinite(const void* data, DType dtype, int64_t count) {
   return NoExponentIsFull<uint16_t>(data, count, dtype == DType::kFloat16 ? 0x7C00 : 0x7F80);
 }
 
-}  // namespace
-
-absl::Status CheckIds(IndexView ids, int64_t rows) {
-  if (ids.wide() ? AllInRange(static_cast<const int64_t*>(ids.data()), ids.size(), rows)
-                 : AllInRange(static_cast<const int32_t*>(ids.data()), ids.size(), rows)) {
-    return absl::OkStatus();
+Fault FirstFault(const IdCheck& check, BagLengths& /*lengths*/) {
+  if (check.ids.wide() ? PassesQuickly(check, static_cast<const int64_t*>(check.ids.data()))
+                       : PassesQuickly(check, static_cast<const int32_t*>(check.ids.data()))) {
+    return {};
   }
-  for (int64_t i = 0; i < ids.size(); ++i) {
-    if (ids[i] < 0 || ids[i] >= rows) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("ids[%d] is %d, want an id in [0, %d)", i, ids[i], rows));
-    }
+  for (int64_t i = 0; i < check.ids.size(); ++i) {
+    if (const Fault fault = Examine(check, i); fault.found()) return fault;
   }
-  return absl::OkStatus();
+  return {};
 }
 
-absl::StatusOr<BagLengths> CheckOffsets(IndexView offsets, int64_t id_count) {
-  if (offsets.empty()) {
-    return absl::InvalidArgumentError("got no offsets, want one more than there are bags");
+Fault FirstFault(const OffsetCheck& check, BagLengths& lengths) {
+  BagLengths seen = NoLengths(check);
+  for (int64_t i = 0; i < check.offsets.size(); ++i) {
+    if (const Fault fault = Examine(check, i, seen); fault.found()) return fault;
   }
-  const int64_t bags = offsets.size() - 1;
-  if (std::max(bags, id_count) > kMaxBatchSize) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "got %d ids in %d bags, want at most %d of each", id_count, bags, kMaxBatchSize));
-  }
-  if (offsets[0] != 0) {
-    return absl::InvalidArgumentError(absl::StrFormat("offsets[0] is %d, want 0", offsets[0]));
-  }
-  BagLengths lengths{.shortest = static_cast<int32_t>(id_count), .longest = 0};
-  for (int64_t i = 1; i <= bags; ++i) {
-    const int64_t begin = offsets[i - 1];
-    const int64_t end = offsets[i];
-    if (end < begin || end > id_count) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("offsets[%d] is %d, want a value from %d (the offset before it) to %d "
-                          "(the number of ids)",
-                          i, end, begin, id_count));
-    }
-    lengths.shortest = std::min(lengths.shortest, static_cast<int32_t>(end - begin));
-    lengths.longest = std::max(lengths.longest, static_cast<int32_t>(end - begin));
-  }
-  if (offsets[bags] != id_count) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("offsets[%d] is %d, want the last offset to be %d (the number of ids)",
-                        bags, offsets[bags], id_count));
-  }
-  return lengths;
+  lengths = seen;
+  return {};
 }
 
-absl::Status CheckFinite(const ConstMatrixView& matrix, std::string_view what) {
+Fault FirstFault(const FiniteCheck& check, BagLengths& /*lengths*/) {
+  const ConstMatrixView& matrix = check.matrix;
   const bool dense_rows = matrix.col_stride == 1;
   if (dense_rows && matrix.row_stride == matrix.cols &&
       AllFinite(matrix.data, matrix.dtype, matrix.rows * matrix.cols)) {
-    return absl::OkStatus();
+    return {};
   }
   for (int64_t row = 0; row < matrix.rows; ++row) {
     if (dense_rows && AllFinite(matrix.Row(row), matrix.dtype, matrix.cols)) continue;
     for (int64_t col = 0; col < matrix.cols; ++col) {
       const float value = LoadElement(matrix.Row(row), matrix.dtype, col * matrix.col_stride);
       if (!std::isfinite(value)) {
-        return absl::InvalidArgumentError(absl::StrFormat("%s[%d, %d] is %f, want a finite value",
-                                                          std::string(what), row, col, value));
+        return {Fault::Kind::kNotFinite, row * matrix.cols + col, std::bit_cast<uint32_t>(value)};
       }
     }
   }
-  return absl::OkStatus();
+  return {};
+}
+
+}  // namespace
+
+Verdict CheckOnHost(const ArrayCheck& check) {
+  Verdict verdict{.status = CheckShape(check), .lengths = {}};
+  if (!verdict.status.ok()) return verdict;
+  const Fault fault =
+      std::visit([&](const auto& typed) { return FirstFault(typed, verdict.lengths); }, check);
+  verdict.status = Describe(check, fault);
+  return verdict;
+}
+
+absl::Status CheckIds(IndexView ids, int64_t rows) {
+  return CheckOnHost(IdCheck{.ids = ids, .id_limit = rows}).status;
+}
+
+absl::StatusOr<BagLengths> CheckOffsets(IndexView offsets, int64_t id_count) {
+  const Verdict verdict = CheckOnHost(OffsetCheck{.offsets = offsets, .id_count = id_count});
+  ES_RETURN_IF_ERROR(verdict.status);
+  return verdict.lengths;
+}
+
+absl::Status CheckFinite(const ConstMatrixView& matrix, std::string_view what) {
+  return CheckOnHost(FiniteCheck{matrix, what}).status;
 }
 
 }  // namespace embedshard::kernels

@@ -1,24 +1,55 @@
-// The checks that input must pass before a kernel sees it. They read host memory. A failure is
-// INVALID_ARGUMENT and names the position and the value; the caller adds the table.
+// The checks that input must pass before a kernel sees it. A failure is INVALID_ARGUMENT and names
+// the position and the value; the caller adds the table.
 #pragma once
 
 #include <cstdint>
 #include <string_view>
+#include <variant>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/batch.h"
+#include "kernels/placement.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels {
 
-// Every id is in [0, rows).
-absl::Status CheckIds(IndexView ids, int64_t rows);
+// Every id is in [0, id_limit), and belongs to `part`.
+struct IdCheck {
+  IndexView ids;
+  int64_t id_limit = 0;
+  Placement placement;
+  int32_t part = 0;
+  // Optional, and apart from `ids`: gets each id's row in the part. With one part, that is the id.
+  IndexOutput rows;
+};
 
 // The offsets start at 0, never fall, and end at `id_count`. Both counts fit kMaxBatchSize.
-absl::StatusOr<BagLengths> CheckOffsets(IndexView offsets, int64_t id_count);
+struct OffsetCheck {
+  IndexView offsets;
+  int64_t id_count = 0;
+  const int32_t* mean_counts = nullptr;  // Optional: one for each bag, at least its length.
+  int32_t* copy = nullptr;               // Optional, and apart from `offsets`: gets them.
+};
 
-// No element is a NaN or an infinity. `what` names the matrix in the message, as in "gradient".
+// No element is a NaN or an infinity.
+struct FiniteCheck {
+  ConstMatrixView matrix;
+  std::string_view what;  // Names the matrix in the message, as in "gradient".
+};
+
+// A check's output means nothing unless it has passed.
+using ArrayCheck = std::variant<IdCheck, OffsetCheck, FiniteCheck>;
+
+struct Verdict {
+  absl::Status status;
+  BagLengths lengths;  // Of offsets that have passed.
+};
+
+// These read host memory. Backend::Check gives the same verdicts on its device's.
+Verdict CheckOnHost(const ArrayCheck& check);
+absl::Status CheckIds(IndexView ids, int64_t rows);
+absl::StatusOr<BagLengths> CheckOffsets(IndexView offsets, int64_t id_count);
 absl::Status CheckFinite(const ConstMatrixView& matrix, std::string_view what);
 
 }  // namespace embedshard::kernels

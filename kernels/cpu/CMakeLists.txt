@@ -1,5 +1,6 @@
 set(sources
   apply.cc
+  check.cc
   copy_rows.cc
   cpu_backend.cc
   deduplicate.cc
@@ -8,6 +9,7 @@ set(sources
   id_weight_gradients.cc
   initialize.cc
   lookup.cc
+  partition.cc
   plan.cc
   slices.cc
   sort.cc

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/rows.h"
@@ -65,6 +66,18 @@ void CopyRows(std::span<const RowCopy> copies, Workspace& workspace) {
                            [&]<typename Isa>(Isa, int64_t i) {
                              CopyRange<Isa>(copy, i * step, std::min((i + 1) * step, rows));
                            });
+  }
+}
+
+void CopyBlocks(std::span<const BlockCopy> copies, Workspace& workspace) {
+  constexpr int64_t kStep = kTaskWork * sizeof(float);
+  for (const BlockCopy& copy : copies) {
+    workspace.executor.Run(
+        (copy.bytes + kStep - 1) / kStep, copy.bytes / 16, [&](auto /*isa*/, int64_t i) {
+          std::memcpy(static_cast<char*>(copy.to) + i * kStep,
+                      static_cast<const char*>(copy.from) + i * kStep,
+                      std::min(kStep, copy.bytes - i * kStep));
+        });
   }
 }
 

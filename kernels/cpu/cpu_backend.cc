@@ -10,6 +10,7 @@
 #include "kernels/cpu/host_limits.h"
 #include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cpu {
 namespace {
@@ -73,6 +74,16 @@ class CpuBackend final : public Backend {
     return Guarded([&] { cpu::Initialize(table, init, workspace_); });
   }
 
+  absl::StatusOr<std::vector<Verdict>> Check(std::span<const ArrayCheck> checks) override {
+    std::vector<Verdict> verdicts;
+    ES_RETURN_IF_ERROR(Guarded([&] { verdicts = cpu::Check(checks, workspace_); }));
+    return verdicts;
+  }
+
+  absl::Status CopyBlocks(std::span<const BlockCopy> copies) override {
+    return Guarded([&] { cpu::CopyBlocks(copies, workspace_); });
+  }
+
   absl::Status CopyRows(std::span<const RowCopy> copies) override {
     return Guarded([&] { cpu::CopyRows(copies, workspace_); });
   }
@@ -110,6 +121,19 @@ class CpuBackend final : public Backend {
 
   absl::Status Deduplicate(std::span<const Deduplication> lists) override {
     return Guarded([&] { return cpu::Deduplicate(lists, workspace_); });
+  }
+
+  absl::Status Partition(std::span<const Partitioning> lists) override {
+    return Guarded([&] { return cpu::Partition(lists, workspace_); });
+  }
+
+  absl::Status MarkRows(std::span<const RowMarking> lists) override {
+    for (const RowMarking& list : lists) {
+      for (int64_t i = 0; i < list.rows.size(); ++i) {
+        list.bits[list.rows[i] / 32] |= 1U << (list.rows[i] % 32);
+      }
+    }
+    return absl::OkStatus();
   }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/backend.h"
@@ -12,7 +13,11 @@ namespace embedshard::kernels::cpu {
 
 void Initialize(const TableView& table, const Initializer& init, Workspace& workspace);
 
+std::vector<Verdict> Check(std::span<const ArrayCheck> checks, Workspace& workspace);
+
 void CopyRows(std::span<const RowCopy> copies, Workspace& workspace);
+
+void CopyBlocks(std::span<const BlockCopy> copies, Workspace& workspace);
 
 void Lookup(const Batch& batch, std::span<const MatrixView> outputs, Workspace& workspace);
 
@@ -30,5 +35,7 @@ void IdWeightGradients(const Batch& batch, std::span<const ConstMatrixView> grad
                        std::span<float* const> results, Workspace& workspace);
 
 absl::Status Deduplicate(std::span<const Deduplication> lists, Workspace& workspace);
+
+absl::Status Partition(std::span<const Partitioning> lists, Workspace& workspace);
 
 }  // namespace embedshard::kernels::cpu

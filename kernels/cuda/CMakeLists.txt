@@ -1,17 +1,21 @@
 target_sources(embedshard_kernels PRIVATE
   backward.cu
+  checker.cu
+  copies.cu
   count_bags.cu
   cuda_backend.cc
   deduplicate.cu
   device_scope.cc
   id_weight_gradients.cu
   memory.cc
+  partition.cu
   plan.cu
   pool_by_max.cu
   pool_long_bags.cu
   pool_short_bags.cu
   queue.cc
   rows.cu
+  running_sum.cu
   sort.cu)
 target_compile_definitions(embedshard_kernels PRIVATE EMBEDSHARD_WITH_CUDA)
 target_link_libraries(embedshard_kernels PRIVATE CUDA::cudart_static)

@@ -10,11 +10,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/cuda/backward.h"
+#include "kernels/cuda/checker.h"
+#include "kernels/cuda/copies.h"
 #include "kernels/cuda/deduplicate.h"
 #include "kernels/cuda/device_scope.h"
 #include "kernels/cuda/id_weight_gradients.h"
 #include "kernels/cuda/lookup.h"
 #include "kernels/cuda/memory.h"
+#include "kernels/cuda/partition.h"
 #include "kernels/cuda/plan.h"
 #include "kernels/cuda/queue.h"
 #include "kernels/cuda/rows.h"
@@ -101,10 +104,16 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status CopyRows(std::span<const RowCopy> copies) override {
-    return Enqueue([&] {
-      for (const RowCopy& copy : copies) ES_RETURN_IF_ERROR(cuda::CopyRows(copy, queue_->stream()));
-      return absl::OkStatus();
-    });
+    return Enqueue([&] { return cuda::CopyRows(copies, *queue_); });
+  }
+
+  absl::Status CopyBlocks(std::span<const BlockCopy> copies) override {
+    return Enqueue([&] { return cuda::CopyBlocks(copies, *queue_); });
+  }
+
+  absl::StatusOr<std::vector<Verdict>> Check(std::span<const ArrayCheck> checks) override {
+    const DeviceScope scope(index_);
+    return checker_.Check(checks, *queue_);
   }
 
   absl::Status Lookup(const Batch& batch, std::span<const MatrixView> outputs) override {
@@ -160,6 +169,14 @@ class CudaBackend final : public Backend {
     return Enqueue([&] { return cuda::Deduplicate(lists, *queue_); });
   }
 
+  absl::Status Partition(std::span<const Partitioning> lists) override {
+    return Enqueue([&] { return cuda::Partition(lists, *queue_); });
+  }
+
+  absl::Status MarkRows(std::span<const RowMarking> lists) override {
+    return Enqueue([&] { return cuda::MarkRows(lists, *queue_); });
+  }
+
  private:
   template <typename Launch>
   absl::Status Enqueue(Launch launch) {
@@ -172,6 +189,7 @@ class CudaBackend final : public Backend {
   const std::string description_;
   const std::unique_ptr<Queue> queue_;
   Scratch long_bag_scratch_{queue_->scratch_bytes()};
+  Checker checker_;
   Event followed_;
   std::vector<Event> events_;
   size_t marks_ = 0;

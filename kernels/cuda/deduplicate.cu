@@ -2,11 +2,11 @@
 #include <array>
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_scan.cuh>
 #include <vector>
 
 #include "kernels/cuda/deduplicate.h"
 #include "kernels/cuda/jobs.cuh"
+#include "kernels/cuda/running_sum.h"
 
 namespace embedshard::kernels::cuda {
 namespace {
@@ -47,6 +47,8 @@ __global__ void WriteUniqueKernel(JobList<ListJob> list) {
   const uint32_t index = rank - job.ranks[0];
   job.list.inverse[job.positions[i]] = static_cast<int32_t>(index);
   if (i + 1 < count && job.ranks[i + 1] == rank) return;
+  job.list.unique.Set(index, static_cast<int64_t>(job.keys[i] - job.first_key));
+  if (job.list.frequencies == nullptr) return;
 
   // The last of a run measures it, in doubling and then halving steps.
   uint32_t length = 1;
@@ -54,7 +56,6 @@ __global__ void WriteUniqueKernel(JobList<ListJob> list) {
   for (uint32_t step = length / 2; step > 0; step /= 2) {
     if (length + step <= i + 1 && job.ranks[i + 1 - length - step] == rank) length += step;
   }
-  job.list.unique[index] = static_cast<int64_t>(job.keys[i] - job.first_key);
   job.list.frequencies[index] = static_cast<int32_t>(length);
 }
 
@@ -66,21 +67,15 @@ absl::Status DeduplicateTogether(std::span<const Deduplication> lists, uint32_t 
   const int bits = static_cast<int>(std::bit_width((key_count - 1) | 1));
   cub::DoubleBuffer<uint64_t> keys;
   cub::DoubleBuffer<uint32_t> positions;
-  uint32_t* ranks = nullptr;
   const auto sort = [&](void* work, size_t& bytes) {
     return ToStatus(
         cub::DeviceRadixSort::SortPairs(work, bytes, keys, positions, count, 0, bits, stream),
         kDoing);
   };
-  const auto scan = [&](void* work, size_t& bytes) {
-    return ToStatus(cub::DeviceScan::InclusiveSum(work, bytes, ranks, ranks, count, stream),
-                    kDoing);
-  };
 
   size_t sort_bytes = 0;
-  size_t scan_bytes = 0;
   ES_RETURN_IF_ERROR(sort(nullptr, sort_bytes));
-  ES_RETURN_IF_ERROR(scan(nullptr, scan_bytes));
+  ES_ASSIGN_OR_RETURN(const size_t scan_bytes, RunningSumScratchBytes(count));
   Layout layout;
   const std::array key_arrays{layout.Add<uint64_t>(count), layout.Add<uint64_t>(count)};
   const std::array position_arrays{layout.Add<uint32_t>(count), layout.Add<uint32_t>(count)};
@@ -104,11 +99,11 @@ absl::Status DeduplicateTogether(std::span<const Deduplication> lists, uint32_t 
   if (count != 0) {
     ES_RETURN_IF_ERROR(LaunchJobs(MakeKeysKernel, jobs(), kDoing, queue));
     ES_RETURN_IF_ERROR(sort(work.In(scratch), sort_bytes));
-    ranks = positions.Alternate();
+    uint32_t* const ranks = positions.Alternate();
     MarkFirstsKernel<<<DivideUp(count, kBlockThreads), kBlockThreads, 0, stream>>>(keys.Current(),
                                                                                    count, ranks);
     ES_RETURN_IF_ERROR(Launched(kDoing));
-    ES_RETURN_IF_ERROR(scan(work.In(scratch), scan_bytes));
+    ES_RETURN_IF_ERROR(RunningSum(ranks, count, {work.In(scratch), scan_bytes}, stream));
   }
   return LaunchJobs(WriteUniqueKernel, jobs(), kDoing, queue);
 }

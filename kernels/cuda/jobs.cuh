@@ -89,18 +89,29 @@ absl::StatusOr<JobList<Job>> StageBlocks(const std::vector<Job>& jobs, const Job
                       static_cast<uint32_t>(blocks)};
 }
 
-// Launches `kernel` once over all `jobs`, each of which takes job.blocks() blocks.
+// Stages `jobs`, each of which takes job.blocks() blocks.
+template <typename Job>
+absl::StatusOr<JobList<Job>> StageJobs(const std::vector<Job>& jobs, Queue& queue) {
+  ES_ASSIGN_OR_RETURN(const Job* staged, queue.Stage<Job>(jobs));
+  return StageBlocks(jobs, staged, [](const Job& job) { return job.blocks(); }, queue);
+}
+
+// `list` must have been sent.
+template <typename Job>
+absl::Status LaunchStaged(void (*kernel)(JobList<Job>), const JobList<Job>& list, const char* doing,
+                          Queue& queue) {
+  if (list.blocks == 0) return absl::OkStatus();
+  kernel<<<list.blocks, kBlockThreads, 0, queue.stream()>>>(list);
+  return Launched(doing);
+}
+
+// Launches `kernel` once over all `jobs`.
 template <typename Job>
 absl::Status LaunchJobs(void (*kernel)(JobList<Job>), const std::vector<Job>& jobs,
                         const char* doing, Queue& queue) {
-  ES_ASSIGN_OR_RETURN(const Job* staged, queue.Stage<Job>(jobs));
-  ES_ASSIGN_OR_RETURN(
-      const JobList<Job> list,
-      StageBlocks(jobs, staged, [](const Job& job) { return job.blocks(); }, queue));
-  if (list.blocks == 0) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(const JobList<Job> list, StageJobs(jobs, queue));
   ES_RETURN_IF_ERROR(queue.Send());
-  kernel<<<list.blocks, kBlockThreads, 0, queue.stream()>>>(list);
-  return Launched(doing);
+  return LaunchStaged(kernel, list, doing, queue);
 }
 
 }  // namespace embedshard::kernels::cuda

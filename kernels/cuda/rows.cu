@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <vector>
 
 #include "kernels/cuda/jobs.cuh"
 #include "kernels/cuda/quad.cuh"
@@ -11,21 +12,20 @@ namespace {
 
 // A group of at most a warp takes a row, and a thread four columns at a time.
 struct RowGrid {
+  static constexpr int kRowsPerGroup = 4;  // At least: they share the cost of finding the job.
+
   RowGrid(int64_t row_count, int64_t cols)
       : rows(row_count),
         dim(static_cast<int>(cols)),
-        lane_bits(LaneBits(DivideUp(cols, kQuad), kWarpSize)) {}
-
-  unsigned blocks() const {
-    return static_cast<unsigned>(
-        std::min<int64_t>(DivideUp(rows << lane_bits, kBlockThreads), 1 << 20));
-  }
+        lane_bits(LaneBits(DivideUp(cols, kQuad), kWarpSize)),
+        blocks(static_cast<unsigned>(
+            std::min<int64_t>(DivideUp(rows << lane_bits, kBlockThreads * kRowsPerGroup), 1 << 14))) {}
 
   template <typename Visit>
-  __device__ void ForEach(Visit visit) const {
+  __device__ void ForEach(uint32_t block, Visit visit) const {
     const Place place = RowGroup::InStep(lane_bits).PlaceIn(dim);
-    const int64_t groups = int64_t{gridDim.x} * kBlockThreads >> lane_bits;
-    for (int64_t row = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) >> lane_bits; row < rows;
+    const int64_t groups = int64_t{blocks} * kBlockThreads >> lane_bits;
+    for (int64_t row = (int64_t{block} * kBlockThreads + threadIdx.x) >> lane_bits; row < rows;
          row += groups) {
       for (int quad = 0; place.Has(quad); ++quad) visit(row, place, quad);
     }
@@ -34,6 +34,7 @@ struct RowGrid {
   int64_t rows;
   int dim;
   int lane_bits;
+  unsigned blocks;
 };
 
 // Its stores are ordinary ones, not Streamed: they leave the cache as any large write would.
@@ -41,7 +42,7 @@ __global__ void InitializeKernel(RowGrid grid, TableView table, Initializer init
   const Optimizer::Kind kind = table.optimizer.kind;
   const StateShape shape = StateShapeOf(kind, grid.dim);
   const float state = kind == Optimizer::Kind::kAdam ? 0 : table.optimizer.initial_accumulator;
-  grid.ForEach([&](int64_t row, Place place, int quad) {
+  grid.ForEach(blockIdx.x, [&](int64_t row, Place place, int quad) {
     const uint64_t key = Derive(table.key, table.placement.IdOf(table.part, row));
     for (int i = 0; i < kQuad && place.Has(quad, i); ++i) {
       const uint32_t column = place.Column(quad, i);
@@ -56,8 +57,21 @@ __global__ void InitializeKernel(RowGrid grid, TableView table, Initializer init
   });
 }
 
-__global__ void CopyRowsKernel(RowGrid grid, RowCopy copy, RowFormat from, RowFormat to) {
-  grid.ForEach([&](int64_t i, Place place, int quad) {
+struct CopyJob {
+  int64_t blocks() const { return grid.blocks; }
+
+  RowGrid grid;
+  RowCopy copy;
+  RowFormat from;
+  RowFormat to;
+};
+
+__global__ void CopyRowsKernel(JobList<CopyJob> list) {
+  const auto [job, block] = list.FindShared();
+  const RowCopy& copy = job.copy;
+  const RowFormat from = job.from;
+  const RowFormat to = job.to;
+  job.grid.ForEach(block, [&](int64_t i, Place place, int quad) {
     void* const target = copy.to.Row(copy.to_rows.empty() ? i : copy.to_rows[i]);
     const void* source = copy.from.Row(copy.from_rows.empty() ? i : copy.from_rows[i]);
     Quad values = LoadQuad<Reused>(source, from, place, quad);
@@ -78,16 +92,18 @@ absl::StatusOr<int> CodeVersion() {
 absl::Status Initialize(const TableView& table, const Initializer& init, cudaStream_t stream) {
   if (table.weights.rows == 0) return absl::OkStatus();
   const RowGrid grid(table.weights.rows, table.weights.cols);
-  InitializeKernel<<<grid.blocks(), kBlockThreads, 0, stream>>>(grid, table, init);
+  InitializeKernel<<<grid.blocks, kBlockThreads, 0, stream>>>(grid, table, init);
   return Launched("initializing a table");
 }
 
-absl::Status CopyRows(const RowCopy& copy, cudaStream_t stream) {
-  if (copy.count() == 0 || copy.to.cols == 0) return absl::OkStatus();
-  const RowGrid grid(copy.count(), copy.to.cols);
-  CopyRowsKernel<<<grid.blocks(), kBlockThreads, 0, stream>>>(grid, copy, RowFormat::Of(copy.from),
-                                                              RowFormat::Of(copy.to));
-  return Launched("copying rows");
+absl::Status CopyRows(std::span<const RowCopy> copies, Queue& queue) {
+  std::vector<CopyJob> jobs;
+  for (const RowCopy& copy : copies) {
+    if (copy.count() == 0 || copy.to.cols == 0) continue;
+    jobs.push_back({RowGrid(copy.count(), copy.to.cols), copy, RowFormat::Of(copy.from),
+                    RowFormat::Of(copy.to)});
+  }
+  return LaunchJobs(CopyRowsKernel, jobs, "copying rows", queue);
 }
 
 }  // namespace embedshard::kernels::cuda

@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/cuda/queue.h"
 
 namespace embedshard::kernels::cuda {
 
@@ -14,6 +15,7 @@ absl::StatusOr<int> CodeVersion();
 
 absl::Status Initialize(const TableView& table, const Initializer& init, cudaStream_t stream);
 
-absl::Status CopyRows(const RowCopy& copy, cudaStream_t stream);
+// The copies share one launch.
+absl::Status CopyRows(std::span<const RowCopy> copies, Queue& queue);
 
 }  // namespace embedshard::kernels::cuda

@@ -6,6 +6,7 @@ embedshard_test(kernels_test
     cpu_test.cc
     deduplicate_test.cc
     determinism_test.cc
+    device_check_test.cc
     half_test.cc
     initialize_test.cc
     large_table_test.cc
@@ -13,6 +14,7 @@ embedshard_test(kernels_test
     placement_test.cc
     property_test.cc
     rounding_test.cc
+    routing_test.cc
     update_test.cc
 
     comparison.cc

@@ -79,18 +79,17 @@ TEST_P(BackendTest, RandomCopiesOfRowsAreExact) { ExpectCopiesMatch(backend(), 2
 
 TEST_P(BackendTest, LargeCopiesOfRowsAreExact) { ExpectCopiesMatch(backend(), 24, 400'000); }
 
-TEST_P(BackendTest, CopiesOfRowsHappenInOrder) {
+TEST_P(BackendTest, OneCallMakesManyCopiesAndTheNextSeesThem) {
   const DeviceMatrix a(backend(), DType::kFloat32, 3, 1, Layout::kContiguous, {1, 2, 3});
   const DeviceMatrix b(backend(), DType::kFloat16, 3, 1);
+  const DeviceMatrix c(backend(), DType::kFloat32, 3, 1);
   const DeviceIndices rotation(backend(), {1, 2, 0}, true);
-  const std::array<RowCopy, 4> copies = {{
-      {.from = a.view(), .to = b.view(), .from_rows = rotation.view()},  // b = (2, 3, 1)
-      {.from = a.view(), .to = b.view(), .add = true},                   // b = (3, 5, 4)
-      {.from = a.view(), .to = b.view(), .add = true},                   // b = (4, 7, 7)
-      {.from = b.view(), .to = a.view(), .to_rows = rotation.view()},
-  }};
-  Must(backend().CopyRows(copies));
-  EXPECT_TRUE(SameBits(a.Read(), {7, 4, 7}));
+  Must(backend().CopyRows(
+      std::array{RowCopy{.from = a.view(), .to = b.view(), .from_rows = rotation.view()},
+                 RowCopy{.from = a.view(), .to = c.view(), .to_rows = rotation.view()}}));
+  Must(backend().CopyRows(std::array{RowCopy{.from = b.view(), .to = a.view(), .add = true}}));
+  EXPECT_TRUE(SameBits(a.Read(), {3, 5, 4}));
+  EXPECT_TRUE(SameBits(c.Read(), {3, 1, 2}));
 }
 
 TEST_P(BackendTest, ACopyBroadcastsASourceWithStridesOfZero) {

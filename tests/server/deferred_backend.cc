@@ -15,6 +15,12 @@ std::vector<T> CopyOf(std::span<const T> values) {
   return {values.begin(), values.end()};
 }
 
+// For work that a GPU does in any order.
+template <typename T>
+std::vector<T> Reversed(std::span<const T> values) {
+  return {values.rbegin(), values.rend()};
+}
+
 }  // namespace
 
 size_t DeferredBackend::device_bytes() const {
@@ -106,7 +112,40 @@ absl::Status DeferredBackend::CopyRows(std::span<const RowCopy> copies) {
     ExpectOnDevice(copy.from_rows.data());
     ExpectOnDevice(copy.to_rows.data());
   }
-  return Enqueue([this, copies = CopyOf(copies)] { return cpu_->CopyRows(copies); });
+  return Enqueue([this, copies = Reversed(copies)] { return cpu_->CopyRows(copies); });
+}
+
+absl::Status DeferredBackend::CopyBlocks(std::span<const BlockCopy> copies) {
+  for (const BlockCopy& copy : copies) {
+    ExpectOnDevice(copy.from);
+    ExpectOnDevice(copy.to);
+    const auto bits = reinterpret_cast<uintptr_t>(copy.from) |
+                      reinterpret_cast<uintptr_t>(copy.to) | static_cast<uintptr_t>(copy.bytes);
+    EXPECT_EQ(bits % 4, 0) << "a block is not made of whole words";
+  }
+  return Enqueue([this, copies = Reversed(copies)] { return cpu_->CopyBlocks(copies); });
+}
+
+absl::StatusOr<std::vector<Verdict>> DeferredBackend::Check(std::span<const ArrayCheck> checks) {
+  for (const ArrayCheck& check : checks) {
+    if (const auto* ids = std::get_if<IdCheck>(&check)) {
+      ExpectOnDevice(ids->ids.data());
+      ExpectOnDevice(ids->rows.data());
+    } else if (const auto* offsets = std::get_if<OffsetCheck>(&check)) {
+      ExpectOnDevice(offsets->offsets.data());
+      ExpectOnDevice(offsets->mean_counts);
+      ExpectOnDevice(offsets->copy);
+    } else {
+      ExpectOnDevice(std::get<FiniteCheck>(check).matrix.data);
+    }
+  }
+  absl::StatusOr<std::vector<Verdict>> verdicts;
+  ES_RETURN_IF_ERROR(Enqueue([&] {
+    verdicts = cpu_->Check(checks);
+    return absl::OkStatus();
+  }));
+  ES_RETURN_IF_ERROR(Wait());
+  return verdicts;
 }
 
 absl::Status DeferredBackend::Lookup(const Batch& batch, std::span<const MatrixView> outputs) {
@@ -155,12 +194,30 @@ absl::Status DeferredBackend::IdWeightGradients(const Batch& batch,
 absl::Status DeferredBackend::Deduplicate(std::span<const Deduplication> lists) {
   for (const Deduplication& list : lists) {
     ExpectOnDevice(list.ids.data());
-    ExpectOnDevice(list.unique);
+    ExpectOnDevice(list.unique.data());
     ExpectOnDevice(list.frequencies);
     ExpectOnDevice(list.inverse);
-    ExpectOnDevice(list.unique_count);
   }
   return Enqueue([this, lists = CopyOf(lists)] { return cpu_->Deduplicate(lists); });
+}
+
+absl::Status DeferredBackend::Partition(std::span<const Partitioning> lists) {
+  for (const Partitioning& list : lists) {
+    for (const void* data : std::initializer_list<const void*>{
+             list.ids.data(), list.offsets.data(), list.id_weights, list.part_ids.data(),
+             list.part_weights, list.places, list.bag_sizes, list.part_offsets}) {
+      ExpectOnDevice(data);
+    }
+  }
+  return Enqueue([this, lists = CopyOf(lists)] { return cpu_->Partition(lists); });
+}
+
+absl::Status DeferredBackend::MarkRows(std::span<const RowMarking> lists) {
+  for (const RowMarking& list : lists) {
+    ExpectOnDevice(list.rows.data());
+    ExpectOnDevice(list.bits);
+  }
+  return Enqueue([this, lists = CopyOf(lists)] { return cpu_->MarkRows(lists); });
 }
 
 }  // namespace embedshard::kernels

@@ -35,7 +35,9 @@ class DeferredBackend final : public Backend {
   absl::Status Mark() override;
   absl::StatusOr<std::vector<double>> TakeIntervals() override;
   absl::Status Initialize(const TableView& table, const Initializer& init) override;
+  absl::StatusOr<std::vector<Verdict>> Check(std::span<const ArrayCheck> checks) override;
   absl::Status CopyRows(std::span<const RowCopy> copies) override;
+  absl::Status CopyBlocks(std::span<const BlockCopy> copies) override;
   absl::Status Lookup(const Batch& batch, std::span<const MatrixView> outputs) override;
   std::unique_ptr<Plan> NewPlan() override { return cpu_->NewPlan(); }
   absl::Status MakePlan(const Batch& batch, Plan& plan) override;
@@ -48,6 +50,8 @@ class DeferredBackend final : public Backend {
   absl::Status IdWeightGradients(const Batch& batch, std::span<const ConstMatrixView> gradients,
                                  std::span<float* const> results) override;
   absl::Status Deduplicate(std::span<const Deduplication> lists) override;
+  absl::Status Partition(std::span<const Partitioning> lists) override;
+  absl::Status MarkRows(std::span<const RowMarking> lists) override;
 
  private:
   absl::Status Enqueue(std::function<absl::Status()> work);

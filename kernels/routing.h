@@ -1,0 +1,86 @@
+// The arguments of the kernels that move ids and rows about without doing sums on them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/batch.h"
+#include "kernels/host_device.h"
+#include "kernels/placement.h"
+#include "kernels/views.h"
+
+namespace embedshard::kernels {
+
+// Within device memory. The addresses and the size are multiples of 4.
+struct BlockCopy {
+  const void* from = nullptr;
+  void* to = nullptr;
+  int64_t bytes = 0;
+};
+
+// to[to_rows[i], :] = from[from_rows[i], :] for each i, rounded to nearest. The matrices have equal
+// `cols`, any strides and any types. At most one of the lists is given, and the other side counts
+// 0, 1, 2, ... through all of its rows. `to_rows` has no repeats.
+struct RowCopy {
+  ConstMatrixView from;
+  MatrixView to;
+  IndexView from_rows;
+  IndexView to_rows;
+  bool add = false;  // Adds to what `to` holds.
+
+  // A list counts as given when it is not empty, so copy no rows by making the other side empty.
+  EMBEDSHARD_HOST_DEVICE int64_t count() const {
+    if (!from_rows.empty()) return from_rows.size();
+    if (!to_rows.empty()) return to_rows.size();
+    return from.rows < to.rows ? from.rows : to.rows;
+  }
+};
+
+// Removes the repeats from `ids`, each of which is in [0, id_limit). Each output has room for
+// ids.size() values.
+struct Deduplication {
+  IndexView ids;
+  int64_t id_limit = 0;
+  IndexOutput unique;               // The distinct ids, ascending.
+  int32_t* frequencies = nullptr;   // Optional: how often each of them occurs.
+  int32_t* inverse = nullptr;       // ids[i] == unique[inverse[i]].
+  int64_t* unique_count = nullptr;  // One value, in device or staging memory.
+};
+
+// Divides ids, with their bags, among the parts that hold them. Ids keep their order within a part.
+// Padding is left out of bags, and a bag is left out of a part that has none of its ids.
+struct Partitioning {
+  IndexView ids;
+  IndexView offsets;                  // Empty: there are no bags, and each id counts as one.
+  const float* id_weights = nullptr;  // Optional.
+  int64_t padding_id = kNoPadding;    // Ignored without bags.
+  Placement placement;
+
+  // Each has parts + 1 values, in device or staging memory.
+  int32_t* id_starts = nullptr;
+  int32_t* bag_starts = nullptr;
+
+  // Part p's values are [id_starts[p], id_starts[p + 1]). Each has room for ids.size().
+  IndexOutput part_ids;
+  float* part_weights = nullptr;  // With id_weights.
+
+  // Part p's values are [bag_starts[p], bag_starts[p + 1]). Each has room for most_bags().
+  int32_t* places = nullptr;     // Which of the input's bags each is, ascending.
+  int32_t* bag_sizes = nullptr;  // Optional, with bags: the ids that it has over all parts.
+  // With bags; room for most_bags() + parts. Part p's offsets start at bag_starts[p] + p. They count
+  // from 0, and there is one more of them than it has bags.
+  int32_t* part_offsets = nullptr;
+
+  int64_t most_bags() const {
+    const int64_t spread = (offsets.size() - 1) * placement.parts;
+    return offsets.empty() || spread > ids.size() ? ids.size() : spread;
+  }
+};
+
+// Sets bit r % 32 of bits[r / 32] for each r in `rows`. Several markings may share their bits.
+struct RowMarking {
+  IndexView rows;
+  uint32_t* bits = nullptr;
+};
+
+}  // namespace embedshard::kernels
