@@ -31,7 +31,8 @@ std::string Words(const OffsetCheck& check, const Fault& fault) {
                              fault.position - 1, fault.value, fault.bound);
     default:
       return absl::StrFormat(
-          "offsets[%d] is %d, want a value from %d (the offset before it) to %d (the number of ids)",
+          "offsets[%d] is %d, want a value from %d (the offset before it) to %d (the number of "
+          "ids)",
           fault.position, fault.value, fault.bound, check.id_count);
   }
 }

@@ -31,7 +31,7 @@ struct Fault {
 };
 
 // Checks id i, and writes its row.
-EMBEDSHARD_HOST_DEVICE inline Fault Examine(const IdCheck& check, int64_t i) {
+EMBEDSHARD_HOST_DEVICE Fault Examine(const IdCheck& check, int64_t i) {
   const int64_t id = check.ids[i];
   if (id < 0 || id >= check.id_limit) return {Fault::Kind::kIdOutOfRange, i, id};
   if (check.placement.PartOf(id) != check.part) return {Fault::Kind::kIdOfAnotherPart, i, id};
@@ -40,8 +40,7 @@ EMBEDSHARD_HOST_DEVICE inline Fault Examine(const IdCheck& check, int64_t i) {
 }
 
 // Checks offset i, copies it, and widens `lengths` to the bag that ends there.
-EMBEDSHARD_HOST_DEVICE inline Fault Examine(const OffsetCheck& check, int64_t i,
-                                            BagLengths& lengths) {
+EMBEDSHARD_HOST_DEVICE Fault Examine(const OffsetCheck& check, int64_t i, BagLengths& lengths) {
   const int64_t end = check.offsets[i];
   if (i == 0 && end != 0) return {Fault::Kind::kFirstOffset, i, end};
   const int64_t begin = i == 0 ? 0 : check.offsets[i - 1];
@@ -61,7 +60,7 @@ EMBEDSHARD_HOST_DEVICE inline Fault Examine(const OffsetCheck& check, int64_t i,
 }
 
 // The lengths to start from, which are also those of no bags at all.
-EMBEDSHARD_HOST_DEVICE inline BagLengths NoLengths(const OffsetCheck& check) {
+EMBEDSHARD_HOST_DEVICE BagLengths NoLengths(const OffsetCheck& check) {
   return {.shortest = static_cast<int32_t>(check.id_count), .longest = 0};
 }
 

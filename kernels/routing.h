@@ -67,8 +67,8 @@ struct Partitioning {
   // Part p's values are [bag_starts[p], bag_starts[p + 1]). Each has room for most_bags().
   int32_t* places = nullptr;     // Which of the input's bags each is, ascending.
   int32_t* bag_sizes = nullptr;  // Optional, with bags: the ids that it has over all parts.
-  // With bags; room for most_bags() + parts. Part p's offsets start at bag_starts[p] + p. They count
-  // from 0, and there is one more of them than it has bags.
+  // With bags; room for most_bags() + parts. Part p's offsets start at bag_starts[p] + p. They
+  // count from 0, and there is one more of them than it has bags.
   int32_t* part_offsets = nullptr;
 
   int64_t most_bags() const {

@@ -47,8 +47,8 @@ std::vector<Verdict> Check(std::span<const ArrayCheck> checks, Workspace& worksp
     Verdict& verdict = verdicts[piece.index];
     if (!verdict.status.ok()) continue;
     // A piece counts its rows from 0, so only the whole check can name the position.
-    verdict = piece.verdict.status.ok() ? std::move(piece.verdict)
-                                        : CheckOnHost(checks[piece.index]);
+    verdict =
+        piece.verdict.status.ok() ? std::move(piece.verdict) : CheckOnHost(checks[piece.index]);
   }
   return verdicts;
 }

@@ -72,12 +72,12 @@ void CopyRows(std::span<const RowCopy> copies, Workspace& workspace) {
 void CopyBlocks(std::span<const BlockCopy> copies, Workspace& workspace) {
   constexpr int64_t kStep = kTaskWork * sizeof(float);
   for (const BlockCopy& copy : copies) {
-    workspace.executor.Run(
-        (copy.bytes + kStep - 1) / kStep, copy.bytes / 16, [&](auto /*isa*/, int64_t i) {
-          std::memcpy(static_cast<char*>(copy.to) + i * kStep,
-                      static_cast<const char*>(copy.from) + i * kStep,
-                      std::min(kStep, copy.bytes - i * kStep));
-        });
+    workspace.executor.Run((copy.bytes + kStep - 1) / kStep, copy.bytes / 16,
+                           [&](auto /*isa*/, int64_t i) {
+                             std::memcpy(static_cast<char*>(copy.to) + i * kStep,
+                                         static_cast<const char*>(copy.from) + i * kStep,
+                                         std::min(kStep, copy.bytes - i * kStep));
+                           });
   }
 }
 

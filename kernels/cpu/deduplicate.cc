@@ -25,7 +25,8 @@ void NumberRuns(const Deduplication& list, const Pair* sorted) {
     run_start = id != previous ? i : run_start;
     previous = id;
     list.unique.Set(run, id);
-    if (list.frequencies != nullptr) list.frequencies[run] = static_cast<int32_t>(i + 1 - run_start);
+    if (list.frequencies != nullptr)
+      list.frequencies[run] = static_cast<int32_t>(i + 1 - run_start);
     list.inverse[sorted[i].value] = static_cast<int32_t>(run);
   }
   *list.unique_count = run + 1;

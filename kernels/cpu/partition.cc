@@ -44,7 +44,8 @@ void Count(const Partitioning& list, std::span<Cursor> cursors, int32_t* part_of
   for (size_t part = 0; part < cursors.size(); ++part) {
     list.id_starts[part + 1] = list.id_starts[part] + cursors[part].id;
     list.bag_starts[part + 1] = list.bag_starts[part] + cursors[part].bag;
-    if (!list.offsets.empty()) list.part_offsets[list.bag_starts[part + 1] + part] = cursors[part].id;
+    if (!list.offsets.empty())
+      list.part_offsets[list.bag_starts[part + 1] + part] = cursors[part].id;
     cursors[part] = {list.id_starts[part], list.bag_starts[part]};
   }
 }
@@ -53,7 +54,8 @@ void Deal(const Partitioning& list, std::span<Cursor> cursors, const int32_t* pa
   const bool bags = !list.offsets.empty();
   ForEachBag(list, [&](int32_t bag, int64_t begin, int64_t end) {
     const bool sized = bags && list.bag_sizes != nullptr;
-    const int64_t size = sized ? end - begin - std::count(part_of + begin, part_of + end, kNone) : 0;
+    const int64_t size =
+        sized ? end - begin - std::count(part_of + begin, part_of + end, kNone) : 0;
     for (int64_t i = begin; i < end; ++i) {
       const int32_t part = part_of[i];
       if (part == kNone) continue;
@@ -82,13 +84,14 @@ absl::Status Partition(std::span<const Partitioning> lists, Workspace& workspace
     firsts.push_back(firsts.back() + list.placement.parts * kCursorWords + list.ids.size());
   }
   ES_RETURN_IF_ERROR(workspace.scratch.Reserve(firsts.back() * sizeof(int32_t)));
-  workspace.executor.Run(std::ssize(lists), firsts.back() * RowWork(0), [&](auto /*isa*/, int64_t i) {
-    int32_t* const words = workspace.scratch.data<int32_t>() + firsts[i];
-    const std::span cursors(reinterpret_cast<Cursor*>(words), lists[i].placement.parts);
-    int32_t* const part_of = words + cursors.size() * kCursorWords;
-    Count(lists[i], cursors, part_of);
-    Deal(lists[i], cursors, part_of);
-  });
+  workspace.executor.Run(
+      std::ssize(lists), firsts.back() * RowWork(0), [&](auto /*isa*/, int64_t i) {
+        int32_t* const words = workspace.scratch.data<int32_t>() + firsts[i];
+        const std::span cursors(reinterpret_cast<Cursor*>(words), lists[i].placement.parts);
+        int32_t* const part_of = words + cursors.size() * kCursorWords;
+        Count(lists[i], cursors, part_of);
+        Deal(lists[i], cursors, part_of);
+      });
   return absl::OkStatus();
 }
 

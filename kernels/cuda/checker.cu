@@ -169,7 +169,7 @@ absl::StatusOr<std::vector<Verdict>> Checker::Check(std::span<const ArrayCheck> 
   std::vector<CheckJob> jobs(checks.size());
   size_t blocks = 0;
   for (size_t i = 0; i < checks.size(); ++i) {
-    verdicts[i].status = CheckShape(checks[i]);
+    verdicts[i].status.Update(CheckShape(checks[i]));
     if (verdicts[i].status.ok()) jobs[i] = JobFor(checks[i]);
     blocks += jobs[i].blocks();
   }

@@ -90,7 +90,8 @@ __global__ void WritePartsKernel(JobList<ListJob> jobs) {
     list.id_starts[i] = static_cast<int32_t>(job.starts[i]);
     list.bag_starts[i] = static_cast<int32_t>(bag_start);
     if (has_bags && i > 0) {
-      list.part_offsets[bag_start + i - 1] = static_cast<int32_t>(job.starts[i] - job.starts[i - 1]);
+      list.part_offsets[bag_start + i - 1] =
+          static_cast<int32_t>(job.starts[i] - job.starts[i - 1]);
     }
   }
   if (i >= job.starts[job.parts()]) return;
@@ -160,7 +161,8 @@ absl::Status PartitionTogether(std::span<const Partitioning> lists, uint32_t cou
   const cudaStream_t stream = queue.stream();
   if (padding_counts != 0) {
     ES_RETURN_IF_ERROR(ToStatus(
-        cudaMemsetAsync(paddings.In(scratch), 0, padding_counts * sizeof(uint32_t), stream), kDoing));
+        cudaMemsetAsync(paddings.In(scratch), 0, padding_counts * sizeof(uint32_t), stream),
+        kDoing));
   }
   ES_RETURN_IF_ERROR(LaunchStaged(MakeKeysKernel, staged, kDoing, queue));
   ES_RETURN_IF_ERROR(

@@ -18,8 +18,8 @@ struct RowGrid {
       : rows(row_count),
         dim(static_cast<int>(cols)),
         lane_bits(LaneBits(DivideUp(cols, kQuad), kWarpSize)),
-        blocks(static_cast<unsigned>(
-            std::min<int64_t>(DivideUp(rows << lane_bits, kBlockThreads * kRowsPerGroup), 1 << 14))) {}
+        blocks(static_cast<unsigned>(std::min<int64_t>(
+            DivideUp(rows << lane_bits, kBlockThreads * kRowsPerGroup), 1 << 14))) {}
 
   template <typename Visit>
   __device__ void ForEach(uint32_t block, Visit visit) const {

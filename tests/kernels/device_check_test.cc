@@ -33,9 +33,9 @@ TEST_P(BackendTest, IdsThatPassBecomeRowsOfTheirPart) {
     for (const bool wide : {false, true}) {
       const DeviceIndices input(backend(), ids, wide);
       const DeviceArray<int32_t> output(backend(), Ints(ids.size(), -1));
-      EXPECT_EQ(
-          Refusal(backend(), IdCheck{input.view(), 3 * kManyBlocks, placement, part, output.data()}),
-          "");
+      EXPECT_EQ(Refusal(backend(),
+                        IdCheck{input.view(), 3 * kManyBlocks, placement, part, output.data()}),
+                "");
       EXPECT_EQ(output.Read(), rows);
     }
   }
@@ -49,8 +49,9 @@ TEST_P(BackendTest, TheFirstBadIdIsNamed) {
       std::fill_n(ids.begin(), position, placement.IdOf(0, 7));
       ids[position] = bad;
       const DeviceIndices input(backend(), ids, true);
-      const std::string want = absl::StrFormat("ids[%d] is %d, %s", position, bad,
-                                               bad == placement.IdOf(1, 7) ? "which shard 1" : "want");
+      const std::string want =
+          absl::StrFormat("ids[%d] is %d, %s", position, bad,
+                          bad == placement.IdOf(1, 7) ? "which shard 1" : "want");
       EXPECT_EQ(Refusal(backend(), IdCheck{input.view(), 100, placement}).substr(0, want.size()),
                 want);
     }

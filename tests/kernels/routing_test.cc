@@ -88,8 +88,9 @@ class DeviceList {
   }
 
   Parts Read() const {
-    return {Written(id_starts_), Written(bag_starts_), Written(part_ids_),    Written(part_weights_),
-            Written(places_),    Written(bag_sizes_),  Written(part_offsets_)};
+    return {Written(id_starts_),    Written(bag_starts_), Written(part_ids_),
+            Written(part_weights_), Written(places_),     Written(bag_sizes_),
+            Written(part_offsets_)};
   }
 
   Partitioning view;
