@@ -1,5 +1,6 @@
 #include "client/catalog.h"
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <utility>
@@ -44,13 +45,13 @@ absl::Status CheckAgreement(const Session& session, const std::string& name, con
   if (survey.other) {
     return InTable(name, absl::FailedPreconditionError(absl::StrFormat(
                              "%s has a different table of this name; drop it and create it again",
-                             session.transport.label(*survey.other))));
+                             session.transport().label(*survey.other))));
   }
   if (survey.lost_a_part()) {
     return InTable(name, absl::DataLossError(absl::StrFormat(
                              "it has been trained or written, but %s no longer has its part; was "
-                             "that shard restarted? Drop the table to start again",
-                             session.transport.label(*survey.missing))));
+                             "that shard restarted? Restore a checkpoint, or drop the table to start again",
+                             session.transport().label(*survey.missing))));
   }
   return absl::OkStatus();
 }
@@ -60,7 +61,7 @@ absl::StatusOr<Survey> TakeSurvey(const Session& session, const std::string& nam
   v1::DescribeTableRequest request;
   request.mutable_table()->set_name(name);
   const auto ask = [&] {
-    return Combine(session.Broadcast<v1::TableInfo>("DescribeTable", request));
+    return Combine(session.Broadcast<v1::TableInfo>("Shard/DescribeTable", request));
   };
   ES_ASSIGN_OR_RETURN(Survey survey, ask());
   // Shards answer at different moments: one may have done so just before another client made the
@@ -85,14 +86,14 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
   Requests first(session.shard_count(), nullptr);
   first[0] = &request;
   ES_ASSIGN_OR_RETURN(v1::TableInfo info,
-                      std::move(session.Call<v1::TableInfo>("CreateTable", first)[0]));
+                      std::move(session.Call<v1::TableInfo>("Shard/CreateTable", first)[0]));
   request.set_instance(info.instance());
   *request.mutable_definition() = info.definition();
 
   Requests rest(session.shard_count(), &request);
   rest[0] = nullptr;
   std::vector<absl::StatusOr<v1::TableInfo>> replies =
-      session.Call<v1::TableInfo>("CreateTable", rest);
+      session.Call<v1::TableInfo>("Shard/CreateTable", rest);
   replies[0] = info;
   ES_ASSIGN_OR_RETURN(const Survey survey, Combine(replies));
   ES_RETURN_IF_ERROR(CheckAgreement(session, info.definition().name(), survey));
@@ -104,7 +105,8 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
 absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
                                   const TableDefinition& definition) {
   ES_RETURN_IF_ERROR(CheckDefinition(definition));
-  ES_RETURN_IF_ERROR(session->CheckShardsAreUnmoved());
+  ES_RETURN_IF_ERROR(session->Refresh(/*restores=*/false));
+  ES_RETURN_IF_ERROR(session->CheckWhole());
   ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*session, definition.name));
 
   v1::CreateTableRequest request;
@@ -127,37 +129,51 @@ absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
   undo.mutable_table()->set_name(definition.name);
   undo.mutable_table()->set_instance(request.instance());
   undo.set_only_if_unchanged(true);
-  session->Broadcast<v1::DropTableResponse>("DropTable", undo);
+  session->Broadcast<v1::DropTableResponse>("Shard/DropTable", undo);
   return info.status();
 }
 
 absl::StatusOr<Table> OpenTable(const std::shared_ptr<Session>& session, const std::string& name) {
   ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*session, name));
+  ES_RETURN_IF_ERROR(session->CheckWhole());
   if (!survey.info) return InTable(name, absl::NotFoundError("no such table"));
   if (survey.missing) {
     return InTable(name, absl::NotFoundError(absl::StrFormat(
                              "%s does not have it yet; creating the table completes it",
-                             session->transport.label(*survey.missing))));
+                             session->transport().label(*survey.missing))));
   }
   return HandleOf(session, *survey.info);
 }
 
-absl::Status DropTable(const Session& session, const std::string& name) {
+absl::Status DropTable(Session& session, const std::string& name) {
   ES_RETURN_IF_ERROR(CheckName(name));
-  v1::DropTableRequest request;
-  request.mutable_table()->set_name(name);
-  bool found = false;
-  for (const auto& reply : session.Broadcast<v1::DropTableResponse>("DropTable", request)) {
-    if (absl::IsNotFound(reply.status())) continue;
-    ES_RETURN_IF_ERROR(reply.status());
-    found = true;
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  v1::DescribeTableRequest question;
+  question.mutable_table()->set_name(name);
+  const auto infos = session.Broadcast<v1::TableInfo>("Shard/DescribeTable", question);
+  // With the instance, a retry cannot drop a later table of the name.
+  std::vector<v1::DropTableRequest> messages(infos.size());
+  Requests requests(infos.size(), nullptr);
+  for (size_t shard = 0; shard < infos.size(); ++shard) {
+    if (absl::IsNotFound(infos[shard].status())) continue;
+    ES_RETURN_IF_ERROR(infos[shard].status());
+    *messages[shard].mutable_table() = question.table();
+    messages[shard].mutable_table()->set_instance(infos[shard]->instance());
+    requests[shard] = &messages[shard];
   }
-  return found ? absl::OkStatus() : InTable(name, absl::NotFoundError("no such table"));
+  if (std::ranges::count(requests, nullptr) == std::ssize(requests)) {
+    return InTable(name, absl::NotFoundError("no such table"));
+  }
+  for (const auto& reply : session.Call<v1::DropTableResponse>("Shard/DropTable", requests)) {
+    if (!absl::IsNotFound(reply.status())) ES_RETURN_IF_ERROR(reply.status());
+  }
+  return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<TableStatus>> ListTables(const Session& session) {
+absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session) {
+  ES_RETURN_IF_ERROR(session.CatchUp());
   const auto replies =
-      session.Broadcast<v1::ListTablesResponse>("ListTables", v1::ListTablesRequest());
+      session.Broadcast<v1::ListTablesResponse>("Shard/ListTables", v1::ListTablesRequest());
   ES_RETURN_IF_ERROR(FirstError(replies));
   std::map<std::pair<std::string, uint64_t>, TableStatus> found;  // By name and instance.
   for (int shard = 0; shard < session.shard_count(); ++shard) {
@@ -167,6 +183,8 @@ absl::StatusOr<std::vector<TableStatus>> ListTables(const Session& session) {
       table.steps.resize(session.shard_count(), -1);
       table.steps[shard] = info.step();
       table.memory_bytes += info.memory_bytes();
+      table.host_memory_bytes += info.host_memory_bytes();
+      table.rows = table.definition.keys ? table.rows + info.rows() : table.definition.rows;
     }
   }
   std::vector<TableStatus> tables;

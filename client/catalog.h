@@ -13,7 +13,7 @@ namespace embedshard::client {
 absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
                                   const TableDefinition& definition);
 absl::StatusOr<Table> OpenTable(const std::shared_ptr<Session>& session, const std::string& name);
-absl::Status DropTable(const Session& session, const std::string& name);
-absl::StatusOr<std::vector<TableStatus>> ListTables(const Session& session);
+absl::Status DropTable(Session& session, const std::string& name);
+absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session);
 
 }  // namespace embedshard::client

@@ -31,18 +31,29 @@ absl::StatusOr<uint32_t> TableList::Add(const Session& session, const TableState
   return entry->second;
 }
 
-void EncodeShare(const Route& route, int shard, uint32_t table_index, v1::Feature& message) {
-  const Share& share = route.split.shares[shard];
-  message.set_table(table_index);
-  wire::EncodeIndices(share.ids, route.definition().rows - 1, *message.mutable_ids());
-  if (route.split.pooling == Pooling::kNone) return;
+void PayloadWriter::AddIndices(IndexView indices, v1::Tensor& tensor, wire::PayloadLayout& layout) {
+  const int64_t offset = layout.AddIndices(indices, tensor);
+  if (!indices.empty()) arrays_.push_back({indices.data(), offset, tensor.size()});
+}
 
-  message.set_pooling(route.split.pooling == Pooling::kSum ? v1::Feature::SUM : v1::Feature::MEAN);
-  wire::EncodeIndices(share.offsets, kernels::kMaxBatchSize, *message.mutable_offsets());
-  if (!share.weights.empty()) wire::EncodeFloats(share.weights, *message.mutable_id_weights());
-  if (!share.mean_counts.empty()) {
-    wire::EncodeIndices(share.mean_counts, kernels::kMaxBatchSize, *message.mutable_mean_counts());
+void PayloadWriter::AddFeature(const kernels::Feature& feature, v1::Feature& message,
+                               wire::PayloadLayout& layout) {
+  AddIndices(feature.ids, *message.mutable_ids(), layout);
+  if (feature.pooling == Pooling::kNone) return;
+  message.set_pooling(feature.pooling == Pooling::kSum ? v1::Feature::SUM : v1::Feature::MEAN);
+  AddIndices(feature.offsets, *message.mutable_offsets(), layout);
+  if (feature.mean_counts != nullptr) {
+    AddIndices({feature.mean_counts, feature.outputs()}, *message.mutable_mean_counts(), layout);
   }
+  if (feature.id_weights != nullptr) {
+    const ConstMatrixView weights{feature.id_weights, DType::kFloat32, feature.ids.size(), 1};
+    arrays_.push_back(
+        {weights.data, layout.AddMatrix(weights, *message.mutable_id_weights()), weights.bytes()});
+  }
+}
+
+void PayloadWriter::AddCopies(std::byte* payload, std::vector<kernels::BlockCopy>& copies) const {
+  for (const auto& [data, offset, bytes] : arrays_) copies.push_back({data, payload + offset, bytes});
 }
 
 }  // namespace embedshard::client

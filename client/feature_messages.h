@@ -8,9 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/route.h"
+#include "client/fleet.h"
 #include "client/session.h"
 #include "embedshard/v1/shard.pb.h"
+#include "proto/tensor_codec.h"
 
 namespace embedshard::client {
 
@@ -31,7 +32,24 @@ class TableList {
   std::vector<const TableState*> tables_;
 };
 
-// Writes one shard's share of a feature, whose table is `table_index` in the request.
-void EncodeShare(const Route& route, int shard, uint32_t table_index, v1::Feature& message);
+// Gives arrays their places in one shard's payload, and later says how to copy them there.
+class PayloadWriter {
+ public:
+  // Describes the feature in `message`, but for its table.
+  void AddFeature(const kernels::Feature& feature, v1::Feature& message,
+                  wire::PayloadLayout& layout);
+  void AddIndices(IndexView indices, v1::Tensor& tensor, wire::PayloadLayout& layout);
+
+  void AddCopies(std::byte* payload, std::vector<kernels::BlockCopy>& copies) const;
+
+ private:
+  struct Array {
+    const void* data;
+    int64_t offset;
+    int64_t bytes;
+  };
+
+  std::vector<Array> arrays_;
+};
 
 }  // namespace embedshard::client

@@ -1,20 +1,17 @@
+#include "client/lookup.h"
+
 #include <algorithm>
 #include <cstdlib>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 #include "client/feature_messages.h"
-#include "client/route.h"
-#include "client/session.h"
-#include "client/step.h"
 #include "kernels/status_macros.h"
 #include "proto/tensor_codec.h"
+#include "proto/stopwatch.h"
 
 namespace embedshard::client {
 namespace {
-
-using Routes = std::span<const std::shared_ptr<Route>>;
-using Replies = std::vector<absl::StatusOr<v1::LookupResponse>>;
 
 absl::Status CheckOutput(const Route& route, const MatrixView& output) {
   ES_RETURN_IF_ERROR(CheckMatrix(output, route.outputs, route.definition().dim, "the output"));
@@ -27,130 +24,227 @@ absl::Status CheckOutput(const Route& route, const MatrixView& output) {
 }
 
 // The narrowest type in which a share's output can travel without changing the result.
-DType WireType(const Route& route, DType wanted) {
-  if (route.split.partial_sums()) return DType::kFloat32;
+DType ExactType(const Route& route, DType wanted) {
   const DType stored = route.definition().dtype;
+  if (route.by_rows) return stored;
+  if (route.split.partial_sums()) return DType::kFloat32;
   return route.split.pooling == Pooling::kNone && stored != DType::kFloat32 ? stored : wanted;
-}
-
-absl::StatusOr<Replies> Ask(const Session& session, Routes routes,
-                            std::span<const MatrixView> targets) {
-  std::vector<v1::LookupRequest> messages(session.shard_count());
-  Requests requests(session.shard_count(), nullptr);
-  TableList tables;
-  for (size_t i = 0; i < routes.size(); ++i) {
-    const Route& route = *routes[i];
-    ES_ASSIGN_OR_RETURN(const uint32_t table, tables.Add(session, route.table.state()));
-    for (int shard = 0; shard < session.shard_count(); ++shard) {
-      if (route.split.shares[shard].ids.empty()) continue;
-      v1::Feature& feature = *messages[shard].add_features();
-      EncodeShare(route, shard, table, feature);
-      feature.set_output_dtype(wire::Encode(WireType(route, targets[i].dtype)));
-      requests[shard] = &messages[shard];
-    }
-  }
-  for (v1::LookupRequest& message : messages) {
-    if (message.features().empty()) continue;
-    for (const TableState* table : tables.tables()) *message.add_tables() = RefOf(*table);
-  }
-  ES_RETURN_IF_ERROR(session.CheckSizes(requests));
-
-  Replies replies = session.Call<v1::LookupResponse>("Lookup", requests);
-  ES_RETURN_IF_ERROR(FirstError(replies));
-  for (int shard = 0; shard < session.shard_count(); ++shard) {
-    if (replies[shard]->outputs_size() != messages[shard].features_size()) {
-      return absl::InternalError(
-          absl::StrFormat("%s sent %d outputs for %d features", session.transport.label(shard),
-                          replies[shard]->outputs_size(), messages[shard].features_size()));
-    }
-  }
-  return replies;
-}
-
-// Fills each target from its shares' outputs. Partial sums are added in the order of the shards.
-absl::Status Combine(Routes routes, const Replies& replies, std::span<const MatrixView> targets,
-                     RowWork& work) {
-  std::vector<kernels::RowCopy> copies;
-  std::vector<Matrix> wide_sums;             // For 16-bit targets, which are rounded only once.
-  std::vector<int> next(replies.size(), 0);  // Each shard's next output.
-  for (size_t i = 0; i < routes.size(); ++i) {
-    const Split& split = routes[i]->split;
-    MatrixView to = targets[i];
-    if (to.rows == 0) continue;
-    if (split.partial_sums() && to.dtype != DType::kFloat32) {
-      ES_ASSIGN_OR_RETURN(wide_sums.emplace_back(),
-                          work.Allocate(DType::kFloat32, to.rows, to.cols));
-      to = wide_sums.back().view;
-    }
-    const bool no_ids = std::ranges::all_of(split.shares, [](auto& s) { return s.ids.empty(); });
-    if (split.partial_sums() || no_ids) copies.push_back(Zeroing(to));
-
-    for (size_t shard = 0; shard < replies.size(); ++shard) {
-      const Share& share = split.shares[shard];
-      if (share.ids.empty()) continue;
-      const absl::StatusOr<ConstMatrixView> from = wire::DecodeMatrix(
-          replies[shard]->outputs(next[shard]++), share.rows(), to.cols, "a shard's output");
-      if (!from.ok()) return absl::InternalError(from.status().message());
-      copies.push_back(
-          {.from = *from, .to = to, .to_rows = share.places, .add = split.partial_sums()});
-    }
-    if (to.data != targets[i].data) copies.push_back({.from = to, .to = targets[i]});
-  }
-  return work.Copy(copies);
-}
-
-absl::Status Fetch(Session& session, Routes routes, std::span<const MatrixView> outputs) {
-  // A feature that goes by rows is fetched into a matrix of its own, and pooled from there.
-  RowWork& work = session.row_work;
-  std::vector<MatrixView> targets(outputs.begin(), outputs.end());
-  std::vector<Matrix> rows(routes.size());
-  for (size_t i = 0; i < routes.size(); ++i) {
-    if (!routes[i]->local) continue;
-    const TableDefinition& table = routes[i]->definition();
-    ES_ASSIGN_OR_RETURN(
-        rows[i], work.Allocate(table.dtype, routes[i]->local->unique_ids().size(), table.dim));
-    targets[i] = rows[i].view;
-  }
-  ES_ASSIGN_OR_RETURN(const Replies replies, Ask(session, routes, targets));
-  ES_RETURN_IF_ERROR(Combine(routes, replies, targets, work));
-  for (size_t i = 0; i < routes.size(); ++i) {
-    if (!routes[i]->local) continue;
-    ES_RETURN_IF_ERROR(routes[i]->local->Pool(std::move(rows[i]), outputs[i], work));
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status Lookup(Session& session, std::span<const Feature> features,
-                    std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved) {
-  if (saved != nullptr) saved->clear();
-  ES_RETURN_IF_ERROR(CheckCounts(features.size(), outputs.size(), "outputs"));
-  ES_ASSIGN_OR_RETURN(const auto routes, MakeRoutes(features, session.row_work));
-  for (size_t i = 0; i < routes.size(); ++i) {
-    ES_RETURN_IF_ERROR(InFeature(routes[i]->table.name(), i, CheckOutput(*routes[i], outputs[i])));
+absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Session& session,
+                                                      std::span<const Feature> features,
+                                                      std::span<const DType> dtypes, Device device,
+                                                      bool save) {
+  ES_RETURN_IF_ERROR(CheckCounts(features.size(), dtypes.size(), "outputs"));
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(device.gpu));
+  std::unique_ptr<Lookup> lookup(new Lookup(session, *workspace));
+  Statistics statistics;
+  ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
+    const Stopwatch routing(statistics.route_seconds);
+    ES_ASSIGN_OR_RETURN(lookup->routes_, MakeRoutes(session, features, dtypes, *workspace, work));
+    ES_RETURN_IF_ERROR(lookup->Encode(dtypes, save, work));
+    return work.backend().Wait();
+  }));
+  session.transport().Count(statistics);
+  return lookup;
+}
+
+absl::Status Lookup::Encode(std::span<const DType> dtypes, bool save, wire::Work& work) {
+  const int shards = session_.shard_count();
+  requests_.resize(shards);
+  replies_.resize(shards);
+  calls_.resize(shards);
+  std::vector<PayloadWriter> payloads(shards);
+  std::vector<wire::PayloadLayout> layouts(shards);
+  TableList tables;
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    Route& route = *routes_[i];
+    ES_ASSIGN_OR_RETURN(const uint32_t table, tables.Add(session_, route.table.state()));
+    const DType dtype =
+        wire_types_.emplace_back(OnTheWire(ExactType(route, dtypes[i]), session_.options()));
+    for (int shard = 0; shard < shards; ++shard) {
+      Share& share = route.split.shares[shard];
+      if (share.empty()) continue;
+      share.index = requests_[shard].features_size();
+      v1::Feature& feature = *requests_[shard].add_features();
+      feature.set_table(table);
+      feature.set_output_dtype(wire::Encode(dtype));
+      payloads[shard].AddFeature(share.feature, feature, layouts[shard]);
+      int64_t& reply_bytes = calls_[shard].reply_bytes;
+      reply_bytes += wire::Aligned(share.rows() * route.definition().dim * SizeOf(dtype));
+      absl::Status fits = session_.CheckSize(shard, reply_bytes, "reply from");
+      fits.Update(session_.CheckSize(shard, layouts[shard].size(), "request to"));
+      ES_RETURN_IF_ERROR(InFeature(route.table.name(), i, fits));
+    }
   }
-  ES_RETURN_IF_ERROR(Fetch(session, routes, outputs));
-  if (saved != nullptr) saved->assign(routes.begin(), routes.end());
+
+  std::vector<kernels::BlockCopy> copies;
+  for (int shard = 0; shard < shards; ++shard) {
+    v1::LookupRequest& request = requests_[shard];
+    if (request.features().empty()) continue;
+    for (const TableState* table : tables.tables()) *request.add_tables() = RefOf(*table);
+    request.set_want_ticket(save);
+    Call& call = calls_[shard];
+    call.request = &request;
+    call.reply = &replies_[shard];
+    ES_ASSIGN_OR_RETURN(call.payload,
+                        session_.transport().NewPayload(shard, workspace_, layouts[shard].size()));
+    payloads[shard].AddCopies(call.payload.data(), copies);
+  }
+  return work.backend().CopyBlocks(copies);
+}
+
+absl::Status Lookup::CheckOutputs(std::span<const MatrixView> outputs) const {
+  ES_RETURN_IF_ERROR(CheckCounts(routes_.size(), outputs.size(), "outputs"));
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    ES_RETURN_IF_ERROR(InFeature(routes_[i]->table.name(), i, CheckOutput(*routes_[i], outputs[i])));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lookup::Fetch(const std::function<bool()>* interrupted) {
+  Trip trip = session_.TripTo("Shard/Lookup", &workspace_);
+  trip.interrupted = interrupted;
+  session_.transport().Exchange(trip, calls_);
+  ES_RETURN_IF_ERROR(FirstError(calls_));
+  for (int shard = 0; shard < session_.shard_count(); ++shard) {
+    calls_[shard].payload = {};
+    if (!routes_.empty()) routes_[0]->routing->tickets[shard] = replies_[shard].ticket();
+    if (replies_[shard].outputs_size() == requests_[shard].features_size()) continue;
+    return absl::InternalError(
+        absl::StrFormat("%s sent %d outputs for %d features", session_.transport().label(shard),
+                        replies_[shard].outputs_size(), requests_[shard].features_size()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ConstMatrixView> Lookup::Received(const Route& route, int shard) const {
+  const Share& share = route.split.shares[shard];
+  const absl::StatusOr<ConstMatrixView> matrix =
+      wire::PayloadReader(calls_[shard].reply_payload)
+          .Matrix(replies_[shard].outputs(static_cast<int>(share.index)), share.rows(),
+                  route.definition().dim, "a shard's output");
+  if (!matrix.ok()) return absl::InternalError(matrix.status().message());
+  return matrix;
+}
+
+// Fills each target from its shares' outputs. Partial sums are added in the order of the shards.
+absl::Status Lookup::Combine(std::span<MatrixView> targets, wire::Work& work) {
+  std::vector<MatrixView> sums(targets.begin(), targets.end());
+  kernels::Carving carving;
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    if (!routes_[i]->split.partial_sums() || targets[i].dtype == DType::kFloat32) continue;
+    sums[i] = {.rows = targets[i].rows, .cols = targets[i].cols};  // So as to round only once.
+    carving.Add(sums[i]);
+  }
+  ES_RETURN_IF_ERROR(work.Borrow(carving));
+
+  // The copies of one wave run in any order.
+  std::vector<std::vector<kernels::RowCopy>> waves(calls_.size() + 2);
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    const Split& split = routes_[i]->split;
+    if (targets[i].rows == 0) continue;
+    if (split.partial_sums() || std::ranges::all_of(split.shares, &Share::empty)) {
+      waves[0].push_back(workspace_.Zeroing(sums[i]));
+    }
+    for (int shard = 0; shard < std::ssize(calls_); ++shard) {
+      if (split.shares[shard].empty()) continue;
+      ES_ASSIGN_OR_RETURN(const ConstMatrixView from, Received(*routes_[i], shard));
+      if (targets[i].data == nullptr) {  // Rows that one shard has sent are used where they lie.
+        targets[i] = sums[i] = {const_cast<void*>(from.data), from.dtype, from.rows, from.cols};
+        if (routes_[i]->keeps_rows) {
+          routes_[i]->routing->memory.push_back(calls_[shard].reply_payload.block);
+        }
+        continue;
+      }
+      waves[split.partial_sums() ? 1 + shard : 0].push_back({.from = from,
+                                                             .to = sums[i],
+                                                             .to_rows = split.shares[shard].places,
+                                                             .add = split.partial_sums()});
+    }
+    if (sums[i].data != targets[i].data) waves.back().push_back({sums[i], targets[i]});
+  }
+  for (const std::vector<kernels::RowCopy>& wave : waves) {
+    if (!wave.empty()) ES_RETURN_IF_ERROR(work.backend().CopyRows(wave));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lookup::Pool(std::span<const MatrixView> rows, std::span<const MatrixView> outputs,
+                          wire::Work& work) {
+  std::vector<kernels::TableView> tables;
+  std::vector<kernels::Feature> features;
+  std::vector<MatrixView> pooled;
+  std::vector<kernels::RowCopy> zeroings;
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    Route& route = *routes_[i];
+    if (!route.by_rows) continue;
+    if (route.keeps_rows) route.rows = rows[i];
+    if (route.distinct.empty()) {
+      zeroings.push_back(workspace_.Zeroing(outputs[i]));
+      continue;
+    }
+    features.push_back(route.feature);
+    features.back().table = static_cast<int32_t>(tables.size());
+    tables.push_back(route.LocalTable(rows[i]));
+    pooled.push_back(outputs[i]);
+  }
+  if (!zeroings.empty()) ES_RETURN_IF_ERROR(work.backend().CopyRows(zeroings));
+  return pooled.empty() ? absl::OkStatus() : work.backend().Lookup({tables, features}, pooled);
+}
+
+absl::Status Lookup::Finish(std::span<const MatrixView> outputs, uintptr_t stream) {
+  if (routes_.empty()) return absl::OkStatus();
+  Statistics statistics;
+  ES_RETURN_IF_ERROR(workspace_.Run(stream, [&](wire::Work& work) {
+    const Stopwatch combining(statistics.combine_seconds);
+    std::vector<MatrixView> targets(outputs.begin(), outputs.end());
+    kernels::Carving kept;
+    kernels::Carving passing;
+    for (size_t i = 0; i < routes_.size(); ++i) {
+      const Route& route = *routes_[i];
+      if (!route.by_rows) continue;
+      targets[i] = {nullptr, wire_types_[i], route.distinct.size(), route.definition().dim};
+      if (route.split.several_parts) (route.keeps_rows ? kept : passing).Add(targets[i]);
+    }
+    ES_RETURN_IF_ERROR(work.Borrow(kept, &routes_[0]->routing->memory));
+    ES_RETURN_IF_ERROR(work.Borrow(passing));
+    ES_RETURN_IF_ERROR(Combine(targets, work));
+    ES_RETURN_IF_ERROR(Pool(targets, outputs, work));
+    return work.backend().Wait();
+  }));
+  calls_.clear();
+  session_.transport().Count(statistics);
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
-                                                        std::span<const Feature> features) {
-  ES_ASSIGN_OR_RETURN(const auto routes, MakeRoutes(features, session.row_work));
-  std::vector<std::shared_ptr<Route>> maxima;
-  std::vector<Matrix> unused;
-  std::vector<MatrixView> outputs;
-  for (const std::shared_ptr<Route>& route : routes) {
-    if (!route->local || route->local->pooling() != Pooling::kMax) continue;
-    const TableDefinition& table = route->definition();
-    ES_ASSIGN_OR_RETURN(unused.emplace_back(),
-                        session.row_work.Allocate(table.dtype, route->outputs, table.dim));
-    outputs.push_back(unused.back().view);
-    maxima.push_back(route);
+                                                        std::span<const Feature> features,
+                                                        Device device) {
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(device.gpu));
+  const std::vector<DType> dtypes(features.size(), DType::kFloat32);
+  Routes routes;
+  ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
+    ES_ASSIGN_OR_RETURN(routes, MakeRoutes(session, features, dtypes, *workspace, work));
+    return absl::OkStatus();
+  }));
+
+  std::vector<SavedFeature> saved(routes.begin(), routes.end());
+  for (size_t i = 0; i < features.size(); ++i) {
+    if (features[i].input.pooling != Pooling::kMax) continue;
+    MatrixView unused{.rows = routes[i]->outputs, .cols = routes[i]->definition().dim};
+    kernels::Carving carving;
+    carving.Add(unused);
+    ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(workspace->pools().device()));
+    ES_ASSIGN_OR_RETURN(const auto lookup, Lookup::Begin(session, features.subspan(i, 1),
+                                                         {&unused.dtype, 1}, device, false));
+    ES_RETURN_IF_ERROR(lookup->Fetch());
+    ES_RETURN_IF_ERROR(lookup->Finish({&unused, 1}, device.stream));
+    saved[i] = lookup->saved()[0];
   }
-  if (!maxima.empty()) ES_RETURN_IF_ERROR(Fetch(session, maxima, outputs));
-  return std::vector<SavedFeature>(routes.begin(), routes.end());
+  return saved;
 }
 
 }  // namespace embedshard::client

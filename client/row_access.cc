@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <cstring>
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "client/interruption.h"
 #include "client/route.h"
 #include "client/session.h"
 #include "client/split.h"
+#include "client/writer_channel.h"
 #include "embedshard/v1/shard.pb.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
@@ -31,9 +34,9 @@ struct Field {
 
 // The matrices that are given, once they and the ids have been checked.
 template <typename View>
-absl::StatusOr<std::vector<Field<View>>> FieldsOf(const TableDefinition& table, IndexView ids,
+absl::StatusOr<std::vector<Field<View>>> GivenFields(const TableDefinition& table, IndexView ids,
                                                   const BasicRows<View>& rows) {
-  ES_RETURN_IF_ERROR(kernels::CheckIds(ids, table.rows));
+  if (!table.keys) ES_RETURN_IF_ERROR(kernels::CheckIds(ids, table.rows));
   const std::array given = {rows.weights, rows.accumulator, rows.exp_avg, rows.exp_avg_sq};
   std::vector<Field<View>> fields;
   for (const RowField field : kRowFields) {
@@ -64,93 +67,126 @@ absl::Status CheckNoOverlap(const Field<MatrixView>& field) {
                       NameOf(field.field), m.row_stride, m.col_stride));
 }
 
-// Calls move(split, fields) on one piece of the rows after another.
+// Some of the ids, divided among the shards.
+struct Piece {
+  Session& session;
+  const TableState& table;
+  Workspace& workspace;
+  Split split;
+  std::vector<kernels::Loan> memory;
+};
+
+// Calls move(piece, fields) on one piece of the rows after another.
 template <typename View, typename Move>
 absl::Status InPieces(const TableState& table, IndexView ids,
                       const std::vector<Field<View>>& fields, Move move) {
+  Session& session = *table.session;
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(kHost));
   int64_t row_bytes = sizeof(int64_t);
   for (const Field<View>& field : fields) row_bytes += field.shape.RowBytes();
-  const int64_t piece_bytes = std::min(kPieceBytes, table.session->max_message_bytes / 2);
+  const int64_t piece_bytes =
+      std::min({kPieceBytes, session.max_message_bytes() / 2, session.max_update().bytes / 2});
   const int64_t piece_rows = std::max<int64_t>(piece_bytes / row_bytes, 1);
 
+  Interruption interrupted(session.options().interrupted);
   for (int64_t begin = 0; begin < ids.size(); begin += piece_rows) {
-    if (begin > 0) ES_RETURN_IF_ERROR(table.session->transport.CheckNotInterrupted());
+    if (interrupted()) return Interrupted();
     const int64_t count = std::min(piece_rows, ids.size() - begin);
-    const IndexView piece = ids.wide()
-                                ? IndexView(static_cast<const int64_t*>(ids.data()) + begin, count)
-                                : IndexView(static_cast<const int32_t*>(ids.data()) + begin, count);
+    Piece piece{session, table, *workspace};
+    const Divisible list{&table, {.ids = ids.Slice(begin, count)}, &piece.split};
+    ES_RETURN_IF_ERROR(
+        workspace->Run(0, [&](wire::Work& work) { return Divide({&list, 1}, work, piece.memory); }));
     std::vector<Field<View>> slices = fields;
-    for (Field<View>& slice : slices) slice.values = Slice(slice.values, begin, count);
-    ES_RETURN_IF_ERROR(move(table, SplitInput(table, {.ids = piece}), slices));
+    for (Field<View>& slice : slices) slice.values = slice.values.Rows(begin, count);
+    ES_RETURN_IF_ERROR(move(piece, slices));
   }
   return absl::OkStatus();
 }
 
-template <typename Request>
-std::vector<Request> StartRequests(const TableState& table, const Split& split) {
-  std::vector<Request> messages(table.shard_count);
-  for (int shard = 0; shard < table.shard_count; ++shard) {
-    *messages[shard].mutable_table() = RefOf(table);
-    wire::EncodeIndices(split.shares[shard].ids, table.definition.rows - 1,
-                        *messages[shard].mutable_ids());
-  }
-  return messages;
+// The ids come first in the payload.
+absl::StatusOr<wire::Payload> NewPayload(const Piece& piece, int shard, int64_t size) {
+  ES_ASSIGN_OR_RETURN(wire::Payload payload,
+                      piece.session.transport().NewPayload(shard, piece.workspace, size));
+  const IndexView ids = piece.split.shares[shard].feature.ids;
+  if (!ids.empty()) std::memcpy(payload.data(), ids.data(), ids.bytes());
+  return payload;
 }
 
-absl::Status ReadPiece(const TableState& table, const Split& split,
-                       const std::vector<Field<MatrixView>>& fields) {
-  auto messages = StartRequests<v1::ReadRowsRequest>(table, split);
-  Requests requests;
-  for (v1::ReadRowsRequest& message : messages) {
-    for (const auto& field : fields) message.add_fields(wire::Encode(field.field));
-    requests.push_back(message.ids().data().empty() ? nullptr : &message);
+absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>& fields) {
+  const int shards = piece.session.shard_count();
+  std::vector<v1::ReadRowsRequest> requests(shards);
+  std::vector<v1::ReadRowsResponse> replies(shards);
+  std::vector<Call> calls(shards);
+  for (int shard = 0; shard < shards; ++shard) {
+    const Share& share = piece.split.shares[shard];
+    if (share.empty()) continue;
+    *requests[shard].mutable_table() = RefOf(piece.table);
+    wire::PayloadLayout layout;
+    layout.AddIndices(share.feature.ids, *requests[shard].mutable_ids());
+    calls[shard] = {&requests[shard], &replies[shard]};
+    ES_ASSIGN_OR_RETURN(calls[shard].payload, NewPayload(piece, shard, layout.size()));
+    for (const auto& field : fields) {
+      requests[shard].add_fields(wire::Encode(field.field));
+      calls[shard].reply_bytes += wire::Aligned(share.rows() * field.shape.RowBytes());
+    }
   }
-  const auto replies = table.session->Call<v1::ReadRowsResponse>("ReadRows", requests);
-  ES_RETURN_IF_ERROR(FirstError(replies));
+  piece.session.transport().Exchange(piece.session.TripTo("Shard/ReadRows", &piece.workspace), calls);
+  ES_RETURN_IF_ERROR(FirstError(calls));
 
   std::vector<kernels::RowCopy> scatters;
-  for (int shard = 0; shard < table.shard_count; ++shard) {
-    if (requests[shard] == nullptr) continue;
-    const Share& share = split.shares[shard];
-    if (replies[shard]->fields_size() != std::ssize(fields)) {
+  for (int shard = 0; shard < shards; ++shard) {
+    const Share& share = piece.split.shares[shard];
+    if (share.empty()) continue;
+    if (replies[shard].fields_size() != std::ssize(fields)) {
       return absl::InternalError("a shard did not send the fields that were asked for");
     }
+    wire::PayloadReader reader(calls[shard].reply_payload);
     for (int i = 0; i < std::ssize(fields); ++i) {
-      const auto from = wire::DecodeMatrix(replies[shard]->fields(i).values(), share.rows(),
-                                           fields[i].shape.width, "a shard's reply");
+      const auto from = reader.Matrix(replies[shard].fields(i).values(), share.rows(),
+                                      fields[i].shape.width, "a shard's reply");
       if (!from.ok()) return absl::InternalError(from.status().message());
       scatters.push_back({.from = *from, .to = fields[i].values, .to_rows = share.places});
     }
   }
-  return table.session->row_work.Copy(scatters);
+  return piece.workspace.Run(0, [&](wire::Work& work) { return work.backend().CopyRows(scatters); });
 }
 
 // Shards with no ids are called too: if one is lost, the others must know that it had been written.
-absl::Status WritePiece(const TableState& table, const Split& split,
-                        const std::vector<Field<ConstMatrixView>>& fields) {
-  auto messages = StartRequests<v1::WriteRowsRequest>(table, split);
-  Requests requests;
+absl::Status WritePiece(const Piece& piece, const std::vector<Field<ConstMatrixView>>& fields) {
+  Parts parts = NewParts(piece.session);
+  parts.workspace = &piece.workspace;
   std::vector<kernels::RowCopy> gathers;
-  for (int shard = 0; shard < table.shard_count; ++shard) {
-    const Share& share = split.shares[shard];
+  for (int shard = 0; shard < piece.session.shard_count(); ++shard) {
+    const Share& share = piece.split.shares[shard];
+    Parts::ForShard& part = parts.shards[shard];
+    v1::WriteRowsRequest& request = *part.message.mutable_write();
+    *request.mutable_table() = RefOf(piece.table);
+    wire::PayloadLayout layout;
+    layout.AddIndices(share.feature.ids, *request.mutable_ids());
+    std::vector<MatrixView> places;
     for (const auto& [field, shape, values] : fields) {
-      v1::RowValues& message = *messages[shard].add_fields();
+      v1::RowValues& message = *request.add_fields();
       message.set_field(wire::Encode(field));
-      const MatrixView to =
-          wire::ReserveMatrix(shape.dtype, share.rows(), shape.width, *message.mutable_values());
-      if (to.rows > 0) gathers.push_back({.from = values, .to = to, .from_rows = share.places});
+      places.push_back({nullptr, shape.dtype, share.rows(), shape.width});
+      layout.AddMatrix(places.back(), *message.mutable_values());
     }
-    requests.push_back(&messages[shard]);
+    ES_ASSIGN_OR_RETURN(part.payload, NewPayload(piece, shard, layout.size()));
+    for (int i = 0; !share.empty() && i < std::ssize(fields); ++i) {
+      places[i].data = part.payload.data() + request.fields(i).values().offset();
+      gathers.push_back({fields[i].values, places[i], share.places});
+    }
   }
-  ES_RETURN_IF_ERROR(table.session->row_work.Copy(gathers));
-  return FirstError(table.session->Call<v1::WriteRowsResponse>("WriteRows", requests));
+  ES_RETURN_IF_ERROR(
+      piece.workspace.Run(0, [&](wire::Work& work) { return work.backend().CopyRows(gathers); }));
+  return WriterChannel::SendAlone(piece.session, v1::PartRequest::WRITE, std::move(parts));
 }
 
 }  // namespace
 
 absl::Status Read(const TableState& table, IndexView ids, const Rows& rows) {
   const std::string& name = table.definition.name;
-  const auto fields = FieldsOf(table.definition, ids, rows);
+  const auto fields = GivenFields(table.definition, ids, rows);
   ES_RETURN_IF_ERROR(InTable(name, fields.status()));
   for (const auto& field : *fields) ES_RETURN_IF_ERROR(InTable(name, CheckNoOverlap(field)));
   return InPieces(table, ids, *fields, ReadPiece);
@@ -158,13 +194,35 @@ absl::Status Read(const TableState& table, IndexView ids, const Rows& rows) {
 
 absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows) {
   const std::string& name = table.definition.name;
-  const auto fields = FieldsOf(table.definition, ids, rows);
+  const auto fields = GivenFields(table.definition, ids, rows);
   ES_RETURN_IF_ERROR(InTable(name, fields.status()));
   ES_RETURN_IF_ERROR(InTable(name, CheckDistinct(ids)));
   for (const auto& [field, shape, values] : *fields) {
     ES_RETURN_IF_ERROR(InTable(name, CheckValues(field, values, shape.dtype)));
   }
   return InPieces(table, ids, *fields, WritePiece);
+}
+
+absl::StatusOr<std::vector<int64_t>> ListIds(const TableState& table) {
+  Session& session = *table.session;
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  Interruption interrupted(session.options().interrupted);
+  std::vector<int64_t> ids;
+  for (int shard = 0; shard < session.shard_count(); ++shard) {
+    v1::ListIdsRequest request;
+    *request.mutable_table() = RefOf(table);
+    request.set_epoch(session.transport().epoch(shard));
+    do {
+      if (interrupted()) return Interrupted();
+      ES_ASSIGN_OR_RETURN(const auto reply,
+                          session.CallOne<v1::ListIdsResponse>(shard, "Shard/ListIds", request));
+      ids.insert(ids.end(), reply.ids().begin(), reply.ids().end());
+      request.set_cursor(reply.next());
+    } while (request.cursor() != 0);
+  }
+  std::ranges::sort(ids);
+  ids.erase(std::ranges::unique(ids).begin(), ids.end());
+  return ids;
 }
 
 }  // namespace embedshard::client

@@ -2,51 +2,79 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
-#include <span>
+#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/options.h"
-#include "client/row_work.h"
+#include "client/pipeline.h"
 #include "client/shard_status.h"
 #include "client/table_state.h"
 #include "client/transport.h"
+#include "client/workspace.h"
 #include "embedshard/v1/table.pb.h"
+#include "proto/limits.h"
 
 namespace embedshard::client {
 
 // One request for each shard, in their order. Null skips the shard.
 using Requests = std::vector<const google::protobuf::MessageLite*>;
 
-// Checks that a Transport can be made with these options, in this process. Returns the addresses
-// that they give or, failing that, the environment.
-absl::StatusOr<std::vector<std::string>> PrepareToConnect(const FleetOptions& options);
+// Checks the options, and finds the addresses that they give or, failing that, the environment.
+// With `wait`, a shard that has to be asked for the fleet's size may still be starting.
+absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& options, bool wait);
 
 // Asks every shard to describe itself.
-std::vector<ShardStatus> AskShards(const Transport& transport, Transport::Patience patience);
+std::vector<ShardStatus> AskShards(Transport& transport, std::chrono::milliseconds timeout,
+                                   std::chrono::milliseconds retry_timeout);
 
 v1::TableRef RefOf(const TableState& table);
 
 // Any thread may call it. Its transport is in the order of the shards.
-struct Session {
+class Session {
+ public:
+  // A writer with no job, through which an update or a write is applied once.
+  struct LoneWriter {
+    uint64_t id = 0;
+    int64_t number = 1;
+  };
+
   static absl::StatusOr<std::shared_ptr<Session>> Open(const FleetOptions& options);
 
-  int shard_count() const { return transport.size(); }
+  const FleetOptions& options() const { return options_; }
+  Transport& transport() const { return *transport_; }
+  Pipeline& pipeline() { return pipeline_; }
+  int shard_count() const { return transport_->size(); }
+  absl::StatusOr<Workspace*> WorkspaceOn(int gpu);
 
-  // RESOURCE_EXHAUSTED if the shard would refuse a request of this size.
-  absl::Status CheckSize(int shard, int64_t request_bytes) const;
-  absl::Status CheckSizes(const Requests& requests) const;
+  // The least of the shards' limits.
+  int64_t max_message_bytes() const { return max_message_bytes_; }
+  wire::UpdateSize max_update() const { return max_update_; }
+  // RESOURCE_EXHAUSTED if the shard would refuse a request, or its reply, of this size.
+  absl::Status CheckSize(int shard, int64_t bytes, const char* what) const;
 
+  // Learns which epoch the shards are in. Without `restores`, it takes up only the restarts of
+  // shards that have never been restored, whose losses the tables' instances show.
   // FAILED_PRECONDITION if an address is no longer the shard that it was.
-  absl::Status CheckShardsAreUnmoved() const;
+  absl::Status Refresh(bool restores);
+  // DATA_LOSS if, when last asked, the shards did not hold the rows of one fleet.
+  absl::Status CheckWhole() const;
+  // That, and waits for the steps that have been begun.
+  absl::Status CatchUp();
+
+  LoneWriter TakeLoneWriter();
+  void ReturnLoneWriter(LoneWriter writer);
+
+  // A trip with the usual patience. `method` is as in "Shard/Lookup".
+  Trip TripTo(const char* method, Workspace* workspace = nullptr) const;
 
   template <typename Reply>
   std::vector<absl::StatusOr<Reply>> Call(const char* method, const Requests& requests) const {
-    return transport.Call<Reply>(method, requests, {timeout});
+    return transport_->Ask<Reply>(TripTo(method), requests);
   }
 
   template <typename Reply>
@@ -55,11 +83,31 @@ struct Session {
     return Call<Reply>(method, Requests(shard_count(), &request));
   }
 
-  Transport transport;
-  RowWork row_work;
-  std::chrono::milliseconds timeout;
-  int64_t max_message_bytes = 0;  // The least of the shards' limits.
+  template <typename Reply>
+  absl::StatusOr<Reply> CallOne(int shard, const char* method,
+                                const google::protobuf::MessageLite& request) const {
+    Requests requests(shard_count(), nullptr);
+    requests[shard] = &request;
+    return std::move(Call<Reply>(method, requests)[shard]);
+  }
+
   std::atomic<int64_t> non_finite_updates = 0;
+
+ private:
+  explicit Session(FleetOptions options) : options_(std::move(options)) {}
+  void TakeUp(const std::vector<ShardStatus>& shards, bool restores);
+
+  const FleetOptions options_;
+  int64_t max_message_bytes_ = INT64_MAX;
+  wire::UpdateSize max_update_{INT64_MAX, INT64_MAX};
+
+  mutable std::mutex mutex_;
+  std::map<int, std::unique_ptr<Workspace>> workspaces_ ABSL_GUARDED_BY(mutex_);
+  absl::Status whole_ ABSL_GUARDED_BY(mutex_);
+  std::vector<LoneWriter> lone_writers_ ABSL_GUARDED_BY(mutex_);
+
+  std::unique_ptr<Transport> transport_;
+  Pipeline pipeline_;
 };
 
 }  // namespace embedshard::client

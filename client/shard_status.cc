@@ -1,5 +1,7 @@
 #include "client/shard_status.h"
 
+#include <google/protobuf/wrappers.pb.h>
+
 #include <map>
 
 #include "absl/strings/str_format.h"
@@ -9,8 +11,37 @@
 namespace embedshard {
 
 absl::StatusOr<std::vector<ShardStatus>> ProbeShards(const FleetOptions& options) {
-  ES_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, client::PrepareToConnect(options));
-  return client::AskShards(client::Transport(addresses, options), {options.connect_timeout});
+  ES_ASSIGN_OR_RETURN(const auto transport, client::OpenTransport(options, /*wait=*/false));
+  return client::AskShards(*transport, options.connect_timeout, {});
+}
+
+absl::Status CheckHealth(const FleetOptions& options) {
+  ES_ASSIGN_OR_RETURN(const auto transport, client::OpenTransport(options, /*wait=*/false));
+  // Its reply has one field, which is 1 when serving, so any wrapper of a number can read it.
+  const google::protobuf::Int32Value request;
+  for (const auto& reply : transport->Ask<google::protobuf::Int32Value>(
+           {"/grpc.health.v1.Health/Check", options.connect_timeout},
+           client::Requests(transport->size(), &request))) {
+    ES_RETURN_IF_ERROR(reply.status());
+    if (reply->value() != 1) return absl::UnavailableError("the shard is not serving");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards) {
+  for (const auto& [address, info] : shards) {
+    if (info->needs_restore.empty()) continue;
+    return absl::DataLossError(
+        absl::StrFormat("shard %d (%s): %s", info->index, address, info->needs_restore));
+  }
+  const ShardInfo& first = *shards[0].info;
+  for (const auto& [address, info] : shards) {
+    if (info->restored == first.restored && (!info->restored || info->epoch == first.epoch)) continue;
+    return absl::DataLossError(absl::StrFormat(
+        "shards %d and %d do not hold rows from the same restore; restore the fleet again",
+        first.index, info->index));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckFleet(std::span<const ShardStatus> shards) {

@@ -22,7 +22,18 @@ struct ShardInfo {
   int64_t free_bytes = 0;
   int64_t tables = 0;
   int64_t table_bytes = 0;
+
+  // shard.proto's ShardInfo describes the rest.
   int64_t max_message_bytes = 0;
+  int64_t max_update_bytes = 0;
+  int64_t max_update_ids = 0;
+  uint64_t epoch = 0;
+  bool restored = false;
+  std::string needs_restore;
+  bool paused = false;
+  int64_t last_checkpoint_time = 0;
+  std::string sharing_socket;
+  std::string gpu_uuid;
 };
 
 struct ShardStatus {
@@ -30,10 +41,18 @@ struct ShardStatus {
   absl::StatusOr<ShardInfo> info;
 };
 
-// Asks each address once, without waiting for shards to start. Fails only on a bad address list.
+// Asks each address once, without waiting for shards to start. Fails only on bad options,
+// or if the fleet's size has to be asked of a shard that does not answer.
 absl::StatusOr<std::vector<ShardStatus>> ProbeShards(const FleetOptions& options);
 
 // OK if all have answered and together are each shard of one fleet exactly once.
 absl::Status CheckFleet(std::span<const ShardStatus> shards);
+
+// For shards that have passed that: DATA_LOSS if one needs a restore, or if a restore or a restart
+// has reached some and not others.
+absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards);
+
+// OK if gRPC's standard health check says that the process at the one address is alive.
+absl::Status CheckHealth(const FleetOptions& options);
 
 }  // namespace embedshard

@@ -1,73 +1,71 @@
 #include "client/split.h"
 
-#include <span>
+#include "kernels/status_macros.h"
 
 namespace embedshard::client {
 namespace {
 
-void TakeAll(const Input& input, Share& share) {
-  share.ids.resize(input.ids.size());
-  for (int64_t i = 0; i < input.ids.size(); ++i) share.ids[i] = input.ids[i];
-  share.offsets.resize(input.offsets.size());
-  for (int64_t i = 0; i < input.offsets.size(); ++i) {
-    share.offsets[i] = static_cast<int32_t>(input.offsets[i]);
-  }
-  share.weights.assign(input.per_sample_weights.begin(), input.per_sample_weights.end());
-}
-
-void SplitIds(TableLayout layout, IndexView ids, std::span<Share> shares) {
-  for (int32_t i = 0; i < ids.size(); ++i) {
-    Share& share = shares[layout.ShardOf(ids[i])];
-    share.ids.push_back(ids[i]);
-    share.places.push_back(i);
-  }
-}
-
-// Padding is dropped here, so that a bag's size is known without the shards.
-void SplitBags(const TableState& table, const Input& input, std::span<Share> shares) {
-  const TableLayout layout = table.layout;
-  const int64_t padding = table.definition.padding_id.value_or(kernels::kNoPadding);
-  std::vector<int32_t> sizes(input.offsets.size() - 1);
-  for (int32_t bag = 0; bag < std::ssize(sizes); ++bag) {
-    for (int64_t i = input.offsets[bag], end = input.offsets[bag + 1]; i < end; ++i) {
-      const int64_t id = input.ids[i];
-      if (id == padding) continue;
-      Share& share = shares[layout.ShardOf(id)];
-      if (share.places.empty() || share.places.back() != bag) {
-        share.places.push_back(bag);
-        share.offsets.push_back(static_cast<int32_t>(share.ids.size()));
-      }
-      share.ids.push_back(id);
-      if (!input.per_sample_weights.empty()) share.weights.push_back(input.per_sample_weights[i]);
-      ++sizes[bag];
-    }
-  }
-  for (Share& share : shares) {
-    share.offsets.push_back(static_cast<int32_t>(share.ids.size()));
-    if (input.pooling != Pooling::kMean) continue;
-    for (const int32_t bag : share.places) share.mean_counts.push_back(sizes[bag]);
-  }
+Share ShareOf(const kernels::Partitioning& list, Pooling pooling, int32_t part) {
+  const int32_t first_id = list.id_starts[part];
+  const int32_t first_bag = list.bag_starts[part];
+  const int64_t bags = list.bag_starts[part + 1] - first_bag;
+  Share share{.feature = {.pooling = pooling,
+                          .ids = list.part_ids.View(first_id, list.id_starts[part + 1] - first_id)},
+              .places = {list.places + first_bag, bags}};
+  if (pooling == Pooling::kNone) return share;
+  share.feature.offsets = {list.part_offsets + first_bag + part, bags + 1};
+  if (list.part_weights != nullptr) share.feature.id_weights = list.part_weights + first_id;
+  if (list.bag_sizes != nullptr) share.feature.mean_counts = list.bag_sizes + first_bag;
+  return share;
 }
 
 }  // namespace
 
-Split SplitInput(const TableState& table, const Input& input) {
-  Split split{.pooling = input.pooling,
-              .several_parts = table.layout.placement.parts > 1,
-              .shares = std::vector<Share>(table.shard_count)};
-  if (!split.several_parts) {
-    TakeAll(input, split.shares[table.layout.first_shard]);
-    return split;
+absl::Status Divide(std::span<const Divisible> lists, wire::Work& work,
+                    std::vector<kernels::Loan>& memory) {
+  std::vector<kernels::Partitioning> partitions;
+  std::vector<Split*> splits;
+  size_t start_count = 0;
+  for (const auto& [table, feature, split] : lists) {
+    const kernels::Placement placement = table->layout.placement;
+    *split = {feature.pooling, placement.parts > 1, std::vector<Share>(table->shard_count)};
+    if (!split->several_parts) split->shares[table->layout.first_shard].feature = feature;
+    if (!split->several_parts || feature.ids.empty()) continue;
+    // Padding is dropped here, so that a bag's size is known without the shards.
+    partitions.push_back({.ids = feature.ids,
+                          .offsets = feature.offsets,
+                          .id_weights = feature.id_weights,
+                          .padding = MaybeId::Of(table->definition.padding_id),
+                          .placement = placement,
+                          .part_ids = {nullptr, feature.ids.wide()}});
+    splits.push_back(split);
+    start_count += 2 * (size_t{1} + placement.parts);
   }
-  // Placement is even, so an eighth more than an equal share is nearly always enough.
-  const int64_t expected = input.ids.size() / table.shard_count;
-  for (Share& share : split.shares) share.ids.reserve(expected + expected / 8);
-  if (input.pooling == Pooling::kNone) {
-    SplitIds(table.layout, input.ids, split.shares);
-  } else {
-    SplitBags(table, input, split.shares);
+  if (partitions.empty()) return absl::OkStatus();
+
+  ES_ASSIGN_OR_RETURN(std::span<int32_t> starts, work.Staged<int32_t>(start_count));
+  kernels::Carving carving;
+  for (size_t i = 0; i < partitions.size(); ++i) {
+    kernels::Partitioning& list = partitions[i];
+    for (int32_t** array : {&list.id_starts, &list.bag_starts}) {
+      *array = starts.data();
+      starts = starts.subspan(list.placement.parts + 1);
+    }
+    carving.Add(list.part_ids, list.ids.size());
+    carving.Add(list.places, list.most_bags());
+    if (list.id_weights != nullptr) carving.Add(list.part_weights, list.ids.size());
+    if (!list.offsets.empty()) carving.Add(list.part_offsets, list.most_bags() + list.placement.parts);
+    if (splits[i]->pooling == Pooling::kMean) carving.Add(list.bag_sizes, list.most_bags());
   }
-  return split;
+  ES_RETURN_IF_ERROR(work.Borrow(carving, &memory));
+  ES_RETURN_IF_ERROR(work.backend().Partition(partitions));
+  ES_RETURN_IF_ERROR(work.backend().Wait());
+  for (size_t i = 0; i < partitions.size(); ++i) {
+    for (int32_t part = 0; part < partitions[i].placement.parts; ++part) {
+      splits[i]->shares[part] = ShareOf(partitions[i], splits[i]->pooling, part);
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace embedshard::client

@@ -1,26 +1,27 @@
-// Divides a list of ids, with its bags, among the shards that hold them.
+// Divides lists of ids, with their bags, among the shards that hold them.
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
-#include "client/table.h"
+#include "absl/status/status.h"
 #include "client/table_state.h"
+#include "kernels/batch.h"
+#include "proto/work.h"
 
 namespace embedshard::client {
 
 // What one shard gets. A shard with no ids gets nothing.
 struct Share {
-  // The rows of its output, and of its gradient.
-  int64_t rows() const { return offsets.empty() ? std::ssize(ids) : std::ssize(offsets) - 1; }
-
-  std::vector<int64_t> ids;
-  std::vector<int32_t> offsets;      // With pooling.
-  std::vector<float> weights;        // If the input has them.
-  std::vector<int32_t> mean_counts;  // With kMean on several shards: the size of each whole bag.
+  kernels::Feature feature;  // With kMean on several shards, it has the size of each whole bag.
   // For each row of its output, the row of the whole output that it belongs to. Bags of which it
   // has no id are left out. Empty where the table has one part, whose output is the whole.
-  std::vector<int32_t> places;
+  IndexView places;
+  uint32_t index = 0;  // Among the features of its shard's lookup.
+
+  bool empty() const { return feature.ids.empty(); }
+  int64_t rows() const { return empty() ? 0 : feature.outputs(); }
 };
 
 struct Split {
@@ -32,7 +33,15 @@ struct Split {
   std::vector<Share> shares;  // One for each shard.
 };
 
-// The input has been checked, and its pooling is not kMax. Ids keep their order within each share.
-Split SplitInput(const TableState& table, const Input& input);
+struct Divisible {
+  const TableState* table;
+  kernels::Feature feature;  // It has been checked, and its pooling is not kMax.
+  Split* split;              // The result.
+};
+
+// Ids keep their order within each share. The shares point into the features' arrays, or into what
+// this adds to `memory`.
+absl::Status Divide(std::span<const Divisible> lists, wire::Work& work,
+                    std::vector<kernels::Loan>& memory);
 
 }  // namespace embedshard::client

@@ -1,26 +1,36 @@
 #include "client/table.h"
 
+#include "client/fleet.h"
 #include "client/row_access.h"
-#include "client/step.h"
+#include "client/table_files.h"
 #include "client/table_state.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard {
 
 const TableDefinition& Table::definition() const { return state_->definition; }
 
-absl::Status Table::Lookup(const Input& input, const MatrixView& output) const {
+absl::Status Table::Lookup(const Input& input, const MatrixView& output, Device device) const {
   const Feature feature{*this, input};
-  return client::Lookup(*state_->session, {&feature, 1}, {&output, 1}, nullptr);
+  return Fleet(state_->session).Lookup({&feature, 1}, {&output, 1}, nullptr, device);
 }
 
 absl::Status Table::Update(const Input& input, const ConstMatrixView& gradient,
-                           std::optional<float> lr) const {
+                           std::optional<float> lr, Device device) const {
   const Feature feature{*this, input};
-  ES_ASSIGN_OR_RETURN(const auto saved, client::PrepareUpdate(*state_->session, {&feature, 1}));
   UpdateOptions options;
   if (lr) options.lr[name()] = *lr;
-  return client::Update(*state_->session, saved, {&gradient, 1}, options);
+  return Fleet(state_->session).Update({&feature, 1}, {&gradient, 1}, options, device);
+}
+
+absl::StatusOr<std::vector<int64_t>> Table::Ids() const { return client::ListIds(*state_); }
+
+absl::Status Table::Export(const std::string& path, const Progress& progress) const {
+  return client::Export(*this, path, progress);
+}
+
+absl::Status Table::Import(const std::string& path, const std::string& tensor,
+                           const Progress& progress) const {
+  return client::Import(*this, path, tensor, progress);
 }
 
 absl::Status Table::Read(IndexView ids, const Rows& rows) const {

@@ -8,7 +8,7 @@
 
 namespace embedshard::client {
 
-struct Session;
+class Session;
 
 // What a Table is a handle to.
 struct TableState {

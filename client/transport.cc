@@ -1,141 +1,108 @@
 #include "client/transport.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
-#include <grpcpp/security/credentials.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/fork.h"
-#include "proto/limits.h"
+#include "client/peer.h"
+#include "embedshard/v1/shard.pb.h"
 
 namespace embedshard::client {
 namespace {
 
-using google::protobuf::MessageLite;
+// Smaller payloads travel in their calls as quickly as in a shared buffer.
+constexpr int64_t kLargestUnshared = int64_t{64} << 10;
+constexpr std::chrono::seconds kQuickQuestion(2);
 
-// Any longer, and the deadline would overflow the clock.
-constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(1);
-
-constexpr std::chrono::milliseconds kInterruptionInterval(50);
-
-absl::Status Interrupted() { return absl::CancelledError("the call was interrupted"); }
-
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
-                                           std::chrono::milliseconds keepalive) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);  // Shards limit their replies.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  // By default a shard that has come back could go unnoticed for two minutes.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, static_cast<int>(keepalive.count()));
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMs);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
-}
-
-absl::Status FromGrpc(const grpc::Status& status, const std::string& label) {
-  if (status.ok()) return absl::OkStatus();
-  return {static_cast<absl::StatusCode>(status.error_code()),
-          absl::StrCat(label, ": ", status.error_message())};
+absl::StatusOr<v1::ShardInfo> AskOne(Transport& transport, int shard) {
+  const v1::GetShardInfoRequest request;
+  std::vector<const google::protobuf::MessageLite*> requests(transport.size());
+  requests[shard] = &request;
+  const std::function<bool()> never;
+  const Trip trip{
+      .path = "/embedshard.v1.Shard/GetShardInfo", .timeout = kQuickQuestion, .interrupted = &never};
+  return std::move(transport.Ask<v1::ShardInfo>(trip, requests)[shard]);
 }
 
 }  // namespace
 
-struct Transport::Connection {
-  Connection(const std::string& to, std::chrono::milliseconds keepalive)
-      : address(to), label(to), stub(OpenChannel(to, keepalive)) {}
-
-  std::string address;
-  std::string label;
-  grpc::TemplatedGenericStub<MessageLite, MessageLite> stub;
-};
-
-Transport::Transport(const std::vector<std::string>& addresses, const FleetOptions& options)
-    : interrupted_(options.interrupted) {
-  for (const std::string& to : addresses) {
-    connections_.push_back(std::make_unique<Connection>(to, options.keepalive));
-  }
-}
+// An update's upload and a prefetch's download may each want every lane.
+Transport::Transport(const FleetOptions& options)
+    : options_(options), helpers_(2 * options.connections) {}
 
 Transport::~Transport() = default;
 
-int Transport::size() const { return static_cast<int>(connections_.size()); }
-const std::string& Transport::address(int shard) const { return connections_[shard]->address; }
-const std::string& Transport::label(int shard) const { return connections_[shard]->label; }
-
-absl::Status Transport::CheckNotInterrupted() const {
-  return interrupted_ && interrupted_() ? Interrupted() : absl::OkStatus();
+absl::StatusOr<std::unique_ptr<Transport>> Transport::Open(
+    const std::vector<std::string>& addresses, const FleetOptions& options) {
+  ES_ASSIGN_OR_RETURN(const std::shared_ptr<const Dialer> dialer, Dialer::Make(options));
+  std::unique_ptr<Transport> transport(new Transport(options));
+  for (const std::string& address : addresses) {
+    ES_RETURN_IF_ERROR(dialer->CheckAddress(address));
+    transport->peers_.emplace_back(new Peer{Channels(dialer, address, options.connections), address});
+  }
+  return transport;
 }
+
+const std::string& Transport::address(int shard) const { return peers_[shard]->channels.address(); }
+const std::string& Transport::label(int shard) const { return peers_[shard]->label; }
+void Transport::SetEpoch(int shard, uint64_t epoch) { peers_[shard]->epoch = epoch; }
+uint64_t Transport::epoch(int shard) const { return peers_[shard]->epoch; }
 
 void Transport::Reorder(std::span<const int> indices) {
-  std::vector<std::unique_ptr<Connection>> ordered(connections_.size());
+  std::vector<std::unique_ptr<Peer>> ordered(peers_.size());
   for (int i = 0; i < size(); ++i) {
-    connections_[i]->label = absl::StrCat("shard ", indices[i], " (", address(i), ")");
-    ordered[indices[i]] = std::move(connections_[i]);
+    peers_[i]->label = absl::StrCat("shard ", indices[i], " (", address(i), ")");
+    ordered[indices[i]] = std::move(peers_[i]);
   }
-  connections_ = std::move(ordered);
+  peers_ = std::move(ordered);
 }
 
-std::vector<absl::Status> Transport::Exchange(const char* method,
-                                              std::span<const MessageLite* const> requests,
-                                              std::span<MessageLite* const> replies,
-                                              Patience patience) const {
-  struct Pending {
-    grpc::ClientContext context;
-    grpc::Status status;
-    std::unique_ptr<grpc::ClientAsyncResponseReader<MessageLite>> reader;
-  };
-  std::vector<absl::Status> statuses(size(), CheckNotForked());
-  if (!statuses[0].ok()) return statuses;
-  const std::string path = absl::StrCat("/embedshard.v1.Shard/", method);
-  const auto deadline =
-      std::chrono::system_clock::now() + std::min(patience.timeout, kLongestTimeout);
+void Transport::Share(int shard, const std::string& socket, const std::string& gpu_uuid) {
+  Peer& peer = *peers_[shard];
+  peer.link = peer.first_link = SharedLink::Connect(socket, gpu_uuid);
+}
 
-  // The calling thread polls a queue of its own, so a reply costs no hand-over between threads.
-  grpc::CompletionQueue queue;
-  std::vector<Pending> calls(requests.size());
-  int started = 0;
-  for (size_t i = 0; i < requests.size(); ++i) {
-    if (requests[i] == nullptr) continue;
-    Pending& call = calls[i];
-    call.context.set_deadline(deadline);
-    call.context.set_wait_for_ready(patience.wait_for_ready);
-    call.reader = connections_[i]->stub.PrepareUnaryCall(&call.context, path, *requests[i], &queue);
-    call.reader->StartCall();
-    call.reader->Finish(replies[i], &call.status, &call);
-    ++started;
-  }
-  void* tag = nullptr;
-  bool ok = false;
-  bool interrupted = false;
-  while (started > 0 && interrupted_ && !interrupted) {
-    const auto ask_at = std::chrono::system_clock::now() + kInterruptionInterval;
-    while (started > 0 && queue.AsyncNext(&tag, &ok, ask_at) == grpc::CompletionQueue::GOT_EVENT) {
-      --started;
-    }
-    interrupted = started > 0 && interrupted_();
-  }
-  if (interrupted) {
-    for (Pending& call : calls) call.context.TryCancel();
-  }
-  while (started > 0 && queue.Next(&tag, &ok)) --started;
-  queue.Shutdown();
-  while (queue.Next(&tag, &ok)) continue;
+bool Transport::SharesDevice(Workspace& workspace) const {
+  return std::ranges::all_of(peers_, [&](const std::unique_ptr<Peer>& peer) {
+    return peer->first_link != nullptr && peer->first_link->SameDevice(workspace);
+  });
+}
 
-  for (int i = 0; i < size(); ++i) {
-    const bool cut_short = interrupted && calls[i].status.error_code() == grpc::CANCELLED;
-    statuses[i] = cut_short ? Interrupted() : FromGrpc(calls[i].status, label(i));
+std::shared_ptr<SharedLink> Transport::LinkOf(int shard) {
+  Peer& peer = *peers_[shard];
+  if (peer.first_link == nullptr) return nullptr;
+  const std::lock_guard lock(peer.mutex);
+  if (peer.link != nullptr && peer.link->alive()) return peer.link;
+  if (peer.link != nullptr) peer.link->Trim();
+  peer.link = nullptr;
+  if (Clock::now() < peer.ask_again) return nullptr;
+  if (const absl::StatusOr<v1::ShardInfo> info = AskOne(*this, shard); info.ok()) {
+    peer.link = SharedLink::Connect(info->sharing_socket(), info->gpu_uuid());
   }
-  return statuses;
+  peer.ask_again = Clock::now() + kQuickQuestion;
+  return peer.link;
+}
+
+absl::StatusOr<wire::Payload> Transport::NewPayload(int shard, Workspace& workspace, int64_t size) {
+  if (const auto link = size > kLargestUnshared ? LinkOf(shard) : nullptr) {
+    if (kernels::Loan buffer = link->Borrow(workspace, size)) return wire::Payload{buffer, size};
+  }
+  return workspace.pools().NewPayload(size);
+}
+
+bool Transport::IsPaused(int shard) {
+  const absl::StatusOr<v1::ShardInfo> info = AskOne(*this, shard);
+  return info.ok() && info->paused();
+}
+
+void Transport::Count(const Statistics& more) {
+  const std::lock_guard lock(mutex_);
+  statistics_ += more;
+}
+
+Statistics Transport::statistics() const {
+  const std::lock_guard lock(mutex_);
+  return statistics_;
 }
 
 }  // namespace embedshard::client

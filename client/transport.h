@@ -1,75 +1,126 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "client/options.h"
+#include "client/statistics.h"
+#include "client/workspace.h"
 #include "google/protobuf/message_lite.h"
 #include "kernels/status_macros.h"
+#include "proto/task_queue.h"
 
 namespace embedshard::client {
 
-// One gRPC connection to each of a list of shards. Any thread may call it, except for Reorder.
+class Channels;
+class Dialer;
+class SharedLink;
+
+// What one shard is asked, and what comes of it.
+struct Call {
+  const google::protobuf::MessageLite* request = nullptr;  // Null skips the shard.
+  google::protobuf::MessageLite* reply = nullptr;
+  wire::Payload payload;
+  int64_t reply_bytes = 0;  // Of the reply's payload.
+  // If set, it is called on OUT_OF_RANGE to change the request and the payload for another attempt.
+  std::function<void(Call&)> without_tickets;
+
+  absl::Status status;  // A failure names its shard.
+  wire::Payload reply_payload;
+  bool uncertain = false;  // An attempt has failed in a way that leaves its effect unknown.
+};
+
+// One round trip to the shards.
+struct Trip {
+  std::string path;  // As in "/embedshard.v1.Shard/Lookup".
+  std::chrono::milliseconds timeout;
+  std::chrono::milliseconds retry_timeout{0};  // The method must be safe to retry.
+  // For a method that touches rows: it is refused unless the shards are in the epoch that the
+  // client knows. Its payloads are in this workspace's memory.
+  Workspace* workspace = nullptr;
+  uint64_t writer = 0;
+  const std::function<bool()>* interrupted = nullptr;  // Null: FleetOptions::interrupted.
+};
+
+// The connections to a list of shards. Any thread may call it, except for Reorder.
 class Transport {
  public:
-  struct Patience {
-    std::chrono::milliseconds timeout;
-    bool wait_for_ready = false;  // Otherwise a shard that is down fails the call at once.
-  };
-
-  // Takes `keepalive` and `interrupted` from the options.
-  Transport(const std::vector<std::string>& addresses, const FleetOptions& options);
+  static absl::StatusOr<std::unique_ptr<Transport>> Open(const std::vector<std::string>& addresses,
+                                                         const FleetOptions& options);
   ~Transport();
 
-  int size() const;
+  int size() const { return static_cast<int>(peers_.size()); }
   const std::string& address(int shard) const;
   // Names a shard in a message.
   const std::string& label(int shard) const;
-
-  // CANCELLED if the user wants the call to end. For work of many round trips, each too short to
-  // ask.
-  absl::Status CheckNotInterrupted() const;
+  const std::function<bool()>& interrupted() const { return options_.interrupted; }
 
   // Moves connection i to place indices[i], which is the index of its shard.
   void Reorder(std::span<const int> indices);
+  void SetEpoch(int shard, uint64_t epoch);
+  uint64_t epoch(int shard) const;
 
-  // Calls a method of embedshard.v1.Shard on all shards at once, and waits for them. There is one
-  // request for each; a shard whose request is null is not called, and gets an empty reply. A
-  // failure names its shard. Nothing is retried.
+  // Takes up a shard's offer of shared buffers. Call it before any other thread has the transport.
+  void Share(int shard, const std::string& socket, const std::string& gpu_uuid);
+  // True if every shard shared the workspace's own memory at that time.
+  bool SharesDevice(Workspace& workspace) const;
+  // Room for a payload to or from a shard: in a shared buffer, where that helps.
+  absl::StatusOr<wire::Payload> NewPayload(int shard, Workspace& workspace, int64_t size);
+
+  // Makes all the calls, one for each shard, at once. Each is retried by itself: a shard that waits
+  // for other ranks must not keep this one's part from another.
+  void Exchange(const Trip& trip, std::span<Call> calls);
+
+  // The same for messages with no payloads. A shard that is skipped gets an empty reply.
   template <typename Reply>
-  std::vector<absl::StatusOr<Reply>> Call(
-      const char* method, std::span<const google::protobuf::MessageLite* const> requests,
-      Patience patience) const {
+  std::vector<absl::StatusOr<Reply>> Ask(
+      const Trip& trip, std::span<const google::protobuf::MessageLite* const> requests) {
     std::vector<absl::StatusOr<Reply>> results(requests.size(), Reply());
-    std::vector<google::protobuf::MessageLite*> replies;
-    for (absl::StatusOr<Reply>& result : results) replies.push_back(&*result);
-    const std::vector<absl::Status> statuses = Exchange(method, requests, replies, patience);
+    std::vector<Call> calls;
+    for (size_t i = 0; i < requests.size(); ++i) calls.push_back({requests[i], &*results[i]});
+    Exchange(trip, calls);
     for (size_t i = 0; i < results.size(); ++i) {
-      if (!statuses[i].ok()) results[i] = statuses[i];
+      if (!calls[i].status.ok()) results[i] = calls[i].status;
     }
     return results;
   }
 
+  void Count(const Statistics& more);
+  Statistics statistics() const;
+
  private:
-  struct Connection;
+  struct Peer;
+  class Round;
 
-  std::vector<absl::Status> Exchange(const char* method,
-                                     std::span<const google::protobuf::MessageLite* const> requests,
-                                     std::span<google::protobuf::MessageLite* const> replies,
-                                     Patience patience) const;
+  explicit Transport(const FleetOptions& options);
+  // Null unless the shard shares memory now. After its restart, this asks it again.
+  std::shared_ptr<SharedLink> LinkOf(int shard);
+  bool IsPaused(int shard);
 
-  std::vector<std::unique_ptr<Connection>> connections_;
-  std::function<bool()> interrupted_;
+  const FleetOptions options_;
+  std::vector<std::unique_ptr<Peer>> peers_;
+  mutable std::mutex mutex_;
+  Statistics statistics_ ABSL_GUARDED_BY(mutex_);
+  wire::TaskQueue helpers_;
 };
 
 template <typename Reply>
 absl::Status FirstError(const std::vector<absl::StatusOr<Reply>>& results) {
   for (const absl::StatusOr<Reply>& result : results) ES_RETURN_IF_ERROR(result.status());
+  return absl::OkStatus();
+}
+
+inline absl::Status FirstError(const std::vector<Call>& calls) {
+  for (const Call& call : calls) ES_RETURN_IF_ERROR(call.status);
   return absl::OkStatus();
 }
 

@@ -1,7 +1,9 @@
 // What plain updates and writers' parts have in common.
 #pragma once
 
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -11,20 +13,32 @@
 
 namespace embedshard::client {
 
-struct UpdateMessages {
-  // One for each shard. Each lists all of `tables`, with no lr or scale.
-  std::vector<v1::UpdateRequest> messages;
-  TableList tables;
-  bool non_finite = false;  // Encoding failed on a NaN or an infinity.
+// One number's parts, ready to send any number of times. They refer to none of the caller's memory.
+struct Parts {
+  struct ForShard {
+    v1::PartRequest message;
+    wire::Payload payload;  // Its size leaves out the ids that tickets stand for, which come last.
+    int64_t full_size = 0;
+  };
+
+  std::vector<ForShard> shards;
+  Workspace* workspace = nullptr;  // That the payloads are in, if there are any.
 };
 
-// Checks the gradients, and gathers each shard's straight into its message.
-absl::Status EncodeUpdate(Session& session, std::span<const SavedFeature> features,
-                          std::span<const ConstMatrixView> gradients, UpdateMessages& update);
+struct UpdateMessages {
+  Parts parts;  // Each lists all of `tables`, with no lr or scale.
+  TableList tables;
+  std::string non_finite_table;  // Set if encoding failed on a NaN or an infinity.
+};
 
-// Adds to an update's error which shards applied it, or may have, and if any then `advice`. This is
-// what MayHaveBeenApplied reads.
-absl::Status ExplainFailure(const absl::Status& error, std::span<const int> applied,
-                            std::span<const int> unknown, const char* advice);
+// Checks the gradients, and gathers each shard's straight into its payload. `ranks` is how many
+// parts make the update.
+absl::Status EncodeUpdate(Session& session, std::span<const SavedFeature> features,
+                          std::span<const ConstMatrixView> gradients, const Streams& streams,
+                          int ranks, UpdateMessages& update);
+
+// Sets the tables' learning rates and scales, by name.
+void SetValues(const std::map<std::string, float>& lr, const std::map<std::string, float>& scale,
+               v1::UpdateRequest& update);
 
 }  // namespace embedshard::client

@@ -3,18 +3,22 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <cstdio>
 #include <type_traits>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
 #include "client/fork.h"
 #include "client/update_messages.h"
 #include "client/writer_channel.h"
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
-#include "proto/limits.h"
 
 namespace embedshard {
 namespace {
 
+using client::Parts;
+using client::Pipeline;
 using client::WriterChannel;
 using Kind = v1::PartRequest::Kind;
 using Values = std::map<std::string, float>;  // By table.
@@ -24,61 +28,68 @@ v1::PartRequest::Reduction Encode(Reduction reduction) {
   return reduction == Reduction::kMean ? v1::PartRequest::MEAN : v1::PartRequest::MEAN_OF_ACTIVE;
 }
 
-void SetValues(const Values& lr, const Values& scale, v1::UpdateRequest& update) {
-  for (v1::TableStep& step : *update.mutable_tables()) {
-    const std::string& name = step.table().name();
-    if (lr.contains(name)) step.set_lr(lr.at(name));
-    if (scale.contains(name)) step.set_gradient_scale(scale.at(name));
-  }
-}
-
 }  // namespace
 
 class Writer::State {
  public:
-  State(WriterChannel channel, const std::vector<Table>& tables) : channel_(std::move(channel)) {
-    for (const Table& table : tables) instances_[table.name()] = table.state().instance;
+  enum class Mode : uint8_t { kStep, kBeginStep, kStage };
+
+  State(std::shared_ptr<client::Session> session, WriterChannel channel, const WriterOptions& options)
+      : session_(std::move(session)),
+        channel_(std::move(channel)),
+        ranks_(options.synchronous ? options.world_size : 1) {
+    for (const Table& table : options.tables) {
+      instances_[table.name()] = table.state().instance;
+      may_refuse_ |= table.definition().may_refuse();
+    }
+  }
+
+  ~State() {
+    const absl::Status status = begun_ ? Pipeline::Collect(*begun_, nullptr) : absl::OkStatus();
+    if (!status.ok()) absl::FPrintF(stderr, "embedshard: a step has failed: %s\n", status.message());
   }
 
   bool staged() const { return staged_; }
 
-  // Runs one of the methods below, unless another is running.
+  // Runs one of the methods below, after any step that has been begun, unless another is running.
   template <typename Call>
   std::invoke_result_t<Call> Alone(Call call) {
     ES_RETURN_IF_ERROR(client::CheckNotForked());
     if (busy_.exchange(true)) {
       return absl::FailedPreconditionError("another call on this writer is under way");
     }
-    auto result = call();
-    busy_ = false;
-    return result;
+    const absl::Cleanup done = [&] { busy_ = false; };
+    if (begun_) ES_RETURN_IF_ERROR(Pipeline::Collect(*begun_, session_->options().interrupted));
+    begun_ = nullptr;
+    return call();
   }
 
-  absl::StatusOr<StepResult> Update(Kind kind, std::span<const SavedFeature> features,
+  absl::StatusOr<StepResult> Update(Mode mode, std::span<const SavedFeature> features,
                                     std::span<const ConstMatrixView> gradients,
                                     const StepOptions& options) {
     ES_RETURN_IF_ERROR(channel_.end());
     client::UpdateMessages update;
-    WriterChannel::Parts parts = channel_.NewParts(kind);
-    absl::Status status = EncodeUpdate(channel_.session(), features, gradients, update);
+    absl::Status status = EncodeUpdate(*session_, features, gradients, options.streams, ranks_, update);
     const auto finite = [](const auto& entry) { return std::isfinite(entry.second); };
-    if (options.skip_non_finite &&
-        (update.non_finite || !std::ranges::all_of(options.gradient_scale, finite))) {
-      return Vote(v1::PartRequest::SKIP);
+    if (options.skip_non_finite && (!update.non_finite_table.empty() ||
+                                    !std::ranges::all_of(options.gradient_scale, finite))) {
+      return Skip(update.non_finite_table);
     }
     status.Update(CheckValues(options.lr, options.gradient_scale));
     for (const client::TableState* table : update.tables.tables()) {
       status.Update(CheckOwn(table->definition.name, table->instance));
     }
-    if (!status.ok()) return Refuse(status);
+    if (!status.ok()) return Refuse(status, update.non_finite_table);
 
-    for (size_t shard = 0; shard < parts.size(); ++shard) {
-      SetValues(options.lr, options.gradient_scale, update.messages[shard]);
-      *parts[shard].mutable_update() = std::move(update.messages[shard]);
-      parts[shard].set_reduction(Encode(options.reduction));
+    for (Parts::ForShard& part : update.parts.shards) {
+      client::SetValues(options.lr, options.gradient_scale, *part.message.mutable_update());
+      part.message.set_reduction(Encode(options.reduction));
+      part.message.set_want_norms(mode == Mode::kStage);
     }
-    status = channel_.session().CheckSizes(client::RequestsOf(parts));
-    return status.ok() ? Send(parts) : Refuse(status);
+    if (mode == Mode::kStage) return Send(v1::PartRequest::STAGE, std::move(update.parts));
+    if (mode == Mode::kBeginStep) return Begin(std::move(update.parts));
+    ES_RETURN_IF_ERROR(AwaitPrefetches());
+    return Note(channel_.Apply(std::move(update.parts), may_refuse_));
   }
 
   absl::StatusOr<StepResult> Commit(const CommitOptions& options) {
@@ -89,30 +100,26 @@ class Writer::State {
     for (const auto& [name, norm] : last_.squared_norms) {
       update.add_tables()->mutable_table()->set_name(name);
     }
-    SetValues(options.lr, options.gradient_scale, update);
-    WriterChannel::Parts parts = channel_.NewParts(v1::PartRequest::COMMIT);
-    for (v1::PartRequest& part : parts) *part.mutable_update() = update;
-    return Send(parts);
+    client::SetValues(options.lr, options.gradient_scale, update);
+    Parts parts = NewParts(*session_);
+    for (Parts::ForShard& part : parts.shards) *part.message.mutable_update() = update;
+    return Send(v1::PartRequest::COMMIT, std::move(parts));
   }
 
-  absl::StatusOr<StepResult> Vote(Kind kind) {
-    ES_RETURN_IF_ERROR(channel_.end());
-    return Send(channel_.NewParts(kind));
+  absl::StatusOr<StepResult> Skip(const std::string& non_finite_table) {
+    return Send(v1::PartRequest::SKIP, NewParts(*session_, non_finite_table));
   }
 
   absl::StatusOr<StepResult> Idle() {
-    ES_ASSIGN_OR_RETURN(StepResult result, Vote(v1::PartRequest::IDLE));
-    if (staged_) return Vote(v1::PartRequest::IDLE);
+    ES_ASSIGN_OR_RETURN(StepResult result, Send(v1::PartRequest::IDLE, NewParts(*session_)));
+    if (staged_) return Send(v1::PartRequest::IDLE, NewParts(*session_));
     return result;
   }
 
-  absl::Status Fail(std::string_view reason) {
-    ES_RETURN_IF_ERROR(channel_.end());
-    WriterChannel::Parts parts = channel_.NewParts(v1::PartRequest::FAIL);
-    for (v1::PartRequest& part : parts) {
-      part.set_failure(std::string(reason.substr(0, wire::kMaxFailureBytes)));
-    }
-    Send(parts).IgnoreError();  // Being refused is what was asked for.
+  absl::Status Fail(const std::string& reason, const std::string& non_finite_table = "") {
+    // Being refused is what was asked for.
+    Note(channel_.Send(v1::PartRequest::FAIL, NewParts(*session_, non_finite_table, reason)))
+        .IgnoreError();
     return channel_.end();
   }
 
@@ -122,18 +129,37 @@ class Writer::State {
   }
 
  private:
-  absl::StatusOr<StepResult> Send(const WriterChannel::Parts& parts) {
-    staged_ = false;
-    last_ = {};
-    ES_ASSIGN_OR_RETURN(const WriterChannel::Reply reply, channel_.Send(parts));
-    staged_ = reply.staged;
-    last_ = reply.result;
+  absl::Status AwaitPrefetches() {
+    return session_->pipeline().AwaitAll(Pipeline::Kind::kLookup, session_->options().interrupted);
+  }
+
+  absl::StatusOr<StepResult> Note(const absl::StatusOr<WriterChannel::Reply>& reply) {
+    staged_ = reply.ok() && reply->staged;
+    last_ = reply.ok() ? reply->result : StepResult();
+    ES_RETURN_IF_ERROR(reply.status());
     return last_;
   }
 
+  absl::StatusOr<StepResult> Send(Kind kind, Parts parts) {
+    ES_RETURN_IF_ERROR(AwaitPrefetches());
+    return Note(channel_.Send(kind, std::move(parts)));
+  }
+
+  StepResult Begin(Parts parts) {
+    const auto held = std::make_shared<Parts>(std::move(parts));
+    begun_ = session_->pipeline().Start(Pipeline::Kind::kStep, [this, held] {
+      const std::function<bool()> never;
+      channel_.set_interrupted(&never);
+      const absl::Status status = Note(channel_.Apply(std::move(*held), may_refuse_)).status();
+      channel_.set_interrupted(nullptr);
+      return status;
+    });
+    return {};
+  }
+
   // Tells the other ranks of this one's bad input. If that fails too, the next call says so.
-  absl::Status Refuse(const absl::Status& error) {
-    Fail(std::string(error.message())).IgnoreError();
+  absl::Status Refuse(const absl::Status& error, const std::string& non_finite_table = "") {
+    Fail(std::string(error.message()), non_finite_table).IgnoreError();
     return error;
   }
 
@@ -158,7 +184,11 @@ class Writer::State {
     return absl::OkStatus();
   }
 
+  const std::shared_ptr<client::Session> session_;
   WriterChannel channel_;
+  const int ranks_;  // Whose parts make one update.
+  bool may_refuse_ = false;
+  Pipeline::Handle begun_;  // While it runs, it alone uses the channel.
   std::map<std::string, uint64_t> instances_;  // Of the writer's tables.
   StepResult last_;
   std::atomic<bool> staged_ = false;
@@ -168,30 +198,40 @@ class Writer::State {
 uint64_t NewWriterId() { return NewInstance(); }
 
 absl::StatusOr<Writer> Writer::Open(const Fleet& fleet, const WriterOptions& options) {
-  ES_ASSIGN_OR_RETURN(WriterChannel channel, WriterChannel::Open(fleet.session_, options));
-  return Writer(std::make_shared<State>(std::move(channel), options.tables));
+  ES_ASSIGN_OR_RETURN(WriterChannel channel, WriterChannel::Open(*fleet.session_, options));
+  return Writer(std::shared_ptr<State>(new State(fleet.session_, std::move(channel), options),
+ client::DeleteUnlessForked<State>));
 }
 
 absl::StatusOr<StepResult> Writer::Step(std::span<const SavedFeature> features,
                                         std::span<const ConstMatrixView> gradients,
                                         const StepOptions& options) const {
   return state_->Alone(
-      [&] { return state_->Update(v1::PartRequest::APPLY, features, gradients, options); });
+      [&] { return state_->Update(State::Mode::kStep, features, gradients, options); });
 }
+
+absl::Status Writer::BeginStep(std::span<const SavedFeature> features,
+                               std::span<const ConstMatrixView> gradients,
+                               const StepOptions& options) const {
+  return state_->Alone(
+      [&] { return state_->Update(State::Mode::kBeginStep, features, gradients, options).status(); });
+}
+
+absl::Status Writer::Wait() const { return state_->Alone(absl::OkStatus); }
 
 absl::StatusOr<StepResult> Writer::Stage(std::span<const SavedFeature> features,
                                          std::span<const ConstMatrixView> gradients,
                                          const StepOptions& options) const {
   return state_->Alone(
-      [&] { return state_->Update(v1::PartRequest::STAGE, features, gradients, options); });
+      [&] { return state_->Update(State::Mode::kStage, features, gradients, options); });
 }
 
 absl::StatusOr<StepResult> Writer::Commit(const CommitOptions& options) const {
   return state_->Alone([&] { return state_->Commit(options); });
 }
 
-absl::Status Writer::Skip() const {
-  return state_->Alone([&] { return state_->Vote(v1::PartRequest::SKIP).status(); });
+absl::Status Writer::Skip(const std::string& non_finite_table) const {
+  return state_->Alone([&] { return state_->Skip(non_finite_table).status(); });
 }
 
 absl::StatusOr<StepResult> Writer::Idle() const {

@@ -60,6 +60,7 @@ struct StepOptions {
   Reduction reduction = Reduction::kMean;
   // A NaN or an infinity among this rank's gradients or scales means Skip, instead of an error.
   bool skip_non_finite = false;
+  Streams streams;
 };
 
 // All ranks must agree on these.
@@ -86,11 +87,12 @@ struct StepResult {
 // Errors that change no row, after which the writer takes the next step:
 //   INVALID_ARGUMENT     This rank's input is bad, or the ranks disagree.
 //   ABORTED              Another rank's input is bad. The message has its number and its error.
+//   RESOURCE_EXHAUSTED   The update is over a limit, or a table that refuses is full.
 // Errors that end the writer, so that every later call repeats them; ask MayHaveBeenApplied:
 //   DEADLINE_EXCEEDED    The message names the ranks that did not come.
 //   FAILED_PRECONDITION  A newer writer has closed this one, or a rank that is needed has closed.
-//   DATA_LOSS            Only some shards applied the update.
-//   Any failure to hear from a shard, and an interrupted call.
+//   DATA_LOSS            Only some shards applied the update, or a shard has lost its rows.
+//   A shard that stays silent through FleetOptions::retry_timeout, and an interrupted call.
 class Writer {
  public:
   // Does not wait for the other ranks. DATA_LOSS: see WriterOptions::accept_half_step.
@@ -103,6 +105,15 @@ class Writer {
                                   std::span<const ConstMatrixView> gradients,
                                   const StepOptions& options = {}) const;
 
+  // As Step, but returns once the gradients have been copied, and sends them in the background. The
+  // fleet's later lookups wait for the step. Its failure is returned once: by the first of those,
+  // or by this writer's next call, which then does nothing else. Each rank needs a Fleet of its own.
+  absl::Status BeginStep(std::span<const SavedFeature> features,
+                         std::span<const ConstMatrixView> gradients,
+                         const StepOptions& options = {}) const;
+  // Waits for that step. So does the destructor, which prints a failure that nobody has been given.
+  absl::Status Wait() const;
+
   // As Step, but the shards only hold the update, and say what its norm is.
   absl::StatusOr<StepResult> Stage(std::span<const SavedFeature> features,
                                    std::span<const ConstMatrixView> gradients,
@@ -110,8 +121,9 @@ class Writer {
   // Applies the staged update, unless another rank skips it.
   absl::StatusOr<StepResult> Commit(const CommitOptions& options = {}) const;
 
-  // Makes this step, staged or not, change no row. Waits for the other ranks as Step does.
-  absl::Status Skip() const;
+  // Makes this step, staged or not, change no row. Waits for the other ranks as Step does. The
+  // shards count a table that is named as having had a gradient that is not finite.
+  absl::Status Skip(const std::string& non_finite_table = "") const;
 
   // For a rank that has run out of batches: goes along with one whole step of the others, whether
   // they stage it or not.

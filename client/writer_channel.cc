@@ -2,24 +2,27 @@
 
 #include <algorithm>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "client/update_messages.h"
+#include "absl/strings/str_join.h"
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
 #include "proto/limits.h"
 
-namespace embedshard::client {
+namespace embedshard {
+namespace client {
 namespace {
 
-using Replies = std::vector<absl::StatusOr<v1::PartResponse>>;
+// The key of the status payload that MayHaveBeenApplied looks for.
+constexpr char kMayHaveBeenApplied[] = "embedshard/may-have-been-applied";
 
 absl::Status CheckHistories(const Session& session, const v1::OpenWriterRequest& request,
                             const std::vector<absl::StatusOr<v1::OpenWriterResponse>>& replies) {
   for (int shard = 0; shard < session.shard_count(); ++shard) {
     if (replies[shard]->histories_size() != request.tables_size()) {
       return absl::InternalError(
-          absl::StrCat(session.transport.label(shard), " did not send a history for each table"));
+          absl::StrCat(session.transport().label(shard), " did not send a history for each table"));
     }
     for (int i = 0; i < request.tables_size(); ++i) {
       const v1::History& first = replies[0]->histories(i);
@@ -29,45 +32,67 @@ absl::Status CheckHistories(const Session& session, const v1::OpenWriterRequest&
                      absl::DataLossError(absl::StrFormat(
                          "an earlier launch left half a step: %s has applied %d of its updates, "
                          "and %s a different %d; set accept_half_step to go on from these rows",
-                         session.transport.label(0), first.updates(),
-                         session.transport.label(shard), other.updates())));
+                         session.transport().label(0), first.updates(),
+                         session.transport().label(shard), other.updates())));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status ErrorOf(const absl::StatusOr<v1::PartResponse>& reply, const std::string& label) {
-  ES_RETURN_IF_ERROR(reply.status());
-  return {static_cast<absl::StatusCode>(reply->error_code()),
-          absl::StrCat(label, ": ", reply->error_message())};
+// Adds to an update's error which shards applied it, or may have, and if any then `advice`.
+absl::Status ExplainFailure(const absl::Status& error, std::span<const int> applied,
+                            std::span<const int> unknown, const char* advice) {
+  std::string message(error.message());
+  if (applied.empty() && unknown.empty()) {
+    return {error.code(), message + "; no shard applied the update"};
+  }
+  if (!applied.empty()) {
+    absl::StrAppend(&message, "; the update was applied on shards [", absl::StrJoin(applied, ", "),
+                    "]");
+  }
+  if (!unknown.empty()) {
+    absl::StrAppend(&message, "; the outcome is unknown on shards [", absl::StrJoin(unknown, ", "),
+                    "]");
+  }
+  absl::Status status(error.code(), absl::StrCat(message, "; ", advice));
+  status.SetPayload(kMayHaveBeenApplied, absl::Cord());
+  return status;
 }
 
 // What the shards' replies to one part come to.
 struct Verdict {
   absl::Status error;
   bool ends = false;
+  bool partly_staged = false;  // Some shards hold an update that others have refused.
 };
 
-Verdict Judge(const Session& session, const Replies& replies) {
+Verdict Judge(const Session& session, std::span<const Call> calls,
+              std::span<const v1::PartResponse> replies, bool alone) {
   Verdict verdict;
   absl::Status refusal;
   std::vector<int> applied;
   std::vector<int> unknown;
   bool alike = true;
   for (int shard = 0; shard < session.shard_count(); ++shard) {
-    const absl::StatusOr<v1::PartResponse>& reply = replies[shard];
-    const absl::Status error = ErrorOf(reply, session.transport.label(shard));
-    const bool ends = !reply.ok() || reply->ended();
-    (ends ? verdict.error : refusal).Update(error);
-    verdict.ends |= ends;
-    if (!reply.ok()) {
-      if (!absl::IsFailedPrecondition(error)) unknown.push_back(shard);
+    const v1::PartResponse& reply = replies[shard];
+    if (!calls[shard].status.ok()) {
+      // A loss says more than the silence of another shard.
+      if (absl::IsDataLoss(calls[shard].status)) verdict.error = calls[shard].status;
+      verdict.error.Update(calls[shard].status);
+      verdict.ends = true;
+      if (calls[shard].uncertain) unknown.push_back(shard);
       continue;
     }
-    if (reply->outcome() == v1::PartResponse::APPLIED) applied.push_back(shard);
-    alike &= !replies[0].ok() || reply->outcome() == replies[0]->outcome();
+    (reply.ended() ? verdict.error : refusal)
+        .Update({static_cast<absl::StatusCode>(reply.error_code()),
+                 absl::StrCat(session.transport().label(shard), ": ", reply.error_message())});
+    verdict.ends |= reply.ended();
+    if (reply.outcome() == v1::PartResponse::APPLIED) applied.push_back(shard);
+    verdict.partly_staged |= reply.outcome() == v1::PartResponse::STAGED;
+    alike &= reply.outcome() == replies[0].outcome();
   }
-  if (!verdict.ends && !alike) {
+  verdict.partly_staged &= !verdict.ends && !alike && applied.empty() && !refusal.ok();
+  if (!verdict.ends && !alike && !verdict.partly_staged && !alone) {
     verdict = {.error = {applied.empty() ? absl::StatusCode::kFailedPrecondition
                                          : absl::StatusCode::kDataLoss,
                          absl::StrCat("the shards are out of step: ", refusal.message())},
@@ -76,23 +101,19 @@ Verdict Judge(const Session& session, const Replies& replies) {
   verdict.error.Update(refusal);
   if (!verdict.error.ok()) {
     verdict.error = ExplainFailure(verdict.error, applied, unknown,
-                                   "open a new writer, which checks that the shards agree");
+                                   alone ? "sending it again could apply it twice"
+                                         : "open a new writer, which checks that the shards agree");
   }
   return verdict;
 }
 
 }  // namespace
 
-Requests RequestsOf(const WriterChannel::Parts& parts) {
-  Requests requests;
-  for (const v1::PartRequest& part : parts) requests.push_back(&part);
-  return requests;
-}
-
-absl::StatusOr<WriterChannel> WriterChannel::Open(std::shared_ptr<Session> session,
+absl::StatusOr<WriterChannel> WriterChannel::Open(Session& session,
                                                   const WriterOptions& options) {
+  ES_RETURN_IF_ERROR(session.CatchUp());
   const std::chrono::milliseconds wait = options.timeout.value_or(
-      std::min(session->timeout, std::chrono::milliseconds(wire::kMaxWaitMs)));
+      std::min(session.options().timeout, std::chrono::milliseconds(wire::kMaxWaitMs)));
   v1::OpenWriterRequest request;
   request.set_writer(options.id);
   request.set_rank(options.rank);
@@ -105,45 +126,93 @@ absl::StatusOr<WriterChannel> WriterChannel::Open(std::shared_ptr<Session> sessi
   request.set_accept_half_step(options.accept_half_step);
   TableList tables;
   for (const Table& table : options.tables) {
-    ES_RETURN_IF_ERROR(tables.Add(*session, table.state()).status());
+    ES_RETURN_IF_ERROR(tables.Add(session, table.state()).status());
   }
   for (const TableState* table : tables.tables()) *request.add_tables() = RefOf(*table);
 
-  const auto replies = session->Broadcast<v1::OpenWriterResponse>("OpenWriter", request);
+  std::vector<v1::OpenWriterRequest> messages(session.shard_count(), request);
+  Requests requests;
+  for (v1::OpenWriterRequest& message : messages) {
+    message.set_epoch(session.transport().epoch(static_cast<int>(requests.size())));
+    requests.push_back(&message);
+  }
+  const auto replies = session.Call<v1::OpenWriterResponse>("Shard/OpenWriter", requests);
   ES_RETURN_IF_ERROR(FirstError(replies));
-  ES_RETURN_IF_ERROR(CheckHistories(*session, request, replies));
-  return WriterChannel(std::move(session), options.id, options.rank, wait);
+  ES_RETURN_IF_ERROR(CheckHistories(session, request, replies));
+  return WriterChannel(session, options.id, options.rank, wait);
 }
 
-WriterChannel::Parts WriterChannel::NewParts(v1::PartRequest::Kind kind) const {
-  v1::PartRequest part;
-  part.set_writer(id_);
-  part.set_rank(rank_);
-  part.set_number(number_);
-  part.set_kind(kind);
-  Parts parts(session_->shard_count(), part);
-  return parts;
+absl::Status WriterChannel::SendAlone(Session& session, Kind kind, Parts parts, bool may_refuse) {
+  ES_RETURN_IF_ERROR(
+      session.pipeline().AwaitAll(Pipeline::Kind::kLookup, session.options().interrupted));
+  const Session::LoneWriter writer = session.TakeLoneWriter();
+  WriterChannel channel(session, writer.id, 0, std::chrono::milliseconds(0));
+  channel.alone_ = true;
+  channel.number_ = writer.number;
+  const absl::Status status = kind == v1::PartRequest::APPLY
+                                  ? channel.Apply(std::move(parts), may_refuse).status()
+                                  : channel.Send(kind, std::move(parts)).status();
+  if (channel.end_.ok()) session.ReturnLoneWriter({writer.id, channel.number_});
+  return status;
 }
 
-absl::StatusOr<WriterChannel::Reply> WriterChannel::Send(const Parts& parts) {
+Parts NewParts(const Session& session, const std::string& non_finite_table,
+               const std::string& failure) {
+  Parts::ForShard part;
+  part.message.set_non_finite_table(non_finite_table);
+  part.message.set_failure(failure.substr(0, wire::kMaxFailureBytes));
+  return {std::vector(session.shard_count(), part)};
+}
+
+absl::StatusOr<WriterChannel::Reply> WriterChannel::Send(Kind kind, Parts parts) {
+  ES_RETURN_IF_ERROR(end_);
+  if (parts.workspace == nullptr) {
+    ES_ASSIGN_OR_RETURN(parts.workspace, session_->WorkspaceOn(kHost));
+  }
+  std::vector<v1::PartResponse> replies(parts.shards.size());
+  std::vector<Call> calls;
+  for (Parts::ForShard& part : parts.shards) {
+    part.message.set_writer(id_);
+    part.message.set_rank(rank_);
+    part.message.set_number(number_);
+    part.message.set_alone(alone_);
+    part.message.set_kind(kind);
+    const auto without_tickets = [&part](Call& call) {
+      for (auto& feature : *part.message.mutable_update()->mutable_features()) feature.clear_ticket();
+      call.payload.size = part.full_size;
+    };
+    calls.push_back({&part.message, &replies[calls.size()], part.payload, 0, without_tickets});
+  }
   // The shards time the wait for other ranks, because only they can say who is missing.
-  const auto timeout =
-      std::min(session_->timeout, std::chrono::milliseconds::max() - wait_) + wait_;
-  const Replies replies =
-      session_->transport.Call<v1::PartResponse>("SendPart", RequestsOf(parts), {timeout});
+  Trip trip = session_->TripTo("Shard/SendPart", parts.workspace);
+  trip.timeout = std::min(trip.timeout, std::chrono::milliseconds::max() - wait_) + wait_;
+  trip.writer = id_;
+  trip.interrupted = interrupted_;
+  session_->transport().Exchange(trip, calls);
   ++number_;
-  const Verdict verdict = Judge(*session_, replies);
+  const Verdict verdict = Judge(*session_, calls, replies, alone_);
   if (verdict.ends) end_ = verdict.error;
+  // Every rank has had the same replies, and does the same.
+  if (verdict.partly_staged) Send(v1::PartRequest::SKIP, NewParts(*session_)).IgnoreError();
   ES_RETURN_IF_ERROR(verdict.error);
 
-  Reply combined{.staged = replies[0]->outcome() == v1::PartResponse::STAGED,
-                 .result = {.skipped = replies[0]->outcome() == v1::PartResponse::SKIPPED}};
-  for (const absl::StatusOr<v1::PartResponse>& reply : replies) {
-    for (const v1::PartResponse::Norm& norm : reply->norms()) {
+  Reply combined{.staged = replies[0].outcome() == v1::PartResponse::STAGED,
+                 .result = {.skipped = replies[0].outcome() == v1::PartResponse::SKIPPED}};
+  for (const v1::PartResponse& reply : replies) {
+    for (const v1::PartResponse::Norm& norm : reply.norms()) {
       combined.result.squared_norms[norm.table()] += norm.squared();
     }
   }
   return combined;
+}
+
+absl::StatusOr<WriterChannel::Reply> WriterChannel::Apply(Parts parts, bool may_refuse) {
+  if (!may_refuse || session_->shard_count() == 1) {
+    return Send(v1::PartRequest::APPLY, std::move(parts));
+  }
+  absl::StatusOr<Reply> reply = Send(v1::PartRequest::STAGE, std::move(parts));
+  if (!reply.ok() || !reply->staged) return reply;
+  return Send(v1::PartRequest::COMMIT, NewParts(*session_));
 }
 
 absl::Status WriterChannel::Close(bool leave) {
@@ -156,7 +225,13 @@ absl::Status WriterChannel::Close(bool leave) {
   request.set_writer(id_);
   request.set_rank(rank_);
   request.set_leave(leave);
-  return FirstError(session_->Broadcast<v1::CloseWriterResponse>("CloseWriter", request));
+  return FirstError(session_->Broadcast<v1::CloseWriterResponse>("Shard/CloseWriter", request));
 }
 
-}  // namespace embedshard::client
+}  // namespace client
+
+bool MayHaveBeenApplied(const absl::Status& update_status) {
+  return update_status.ok() || update_status.GetPayload(client::kMayHaveBeenApplied).has_value();
+}
+
+}  // namespace embedshard

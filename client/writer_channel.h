@@ -2,22 +2,21 @@
 
 #include <chrono>
 #include <cstdint>
-#include <memory>
-#include <utility>
-#include <vector>
+#include <functional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "client/session.h"
+#include "client/update_messages.h"
 #include "client/writer.h"
-#include "embedshard/v1/shard.pb.h"
 
 namespace embedshard::client {
 
 // Numbers one rank's parts, sends each to every shard, and checks that the shards stay in step. One
-// thread at a time may call it.
+// thread at a time may call it, and the session must outlive it.
 class WriterChannel {
  public:
-  using Parts = std::vector<v1::PartRequest>;  // One for each shard.
+  using Kind = v1::PartRequest::Kind;
 
   struct Reply {
     bool staged = false;
@@ -25,33 +24,39 @@ class WriterChannel {
   };
 
   // Opens the rank on every shard, and looks for half a step.
-  static absl::StatusOr<WriterChannel> Open(std::shared_ptr<Session> session,
-                                            const WriterOptions& options);
+  static absl::StatusOr<WriterChannel> Open(Session& session, const WriterOptions& options);
 
-  Session& session() const { return *session_; }
+  // Sends one update or write of a writer that is alone. `may_refuse` is as for Apply.
+  static absl::Status SendAlone(Session& session, Kind kind, Parts parts, bool may_refuse = false);
+
   // Why it sends nothing more, or OK.
   const absl::Status& end() const { return end_; }
+  // For later calls; it is as in Trip.
+  void set_interrupted(const std::function<bool()>* interrupted) { interrupted_ = interrupted; }
 
-  // Parts with the next number and no update.
-  Parts NewParts(v1::PartRequest::Kind kind) const;
   // A failure that leaves end() OK has changed no row, and has left nothing staged.
-  absl::StatusOr<Reply> Send(const Parts& parts);
+  absl::StatusOr<Reply> Send(Kind kind, Parts parts);
+  // Where a shard may refuse an update that others could take, it is staged and then committed.
+  absl::StatusOr<Reply> Apply(Parts parts, bool may_refuse);
   absl::Status Close(bool leave);
 
  private:
-  WriterChannel(std::shared_ptr<Session> session, uint64_t id, int rank,
-                std::chrono::milliseconds wait)
-      : session_(std::move(session)), id_(id), rank_(rank), wait_(wait) {}
+  WriterChannel(Session& session, uint64_t id, int rank, std::chrono::milliseconds wait)
+      : session_(&session), id_(id), rank_(rank), wait_(wait) {}
 
-  std::shared_ptr<Session> session_;
+  Session* session_;
   uint64_t id_;
   int rank_;
   std::chrono::milliseconds wait_;  // For other ranks.
+  bool alone_ = false;
   int64_t number_ = 1;
   bool closed_ = false;
   absl::Status end_;
+  const std::function<bool()>* interrupted_ = nullptr;
 };
 
-Requests RequestsOf(const WriterChannel::Parts& parts);
+// Parts with no update.
+Parts NewParts(const Session& session, const std::string& non_finite_table = "",
+               const std::string& failure = "");
 
 }  // namespace embedshard::client

@@ -1,6 +1,7 @@
 #include "kernels/backend.h"
 
 #include <filesystem>
+#include <random>
 #include <string>
 #include <system_error>
 
@@ -8,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/host_memory.h"
 
 #ifdef EMBEDSHARD_WITH_CUDA
 #include "kernels/cuda/cuda_backend.h"
@@ -52,6 +54,16 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device, in
   return absl::InvalidArgumentError(
       absl::StrFormat("got device '%s', want 'auto', 'cpu' or 'cuda:N'", name));
 }
+
+uint64_t HashSalt() {
+  static const uint64_t kSalt = [] {
+    std::random_device device;
+    return std::uniform_int_distribution<uint64_t>()(device);
+  }();
+  return kSalt;
+}
+
+int64_t FreeHostBytes() { return cpu::AllocatableBytes(); }
 
 int GpuCount() { return CountGpus().value_or(0); }
 

@@ -15,14 +15,18 @@
 #include "kernels/buffer.h"
 #include "kernels/check.h"
 #include "kernels/initializer.h"
+#include "kernels/operations.h"
+#include "kernels/region.h"
 #include "kernels/routing.h"
+#include "kernels/sharing.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels {
 
 enum class Memory : uint8_t {
   kDevice,   // What kernels work on.
-  kStaging,  // Host memory that Copy reads and writes at full speed: pinned, for a GPU.
+  // Host memory, pinned for a GPU. Copies of it are at full speed, and kernels can reach it too.
+  kStaging,
 };
 
 struct MemoryUsage {
@@ -54,15 +58,21 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // "cpu" or "cuda:N", and the hardware's name. Any thread may call these four at any time.
+  // Any thread may call these, as far as CopyNow, at any time.
+  //
+  // "cpu" or "cuda:N", and the hardware's name.
   virtual std::string device() const = 0;
   virtual std::string description() const = 0;
   virtual absl::StatusOr<MemoryUsage> Usage() const = 0;
   // RESOURCE_EXHAUSTED names the bytes wanted and the bytes free.
   virtual absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory) = 0;
-
+  virtual std::unique_ptr<Region> NewRegion(Memory memory) = 0;
   // True where kernels work on host memory, so that callers can skip their copies.
   virtual bool is_host() const = 0;
+  // Null unless it is a GPU.
+  virtual Sharing* sharing() { return nullptr; }
+  // As Copy, but beside the queue, of memory that no queued work writes. Returns when it is done.
+  virtual absl::Status CopyNow(const void* from, void* to, size_t bytes) = 0;
 
   // Copies between any two of host and device memory.
   virtual absl::Status Copy(const void* from, void* to, size_t bytes) = 0;
@@ -80,7 +90,11 @@ class Backend {
   virtual absl::StatusOr<std::vector<double>> TakeIntervals() = 0;
 
   // Sets every weight, rounded to nearest, and the optimizer's state. Null state is skipped.
-  virtual absl::Status Initialize(const TableView& table, const Initializer& init) = 0;
+  virtual absl::Status InitializeSlots(std::span<const Initialization> lists) = 0;
+  absl::Status Initialize(const TableView& table, const Initializer& init) {
+    const Initialization all{table, init};
+    return InitializeSlots({&all, 1});
+  }
 
   // Gives a verdict on each check, and blocks as Wait does. Its arrays may hold any values,
   // but must not change meanwhile.
@@ -122,13 +136,18 @@ class Backend {
 
   virtual absl::Status Deduplicate(std::span<const Deduplication> lists) = 0;
   virtual absl::Status Partition(std::span<const Partitioning> lists) = 0;
-  virtual absl::Status MarkRows(std::span<const RowMarking> lists) = 0;
+
+  // The operations of one call run in any order, so none may read what another writes.
+  virtual absl::Status Run(std::span<const Operation> operations) = 0;
 };
 
 // Opens "cpu", "cuda:N", "cuda" (which is cuda:0) or "auto": cuda:0 if there is a GPU, and the CPU
 // if there is none. A GPU that is named but missing, or present but unusable, is an error.
 // `cpu_threads` of 0 means one for each core that the process may use.
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device, int cpu_threads = 0);
+
+// The host memory that could still be allocated, within the control group's limit.
+int64_t FreeHostBytes();
 
 // The GPUs that this build can see: 0 without CUDA support, a driver or a card.
 int GpuCount();

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/host_device.h"
+#include "kernels/id_index.h"
 #include "kernels/optimizer.h"
 #include "kernels/placement.h"
 #include "kernels/views.h"
@@ -23,6 +24,31 @@ inline constexpr int64_t kMaxBatchSize = (int64_t{1} << 31) - 1;  // Of ids, and
 
 inline constexpr int64_t kNoPadding = -1;
 
+// Where a table's rows lie, if not in their order: an array or an index gives each one's slot.
+struct RowMap {
+  EMBEDSHARD_HOST_DEVICE bool empty() const { return slots == nullptr && index.entries == nullptr; }
+  EMBEDSHARD_HOST_DEVICE int64_t SlotOf(int64_t row) const {
+    if (slots != nullptr) return slots[row];
+    return index.entries != nullptr ? index.Find(row) : row;
+  }
+
+  const int32_t* slots = nullptr;
+  IdIndex index;
+};
+
+// Gives the id in a slot, on which its random bits depend.
+struct SlotIds {
+  EMBEDSHARD_HOST_DEVICE int64_t IdOf(int64_t slot) const {
+    const int64_t row = rows != nullptr ? rows[slot] : slot;
+    return keys != nullptr ? keys[row] : placement.IdOf(part, row);
+  }
+
+  Placement placement;
+  int32_t part = 0;
+  const int64_t* rows = nullptr;  // In a cache: the row that each slot holds.
+  const int64_t* keys = nullptr;  // In a keyed table: the id of each row.
+};
+
 // One shard's part of a table, or rows that a client has fetched.
 struct TableView {
   MatrixView weights;  // Contiguous: rows x dim.
@@ -33,8 +59,10 @@ struct TableView {
   float* state = nullptr;         // The accumulator, or Adam's first moment. See StateShapeOf.
   float* second_state = nullptr;  // Adam's second moment.
   uint64_t key = 0;               // TableKey(name, seed).
-  Placement placement;            // With `part`, gives a row's id, on which random bits depend.
-  int32_t part = 0;
+  SlotIds ids;
+  // Only Apply reads this. Ids, `weights.rows` and `padding_row` then count rows, not slots, so the
+  // order of a sum does not depend on where its row lies.
+  RowMap map;
 };
 
 // The range of a feature's bag lengths, from CheckOffsets. Kernels choose their paths by it and

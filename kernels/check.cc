@@ -28,8 +28,9 @@ bool AllInRange(const Id* ids, int64_t count, int64_t rows) {
 template <typename Id>
 bool PassesQuickly(const IdCheck& check, const Id* ids) {
   const int64_t count = check.ids.size();
-  if (check.placement.parts != 1 || !AllInRange(ids, count, check.id_limit)) return false;
-  if (check.rows.data() != nullptr) {
+  if (check.placement.parts != 1) return false;
+  if (!check.placement.keyed && !AllInRange(ids, count, check.id_limit)) return false;
+  if (check.rows.data() != nullptr && check.rows.data() != ids) {
     for (int64_t i = 0; i < count; ++i) check.rows.Set(i, ids[i]);
   }
   return true;

@@ -14,13 +14,14 @@
 
 namespace embedshard::kernels {
 
-// Every id is in [0, id_limit), and belongs to `part`.
+// Every id belongs to `part` and, unless the placement is keyed, is in [0, id_limit).
 struct IdCheck {
   IndexView ids;
   int64_t id_limit = 0;
   Placement placement;
   int32_t part = 0;
-  // Optional, and apart from `ids`: gets each id's row in the part. With one part, that is the id.
+  // Optional: gets each id's row in the part. With one part, that is the id. It is apart from
+  // `ids`, or the same array.
   IndexOutput rows;
 };
 

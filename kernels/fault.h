@@ -33,7 +33,9 @@ struct Fault {
 // Checks id i, and writes its row.
 EMBEDSHARD_HOST_DEVICE Fault Examine(const IdCheck& check, int64_t i) {
   const int64_t id = check.ids[i];
-  if (id < 0 || id >= check.id_limit) return {Fault::Kind::kIdOutOfRange, i, id};
+  if (!check.placement.keyed && (id < 0 || id >= check.id_limit)) {
+    return {Fault::Kind::kIdOutOfRange, i, id};
+  }
   if (check.placement.PartOf(id) != check.part) return {Fault::Kind::kIdOfAnotherPart, i, id};
   if (check.rows.data() != nullptr) check.rows.Set(i, check.placement.RowOf(id));
   return {};

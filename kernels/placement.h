@@ -12,20 +12,26 @@ namespace embedshard::kernels {
 // Spreads a table's ids over `parts` shards. Each block of `parts` consecutive ids gives one id to
 // every part, rotated by a hash of the block's number. So the parts are dense and equal in size,
 // and sequential, strided and frequency-sorted ids all spread evenly. Ids must not be negative.
+//
+// A keyed table's ids are any 64-bit values, which a hash spreads. Its rows are named by their ids.
 struct Placement {
   int32_t parts = 1;
+  bool keyed = false;
 
-  EMBEDSHARD_HOST_DEVICE int64_t RowOf(int64_t id) const { return parts == 1 ? id : id / parts; }
+  EMBEDSHARD_HOST_DEVICE int64_t RowOf(int64_t id) const {
+    return parts == 1 || keyed ? id : id / parts;
+  }
 
   EMBEDSHARD_HOST_DEVICE int32_t PartOf(int64_t id) const {
     if (parts == 1) return 0;
+    if (keyed) return Rotation(id);
     const int32_t part = static_cast<int32_t>(id % parts) + Rotation(id / parts);
     return part < parts ? part : part - parts;
   }
 
   // The id in `row` of `part`. In a part's last row it may lie past the end of the table.
   EMBEDSHARD_HOST_DEVICE int64_t IdOf(int32_t part, int64_t row) const {
-    if (parts == 1) return row;
+    if (parts == 1 || keyed) return row;
     const int32_t offset = part - Rotation(row);
     return row * parts + (offset < 0 ? offset + parts : offset);
   }

@@ -6,6 +6,7 @@
 
 #include "kernels/batch.h"
 #include "kernels/host_device.h"
+#include "kernels/initializer.h"
 #include "kernels/placement.h"
 #include "kernels/views.h"
 
@@ -19,8 +20,8 @@ struct BlockCopy {
 };
 
 // to[to_rows[i], :] = from[from_rows[i], :] for each i, rounded to nearest. The matrices have equal
-// `cols`, any strides and any types. At most one of the lists is given, and the other side counts
-// 0, 1, 2, ... through all of its rows. `to_rows` has no repeats.
+// `cols`, any strides and any types. A side without a list counts 0, 1, 2, ... through all of its
+// rows. `to_rows` has no repeats.
 struct RowCopy {
   ConstMatrixView from;
   MatrixView to;
@@ -36,15 +37,19 @@ struct RowCopy {
   }
 };
 
-// Removes the repeats from `ids`, each of which is in [0, id_limit). Each output has room for
-// ids.size() values.
+struct DistinctCount {
+  int32_t count = 0;
+  int32_t sought_place = -1;  // Among the distinct ids, if it is one of them.
+};
+
+// Removes the repeats from `ids`, which may be any values. Each array has room for ids.size().
 struct Deduplication {
   IndexView ids;
-  int64_t id_limit = 0;
-  IndexOutput unique;               // The distinct ids, ascending.
-  int32_t* frequencies = nullptr;   // Optional: how often each of them occurs.
-  int32_t* inverse = nullptr;       // ids[i] == unique[inverse[i]].
-  int64_t* unique_count = nullptr;  // One value, in device or staging memory.
+  IndexOutput unique;              // The distinct ids, in the order in which they first occur.
+  int32_t* frequencies = nullptr;  // Optional: how often each of them occurs.
+  int32_t* inverse = nullptr;      // ids[i] == unique[inverse[i]].
+  MaybeId sought;
+  DistinctCount* result = nullptr;
 };
 
 // Divides ids, with their bags, among the parts that hold them. Ids keep their order within a part.
@@ -53,10 +58,10 @@ struct Partitioning {
   IndexView ids;
   IndexView offsets;                  // Empty: there are no bags, and each id counts as one.
   const float* id_weights = nullptr;  // Optional.
-  int64_t padding_id = kNoPadding;    // Ignored without bags.
+  MaybeId padding;                    // Ignored without bags.
   Placement placement;
 
-  // Each has parts + 1 values, in device or staging memory.
+  // Each has parts + 1 values.
   int32_t* id_starts = nullptr;
   int32_t* bag_starts = nullptr;
 
@@ -77,10 +82,18 @@ struct Partitioning {
   }
 };
 
-// Sets bit r % 32 of bits[r / 32] for each r in `rows`. Several markings may share their bits.
-struct RowMarking {
-  IndexView rows;
-  uint32_t* bits = nullptr;
+// Gives the slots that are listed, or else all of the table's, their initial values.
+struct Initialization {
+  EMBEDSHARD_HOST_DEVICE int64_t count() const {
+    return slots.data() != nullptr ? slots.size() : table.weights.rows;
+  }
+  EMBEDSHARD_HOST_DEVICE int64_t Slot(int64_t i) const {
+    return slots.data() != nullptr ? slots[i] : i;
+  }
+
+  TableView table;
+  Initializer init;
+  IndexView slots;
 };
 
 }  // namespace embedshard::kernels

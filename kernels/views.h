@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
 #include "kernels/host_device.h"
@@ -30,6 +31,14 @@ struct BasicMatrixView {
   EMBEDSHARD_HOST_DEVICE Void* Row(int64_t row) const {
     using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
     return static_cast<Byte*>(data) + row * row_stride * SizeOf(dtype);
+  }
+
+  // Of the elements alone.
+  int64_t bytes() const { return rows * cols * SizeOf(dtype); }
+
+  // Rows [begin, begin + count).
+  BasicMatrixView Rows(int64_t begin, int64_t count) const {
+    return {Row(begin), dtype, count, cols, row_stride, col_stride};
   }
 
   // Adds const, as a pointer conversion does.
@@ -64,6 +73,12 @@ class IndexView {
     return wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int32_t*>(data_)[i];
   }
 
+  // Values [begin, begin + size).
+  IndexView Slice(int64_t begin, int64_t size) const {
+    return wide_ ? IndexView(static_cast<const int64_t*>(data_) + begin, size)
+                 : IndexView(static_cast<const int32_t*>(data_) + begin, size);
+  }
+
   // The same view of a copy of the values that lies at `data`.
   IndexView At(const void* data) const {
     IndexView moved = *this;
@@ -83,6 +98,7 @@ class IndexOutput {
   IndexOutput() = default;
   IndexOutput(int32_t* data) : data_(data), wide_(false) {}  // NOLINT(*-explicit-constructor)
   IndexOutput(int64_t* data) : data_(data) {}                // NOLINT(*-explicit-constructor)
+  IndexOutput(void* data, bool wide) : data_(data), wide_(wide) {}
 
   EMBEDSHARD_HOST_DEVICE void* data() const { return data_; }
   EMBEDSHARD_HOST_DEVICE bool wide() const { return wide_; }
@@ -95,6 +111,11 @@ class IndexOutput {
     }
   }
 
+  // The room from value `begin` on.
+  IndexOutput From(int64_t begin) const {
+    return {static_cast<char*>(data_) + begin * (wide_ ? 8 : 4), wide_};
+  }
+
   // Values [begin, begin + size).
   IndexView View(int64_t begin, int64_t size) const {
     return wide_ ? IndexView(static_cast<const int64_t*>(data_) + begin, size)
@@ -104,6 +125,15 @@ class IndexOutput {
  private:
   void* data_ = nullptr;
   bool wide_ = true;
+};
+
+// An id or none, in a form that kernels can read.
+struct MaybeId {
+  static MaybeId Of(std::optional<int64_t> id) { return {id.value_or(0), id.has_value()}; }
+  EMBEDSHARD_HOST_DEVICE bool Is(int64_t other) const { return present && id == other; }
+
+  int64_t id = 0;
+  bool present = false;
 };
 
 }  // namespace embedshard

@@ -1,14 +1,16 @@
 #pragma once
 
+#include <sys/random.h>
+
 #include <cstdint>
-#include <random>
 
 namespace embedshard {
 
-// A number that tells a new table from every other that has had its name. Never 0, which is unset.
+// A name that cannot be guessed or repeated, as for a table or a ticket. Never 0, which is unset.
 inline uint64_t NewInstance() {
-  std::random_device device;
-  return std::uniform_int_distribution<uint64_t>(1)(device);
+  uint64_t name = 0;
+  while (getrandom(&name, sizeof(name), 0) != sizeof(name) || name == 0) continue;
+  return name;
 }
 
 }  // namespace embedshard

@@ -34,6 +34,13 @@ absl::StatusOr<FieldShape> ShapeOf(RowField field, const TableDefinition& defini
   return FieldShape{DType::kFloat32, state.width};
 }
 
+std::vector<RowField> FieldsOf(const TableDefinition& definition) {
+  const int arrays = StateShapeOf(definition.optimizer.kind, definition.dim).arrays;
+  if (arrays == 0) return {RowField::kWeights};
+  if (arrays == 1) return {RowField::kWeights, RowField::kAccumulator};
+  return {RowField::kWeights, RowField::kExpAvg, RowField::kExpAvgSq};
+}
+
 absl::Status CheckValues(RowField field, const ConstMatrixView& values, DType stored) {
   ES_RETURN_IF_ERROR(kernels::CheckFinite(values, NameOf(field)));
   const bool squares = field == RowField::kAccumulator || field == RowField::kExpAvgSq;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -31,6 +32,9 @@ float LargestValue(DType dtype);
 
 // INVALID_ARGUMENT if the table's optimizer keeps no such field.
 absl::StatusOr<FieldShape> ShapeOf(RowField field, const TableDefinition& definition);
+
+// Those that the table has, in the order of kRowFields.
+std::vector<RowField> FieldsOf(const TableDefinition& definition);
 
 // Every value is finite as `stored`, and not negative in a field whose square root is taken.
 absl::Status CheckValues(RowField field, const ConstMatrixView& values, DType stored);

@@ -22,6 +22,9 @@ static_assert(Same(Optimizer::Decay::kNone, v1::Optimizer::NONE) &&
 static_assert(Same(Sharding::kAuto, v1::TableDefinition::AUTO) &&
               Same(Sharding::kRows, v1::TableDefinition::ROWS) &&
               Same(Sharding::kTable, v1::TableDefinition::TABLE));
+static_assert(Same(WhenFull::kRefuse, v1::Keys::REFUSE) &&
+              Same(WhenFull::kEvictLeastRecent, v1::Keys::EVICT_LEAST_RECENT) &&
+              Same(WhenFull::kEvictLeastFrequent, v1::Keys::EVICT_LEAST_FREQUENT));
 static_assert(Same(RowField::kWeights, v1::WEIGHTS) &&
               Same(RowField::kAccumulator, v1::ACCUMULATOR) &&
               Same(RowField::kExpAvg, v1::EXP_AVG) && Same(RowField::kExpAvgSq, v1::EXP_AVG_SQ));
@@ -98,6 +101,12 @@ absl::Status DecodeEnums(const v1::TableDefinition& message, TableDefinition& de
   ES_ASSIGN_OR_RETURN(
       definition.sharding,
       DecodeEnum<Sharding>(message.sharding(), v1::TableDefinition::Sharding_MAX, "sharding"));
+  if (!message.has_keys()) return absl::OkStatus();
+  const v1::Keys& keys = message.keys();
+  ES_ASSIGN_OR_RETURN(const auto when_full,
+                      DecodeEnum<WhenFull>(keys.when_full(), v1::Keys::WhenFull_MAX, "when_full"));
+  definition.keys = {keys.capacity(), when_full, keys.admit_after() != 0 ? keys.admit_after() : 1,
+                     keys.time_to_live()};
   return absl::OkStatus();
 }
 
@@ -114,6 +123,14 @@ v1::TableDefinition Encode(const TableDefinition& definition) {
   message.set_sharding(static_cast<v1::TableDefinition::Sharding>(definition.sharding));
   EncodeInitializer(definition.init, *message.mutable_init());
   message.set_seed(definition.seed);
+  if (definition.gpu_budget_bytes) message.set_gpu_budget_bytes(*definition.gpu_budget_bytes);
+  if (definition.keys) {
+    v1::Keys& keys = *message.mutable_keys();
+    keys.set_capacity(definition.keys->capacity);
+    keys.set_when_full(static_cast<v1::Keys::WhenFull>(definition.keys->when_full));
+    keys.set_admit_after(definition.keys->admit_after);
+    keys.set_time_to_live(definition.keys->time_to_live);
+  }
   return message;
 }
 
@@ -124,6 +141,7 @@ absl::StatusOr<TableDefinition> Decode(const v1::TableDefinition& message) {
                              .init = DecodeInitializer(message.init()),
                              .seed = message.seed()};
   if (message.has_padding_id()) definition.padding_id = message.padding_id();
+  if (message.has_gpu_budget_bytes()) definition.gpu_budget_bytes = message.gpu_budget_bytes();
   ES_RETURN_IF_ERROR(InTable(definition.name, DecodeEnums(message, definition)));
   ES_RETURN_IF_ERROR(CheckDefinition(definition));
   return definition;

@@ -75,22 +75,43 @@ absl::Status CheckInitializer(const Initializer& init, DType dtype) {
   return Require(good, "init", TextOf(init), want);
 }
 
-absl::Status CheckFields(const TableDefinition& d) {
-  ES_RETURN_IF_ERROR(Require(d.rows >= 1 && d.rows <= kMaxTableRows, "rows", d.rows,
-                             absl::StrCat("1 to ", kMaxTableRows)));
-  ES_RETURN_IF_ERROR(
-      Require(d.dim >= 1 && d.dim <= kMaxDim, "dim", d.dim, absl::StrCat("1 to ", kMaxDim)));
+absl::Status RequireRange(const char* field, int64_t value, int64_t lowest, int64_t highest) {
+  return Require(value >= lowest && value <= highest, field, value,
+                 absl::StrCat(lowest, " to ", highest));
+}
+
+absl::Status CheckIdSpace(const TableDefinition& d) {
+  if (d.keys) {
+    ES_RETURN_IF_ERROR(Require(d.rows == 0, "rows", d.rows, "none in a table with a capacity"));
+    ES_RETURN_IF_ERROR(RequireRange("capacity", d.keys->capacity, 1, kMaxTableRows));
+    ES_RETURN_IF_ERROR(RequireRange("admit_after", d.keys->admit_after, 1, INT32_MAX));
+    return RequireRange("time_to_live", d.keys->time_to_live, 0, INT32_MAX);
+  }
+  ES_RETURN_IF_ERROR(RequireRange("rows", d.rows, 1, kMaxTableRows));
   const int64_t padding = d.padding_id.value_or(0);
-  ES_RETURN_IF_ERROR(Require(padding >= 0 && padding < d.rows, "padding_id", padding,
-                             absl::StrCat("an id in [0, ", d.rows, ")")));
+  return Require(padding >= 0 && padding < d.rows, "padding_id", padding,
+                 absl::StrCat("an id in [0, ", d.rows, ")"));
+}
+
+absl::Status CheckFields(const TableDefinition& d) {
+  ES_RETURN_IF_ERROR(CheckIdSpace(d));
+  ES_RETURN_IF_ERROR(RequireRange("dim", d.dim, 1, kMaxDim));
+  const int64_t budget = d.gpu_budget_bytes.value_or(0);
+  ES_RETURN_IF_ERROR(Require(budget >= 0, "gpu_budget_bytes", budget, "at least 0"));
   ES_RETURN_IF_ERROR(CheckOptimizer(d.optimizer));
   return CheckInitializer(d.init, d.dtype);
 }
 
 // Each field's name and value. Two values have the same text only if they are equal.
-std::vector<std::pair<const char*, std::string>> FieldsOf(const TableDefinition& d) {
+std::vector<std::pair<const char*, std::string>> Described(const TableDefinition& d) {
   const Optimizer& o = d.optimizer;
-  return {{"rows", absl::StrCat(d.rows)},
+  const Keys keys = d.keys.value_or(Keys());
+  return {{"capacity", d.keys ? absl::StrCat(keys.capacity) : "none"},
+          {"when_full", NameOf(keys.when_full)},
+          {"admit_after", absl::StrCat(keys.admit_after)},
+          {"time_to_live", absl::StrCat(keys.time_to_live)},
+          {"gpu_budget_bytes", d.gpu_budget_bytes ? absl::StrCat(*d.gpu_budget_bytes) : "none"},
+          {"rows", absl::StrCat(d.rows)},
           {"dim", absl::StrCat(d.dim)},
           {"dtype", NameOf(d.dtype)},
           {"padding_id", d.padding_id ? absl::StrCat(*d.padding_id) : "none"},
@@ -118,6 +139,11 @@ const char* NameOf(DType dtype) {
 const char* NameOf(Sharding sharding) {
   if (sharding == Sharding::kAuto) return "auto";
   return sharding == Sharding::kRows ? "rows" : "table";
+}
+
+const char* NameOf(WhenFull when_full) {
+  if (when_full == WhenFull::kRefuse) return "refuse";
+  return when_full == WhenFull::kEvictLeastRecent ? "evict_least_recent" : "evict_least_frequent";
 }
 
 const char* NameOf(Optimizer::Kind kind) {
@@ -171,8 +197,8 @@ absl::Status CheckLearningRate(float lr) { return RequireNotNegative("lr", lr); 
 absl::Status CheckSameDefinition(const TableDefinition& existing, const TableDefinition& wanted) {
   TableDefinition resolved = wanted;
   if (resolved.sharding == Sharding::kAuto) resolved.sharding = existing.sharding;
-  const auto has = FieldsOf(existing);
-  const auto wants = FieldsOf(resolved);
+  const auto has = Described(existing);
+  const auto wants = Described(resolved);
   const auto [old_field, new_field] = std::ranges::mismatch(has, wants);
   if (old_field == has.end()) return absl::OkStatus();
   return InTable(existing.name, absl::AlreadyExistsError(absl::StrFormat(
@@ -188,7 +214,7 @@ int64_t BytesPerRow(const TableDefinition& definition) {
 
 Sharding ResolveSharding(const TableDefinition& definition) {
   if (definition.sharding != Sharding::kAuto) return definition.sharding;
-  return definition.rows * BytesPerRow(definition) >= kRowwiseFromBytes ? Sharding::kRows
+  return definition.most_rows() * BytesPerRow(definition) >= kRowwiseFromBytes ? Sharding::kRows
                                                                         : Sharding::kTable;
 }
 

@@ -18,11 +18,28 @@ enum class Sharding : uint8_t {
   kTable,  // One shard, chosen by the table's name, holds them all.
 };
 
+// What an update does that would take a keyed table past its capacity.
+enum class WhenFull : uint8_t {
+  kRefuse,              // It fails with RESOURCE_EXHAUSTED, and changes no shard.
+  kEvictLeastRecent,    // Afterwards, the rows go that were updated longest ago.
+  kEvictLeastFrequent,  // Those go that the fewest updates have named; its own go last.
+};
+
+// Makes any 64-bit value an id. An id without a row reads as its initial value.
+struct Keys {
+  bool operator==(const Keys&) const = default;
+
+  int64_t capacity = 0;  // In rows.
+  WhenFull when_full = WhenFull::kRefuse;
+  int64_t admit_after = 1;   // An id gets its row in the update that is this many to name it.
+  int64_t time_to_live = 0;  // A row goes after this many updates without it. 0 means never.
+};
+
 struct TableDefinition {
   bool operator==(const TableDefinition&) const = default;
 
   std::string name;  // 1 to 255 printable ASCII characters.
-  int64_t rows = 0;  // Ids are in [0, rows).
+  int64_t rows = 0;  // Ids are in [0, rows). 0 with `keys`.
   int64_t dim = 0;   // 1 to kMaxDim.
   Optimizer optimizer;
   DType dtype = DType::kFloat32;      // Of the weights. Optimizer state is always float32.
@@ -30,11 +47,19 @@ struct TableDefinition {
   Sharding sharding = Sharding::kAuto;
   Initializer init;
   uint64_t seed = 0;  // With the name, fixes the initial values and stochastic rounding.
+  std::optional<Keys> keys;
+  // The GPU memory, over all shards, for the rows in recent use; the rest wait in host memory.
+  std::optional<int64_t> gpu_budget_bytes;
+
+  int64_t most_rows() const { return keys ? keys->capacity : rows; }
+  // True if an update could fit one shard and not another.
+  bool may_refuse() const { return keys && keys->when_full == WhenFull::kRefuse; }
 };
 
 // The names that messages and the command line use, such as "bfloat16" and "rowwise_adagrad".
 const char* NameOf(DType dtype);
 const char* NameOf(Sharding sharding);
+const char* NameOf(WhenFull when_full);
 const char* NameOf(Optimizer::Kind kind);
 
 // Puts "table 'NAME': " before the message of a failure, and keeps its code.

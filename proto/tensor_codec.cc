@@ -1,20 +1,21 @@
 #include "proto/tensor_codec.h"
 
+#include <algorithm>
 #include <bit>
-#include <limits>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
+#include "proto/limits.h"
 
 namespace embedshard::wire {
 namespace {
 
-// Values are viewed where they lie. A std::string's characters, inline or on the heap, are aligned
-// as the string itself is.
-static_assert(std::endian::native == std::endian::little);
-static_assert(alignof(std::string) >= alignof(int64_t));
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+static_assert(std::endian::native == std::endian::little, "values are viewed where they lie");
 
 absl::Status WrongType(v1::DataType dtype, const char* what, const char* want) {
   const std::string name = v1::DataType_IsValid(dtype) ? v1::DataType_Name(dtype)
@@ -22,26 +23,24 @@ absl::Status WrongType(v1::DataType dtype, const char* what, const char* want) {
   return absl::InvalidArgumentError(absl::StrFormat("%s has type %s, want %s", what, name, want));
 }
 
-void* Reserve(v1::DataType dtype, int64_t bytes, v1::Tensor& tensor) {
-  tensor.set_dtype(dtype);
-  tensor.mutable_data()->resize(bytes);
-  return tensor.mutable_data()->data();
-}
-
-template <typename Index>
-void WriteIndices(IndexView values, v1::DataType dtype, v1::Tensor& tensor) {
-  auto* out = static_cast<Index*>(Reserve(dtype, values.size() * sizeof(Index), tensor));
-  for (int64_t i = 0; i < values.size(); ++i) out[i] = static_cast<Index>(values[i]);
-}
-
-template <typename Index>
-absl::StatusOr<IndexView> ViewIndices(const std::string& data, const char* what) {
-  if (data.size() % sizeof(Index) != 0) {
-    return absl::InvalidArgumentError(absl::StrFormat("%s has %d bytes, want a multiple of %d",
-                                                      what, data.size(), sizeof(Index)));
+void FindTensors(Message& message, std::vector<v1::Tensor*>& tensors) {
+  if (message.GetDescriptor() == v1::Tensor::descriptor()) {
+    tensors.push_back(static_cast<v1::Tensor*>(&message));
+    return;
   }
-  return IndexView(reinterpret_cast<const Index*>(data.data()),
-                   static_cast<int64_t>(data.size() / sizeof(Index)));
+  const auto& reflection = *message.GetReflection();
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (field->type() != FieldDescriptor::TYPE_MESSAGE || field->is_map()) continue;
+    if (!field->is_repeated()) {
+      FindTensors(*reflection.MutableMessage(&message, field), tensors);
+      continue;
+    }
+    for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
+      FindTensors(*reflection.MutableRepeatedMessage(&message, field, i), tensors);
+    }
+  }
 }
 
 }  // namespace
@@ -58,48 +57,106 @@ absl::StatusOr<DType> DecodeDType(v1::DataType dtype, const char* what) {
   return WrongType(dtype, what, "FLOAT32, FLOAT16 or BFLOAT16");
 }
 
-void EncodeIndices(IndexView values, int64_t limit, v1::Tensor& tensor) {
-  if (limit <= std::numeric_limits<int32_t>::max()) {
-    WriteIndices<int32_t>(values, v1::INT32, tensor);
-  } else {
-    WriteIndices<int64_t>(values, v1::INT64, tensor);
+int64_t PayloadLayout::Add(v1::DataType dtype, int64_t bytes, v1::Tensor& tensor) {
+  tensor.set_dtype(dtype);
+  tensor.set_offset(size_);
+  tensor.set_size(bytes);
+  return std::exchange(size_, size_ + Aligned(bytes));
+}
+
+absl::StatusOr<const std::byte*> PayloadReader::Locate(const v1::Tensor& tensor, const char* what) {
+  const int64_t offset = tensor.offset();
+  const int64_t size = tensor.size();
+  if (!tensor.data().empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s has `data`, want an offset and a size in a call with an envelope", what));
   }
+  if (size == 0) return nullptr;
+  if (offset < 0 || size < 0 || offset % kTensorAlignment != 0 || size > payload_.size - offset) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s has %d bytes from offset %d, want a multiple of %d, within the payload's %d bytes",
+        what, size, offset, kTensorAlignment, payload_.size));
+  }
+  ranges_.emplace_back(offset, offset + size);
+  return payload_.data() + offset;
 }
 
-absl::StatusOr<IndexView> DecodeIndices(const v1::Tensor& tensor, const char* what) {
-  if (tensor.dtype() == v1::INT32) return ViewIndices<int32_t>(tensor.data(), what);
-  if (tensor.dtype() == v1::INT64) return ViewIndices<int64_t>(tensor.data(), what);
-  if (tensor.dtype() == v1::DATA_TYPE_UNSPECIFIED && tensor.data().empty()) return IndexView();
-  return WrongType(tensor.dtype(), what, "INT32 or INT64");
+absl::StatusOr<IndexView> PayloadReader::Indices(const v1::Tensor& tensor, const char* what) {
+  ES_ASSIGN_OR_RETURN(const void* const data, Locate(tensor, what));
+  if (tensor.dtype() == v1::DATA_TYPE_UNSPECIFIED && data == nullptr) return IndexView();
+  if (tensor.dtype() != v1::INT32 && tensor.dtype() != v1::INT64) {
+    return WrongType(tensor.dtype(), what, "INT32 or INT64");
+  }
+  const int width = tensor.dtype() == v1::INT32 ? 4 : 8;
+  if (tensor.size() % width != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s has %d bytes, want a multiple of %d", what, tensor.size(), width));
+  }
+  return width == 4 ? IndexView(static_cast<const int32_t*>(data), tensor.size() / width)
+                    : IndexView(static_cast<const int64_t*>(data), tensor.size() / width);
 }
 
-void EncodeFloats(std::span<const float> values, v1::Tensor& tensor) {
-  EncodeMatrix({values.data(), DType::kFloat32, std::ssize(values), 1}, tensor);
-}
-
-void EncodeMatrix(const ConstMatrixView& matrix, v1::Tensor& tensor) {
-  const auto* begin = static_cast<const char*>(matrix.data);
-  tensor.set_dtype(Encode(matrix.dtype));
-  tensor.mutable_data()->assign(begin, begin + matrix.rows * matrix.cols * SizeOf(matrix.dtype));
-}
-
-MatrixView ReserveMatrix(DType dtype, int64_t rows, int64_t cols, v1::Tensor& tensor) {
-  return {Reserve(Encode(dtype), rows * cols * SizeOf(dtype), tensor), dtype, rows, cols};
-}
-
-absl::StatusOr<ConstMatrixView> DecodeMatrix(const v1::Tensor& tensor, int64_t rows, int64_t cols,
-                                             const char* what) {
-  if (tensor.dtype() == v1::DATA_TYPE_UNSPECIFIED && !tensor.data().empty()) {
+absl::StatusOr<ConstMatrixView> PayloadReader::Matrix(const v1::Tensor& tensor, int64_t rows,
+                                                      int64_t cols, const char* what) {
+  ES_ASSIGN_OR_RETURN(const void* const data, Locate(tensor, what));
+  if (tensor.dtype() == v1::DATA_TYPE_UNSPECIFIED && data != nullptr) {
     return WrongType(tensor.dtype(), what, "FLOAT32, FLOAT16 or BFLOAT16");
   }
   ES_ASSIGN_OR_RETURN(const DType dtype, DecodeDType(tensor.dtype(), what));
-  const int64_t want = rows * cols * SizeOf(dtype);
-  if (std::ssize(tensor.data()) != want) {
+  const ConstMatrixView matrix{data, dtype, rows, cols};
+  if (tensor.size() != matrix.bytes()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has %d bytes, want %d (%d x %d values of %d bytes)", what,
-                        tensor.data().size(), want, rows, cols, SizeOf(dtype)));
+                        tensor.size(), matrix.bytes(), rows, cols, SizeOf(dtype)));
   }
-  return ConstMatrixView{tensor.data().data(), dtype, rows, cols};
+  return matrix;
+}
+
+absl::Status PayloadReader::CheckDisjoint() {
+  std::ranges::sort(ranges_);
+  const auto overlap = std::ranges::adjacent_find(
+      ranges_, [](const auto& first, const auto& next) { return next.first < first.second; });
+  if (overlap == ranges_.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the tensors at offsets %d and %d overlap", overlap[0].first, overlap[1].first));
+}
+
+absl::StatusOr<Payload> Pack(Message& message, Pools& pools) {
+  std::vector<v1::Tensor*> tensors;
+  FindTensors(message, tensors);
+  PayloadLayout layout;
+  for (v1::Tensor* tensor : tensors) {
+    if (tensor->size() != 0) {
+      return absl::InvalidArgumentError("a tensor has a size, but the call has no envelope");
+    }
+    layout.Add(tensor->dtype(), std::ssize(tensor->data()), *tensor);
+  }
+  ES_ASSIGN_OR_RETURN(Payload payload, pools.NewPayload(layout.size()));
+  for (v1::Tensor* tensor : tensors) {
+    const std::string data = std::move(*tensor->mutable_data());
+    tensor->clear_data();
+    for (int64_t at = 0; at < std::ssize(data); at += kMaxStripeBytes) {
+      const std::string_view piece = std::string_view(data).substr(at, kMaxStripeBytes);
+      ES_RETURN_IF_ERROR(pools.Write(payload, tensor->offset() + at, {&piece, 1}));
+    }
+  }
+  return payload;
+}
+
+absl::Status Unpack(const Payload& payload, Pools& pools, Message& message) {
+  std::vector<v1::Tensor*> tensors;
+  FindTensors(message, tensors);
+  for (v1::Tensor* tensor : tensors) {
+    tensor->mutable_data()->reserve(tensor->size());
+    for (int64_t at = 0; at < tensor->size(); at += kMaxStripeBytes) {
+      const int64_t size = std::min(kMaxStripeBytes, tensor->size() - at);
+      ES_ASSIGN_OR_RETURN(const HostBytes piece, pools.Read(payload, tensor->offset() + at, size));
+      tensor->mutable_data()->append(piece.bytes);
+    }
+    tensor->clear_offset();
+    tensor->clear_size();
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace embedshard::wire

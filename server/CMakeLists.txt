@@ -1,22 +1,29 @@
+find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
 find_package(spdlog CONFIG REQUIRED)
+find_path(EMBEDSHARD_XXHASH_INCLUDE xxhash.h REQUIRED)
 
 # Tables, their device and their writers. Knows no gRPC or protobuf.
 add_library(embedshard_shard STATIC
-  ballot.cc executor.cc group.cc norm_meter.cc shard.cc staging.cc table.cc task_queue.cc
-  writer.cc writers.cc)
+  ballot.cc batch.cc budget.cc directory.cc eviction.cc executor.cc group.cc listing.cc log.cc
+  row_arrays.cc shard.cc slots.cc table.cc tickets.cc transfers.cc writer.cc writers.cc)
 target_link_libraries(embedshard_shard
-  PUBLIC embedshard_tables absl::synchronization absl::str_format Threads::Threads)
+  PUBLIC embedshard_tables absl::str_format absl::strings
+  PRIVATE absl::cleanup absl::flat_hash_map spdlog::spdlog)
 
-# From messages to the shard and back, and the metrics. Knows no gRPC.
-add_library(embedshard_handlers STATIC
-  decode.cc decode_feature.cc handlers.cc request_metrics.cc shard_metrics.cc writer_handlers.cc)
-target_compile_definitions(embedshard_handlers PUBLIC EMBEDSHARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(embedshard_handlers
+# From a request's bytes to the shard and back, with checkpoints and metrics. Knows no gRPC.
+add_library(embedshard_service STATIC
+  call.cc decode.cc handlers.cc request_metrics.cc service.cc shard_metrics.cc shared_buffers.cc
+  validator.cc writer_codec.cc
+  checkpoint/checkpointer.cc checkpoint/file_system.cc checkpoint/ledger.cc checkpoint/loader.cc
+  checkpoint/manifest.cc checkpoint/part_file.cc checkpoint/saver.cc checkpoint/shard_folder.cc
+  checkpoint/store.cc)
+target_compile_definitions(embedshard_service PUBLIC EMBEDSHARD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(embedshard_service
   PUBLIC embedshard_proto embedshard_shard prometheus-cpp::core
-  PRIVATE absl::flat_hash_set)
+  PRIVATE absl::cleanup absl::flat_hash_set)
 
-add_executable(embedshard-server front.cc main.cc)
+add_executable(embedshard-server acceptor.cc flags.cc front.cc main.cc security.cc)
 target_link_libraries(embedshard-server PRIVATE
-  embedshard_handlers embedshard_service gRPC::grpc++_reflection prometheus-cpp::pull
-  spdlog::spdlog absl::flags absl::flags_parse)
+  embedshard_health embedshard_service gRPC::grpc++ gRPC::grpc++_reflection prometheus-cpp::pull
+  OpenSSL::SSL absl::flags absl::flags_parse absl::synchronization)

@@ -48,7 +48,6 @@ absl::Status CheckSize(const UpdateJob& job) {
   for (const kernels::Feature& feature : job.features) {
     size += std::max(feature.ids.size(), feature.outputs());
   }
-  // Measuring the norm adds one id for the padding row.
   if (size < kernels::kMaxBatchSize) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
       "the ranks sent %d ids or bags, want fewer than %d on a shard; use more shards", size,
@@ -56,8 +55,9 @@ absl::Status CheckSize(const UpdateJob& job) {
 }
 
 // One job with the features of all the parts, whose memory it shares.
-absl::StatusOr<UpdateJob> Merge(std::span<const Part> parts, size_t divisor, Shard& shard) {
+absl::StatusOr<UpdateJob> Merge(std::span<const Part> parts, size_t divisor) {
   UpdateJob merged;
+  if (parts.size() == 1) merged.batch = parts[0].job.batch;
   std::map<const Table*, int32_t> slots;
   std::vector<int> first_ranks;  // For each table, the rank that brought it.
   for (const Part& part : parts) {
@@ -82,12 +82,11 @@ absl::StatusOr<UpdateJob> Merge(std::span<const Part> parts, size_t divisor, Sha
       merged.features.push_back(feature);
     }
     merged.gradients.insert(merged.gradients.end(), job.gradients.begin(), job.gradients.end());
-    if (!job.features.empty()) merged.more_inputs.push_back(job.input);
+    merged.memory.insert(merged.memory.end(), job.memory.begin(), job.memory.end());
+    merged.claims.insert(merged.claims.end(), job.claims.begin(), job.claims.end());
   }
   ES_RETURN_IF_ERROR(CheckSize(merged));
   for (float& scale : merged.gradient_scales) scale /= static_cast<float>(divisor);
-  ES_ASSIGN_OR_RETURN(merged.input, shard.staging().Acquire(Padded(merged.count_bytes())));
-  merged.PlaceCounts();
   return merged;
 }
 
@@ -103,11 +102,11 @@ absl::Status Revise(std::span<const Part::Revision> revisions, UpdateJob& job) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Outcome> Stage(UpdateJob& job, Shard& shard, Timing& timing) {
+absl::StatusOr<Outcome> Stage(UpdateJob& job, bool want_norms, Shard& shard, Timing& timing) {
   std::vector<double> norms;
-  ES_RETURN_IF_ERROR(shard.Measure(job, norms, timing));
+  ES_RETURN_IF_ERROR(shard.Stage(job, want_norms ? &norms : nullptr, timing));
   Outcome outcome{.kind = Outcome::Kind::kStaged};
-  for (size_t i = 0; i < job.tables.size(); ++i) {
+  for (size_t i = 0; i < norms.size(); ++i) {
     const double scale = job.gradient_scales[i];
     outcome.squared_norms.emplace_back(job.tables[i]->name(), norms[i] * scale * scale);
   }
@@ -123,6 +122,10 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
     return Outcome{.kind = Outcome::Kind::kSkipped};
   }
   ES_RETURN_IF_ERROR(CheckAlike(parts, job.has_value()));
+  if (parts[0].kind == Kind::kWrite) {
+    ES_RETURN_IF_ERROR(shard.Write(parts[0].write, timing));
+    return Outcome{.kind = Outcome::Kind::kApplied};
+  }
 
   if (job) {
     ES_RETURN_IF_ERROR(Revise(parts[0].revisions, *job));
@@ -130,10 +133,12 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
     size_t divisor = 1;
     if (parts[0].reduction == Part::Reduction::kMean) divisor = ranks;
     if (parts[0].reduction == Part::Reduction::kMeanOfActive) divisor = parts.size();
-    ES_ASSIGN_OR_RETURN(job, Merge(parts, divisor, shard));
+    ES_ASSIGN_OR_RETURN(job, Merge(parts, divisor));
   }
   if (parts[0].kind == Kind::kStage) {
-    ES_ASSIGN_OR_RETURN(Outcome outcome, Stage(*job, shard, timing));
+    ballot.ends_step = false;
+    const bool want_norms = std::ranges::any_of(parts, &Part::want_norms);
+    ES_ASSIGN_OR_RETURN(Outcome outcome, Stage(*job, want_norms, shard, timing));
     ballot.staged = std::move(job);
     return outcome;
   }
@@ -144,9 +149,11 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
 
 }  // namespace
 
-void CarryOut(Ballot& ballot, Shard& shard, Timing& timing) {
+void CarryOut(Ballot& ballot, Shard& shard) {
+  Timing timing;
   absl::StatusOr<Outcome> outcome = Decide(ballot, shard, timing);
   ballot.outcome = outcome.ok() ? *std::move(outcome) : Outcome{.error = outcome.status()};
+  ballot.outcome.timing = timing;
 }
 
 }  // namespace embedshard::server

@@ -17,11 +17,12 @@ struct Ballot {
   std::optional<UpdateJob> staged;
 
   Outcome outcome;
+  bool ends_step = true;  // False if it was to be staged, whether or not it has been.
   std::vector<std::shared_ptr<Table>> stepped;  // The tables that it changed.
 };
 
 // Decides what the parts ask for, does it, and frees them. Waits for the device. Whether the parts
 // agree depends only on what every shard is sent, so all shards decide alike.
-void CarryOut(Ballot& ballot, Shard& shard, Timing& timing);
+void CarryOut(Ballot& ballot, Shard& shard);
 
 }  // namespace embedshard::server

@@ -1,8 +1,7 @@
 #include "server/decode.h"
 
 #include <algorithm>
-#include <cstring>
-#include <span>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -12,16 +11,10 @@
 #include "proto/limits.h"
 #include "proto/table_codec.h"
 #include "proto/tensor_codec.h"
-#include "server/decode_feature.h"
+#include "server/validator.h"
 
 namespace embedshard::server {
 namespace {
-
-using FeatureMessages = google::protobuf::RepeatedPtrField<v1::Feature>;
-
-int64_t BytesOf(const ConstMatrixView& matrix) {
-  return matrix.rows * matrix.cols * SizeOf(matrix.dtype);
-}
 
 absl::Status AddTable(const v1::TableRef& ref, const Shard& shard, Job& job) {
   ES_ASSIGN_OR_RETURN(std::shared_ptr<Table> table, shard.Find(ref.name(), ref.instance()));
@@ -36,160 +29,170 @@ absl::Status CheckCounts(int tables, int features) {
                       wire::kMaxFeatures));
 }
 
-// Checks that the job's tables are distinct, and views the features on them.
-absl::StatusOr<std::vector<kernels::Feature>> ViewFeatures(const FeatureMessages& messages,
-                                                           const Job& job) {
-  absl::flat_hash_set<std::string> names;
+// Checks that the job's tables are distinct, and that the features name them.
+absl::Status CheckTables(const google::protobuf::RepeatedPtrField<v1::Feature>& features,
+                         const Job& job) {
+  absl::flat_hash_set<const Table*> seen;
   for (const std::shared_ptr<Table>& table : job.tables) {
-    if (!names.insert(table->name()).second) {
+    if (!seen.insert(table.get()).second) {
       return InTable(table->name(), absl::InvalidArgumentError("it is in `tables` twice"));
     }
   }
-  std::vector<kernels::Feature> features;
-  for (const v1::Feature& message : messages) {
-    if (message.table() >= job.tables.size()) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("feature %d: table is %d, want an index below %d (the number of tables)",
-                          features.size(), message.table(), job.tables.size()));
+  for (int i = 0; i < features.size(); ++i) {
+    if (features[i].table() < job.tables.size()) continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("feature %d: table is %d, want an index below %d (the number of tables)", i,
+                        features[i].table(), job.tables.size()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckReplyBytes(int64_t bytes, const Shard& shard) {
+  if (bytes <= shard.limits().message_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the reply would be %d bytes, want at most %d (--max_message_bytes); ask for fewer rows",
+      bytes, shard.limits().message_bytes));
+}
+
+// The tickets of one update.
+class Redeemed {
+ public:
+  Redeemed(Tickets& tickets, UpdateJob& job) : tickets_(tickets), job_(job) {}
+
+  absl::Status AddFeature(const v1::Feature& message) {
+    auto found = taken_.find(message.ticket());
+    if (found == taken_.end()) {
+      std::optional<Job> lookup = tickets_.Take(message.ticket());
+      if (!lookup) return absl::OutOfRangeError("its ticket is unknown; send its ids instead");
+      job_.memory.insert(job_.memory.end(), lookup->memory.begin(), lookup->memory.end());
+      found = taken_.emplace(message.ticket(), *std::move(lookup)).first;
     }
-    const Table& table = *job.tables[message.table()];
-    const absl::StatusOr<kernels::Feature> feature = ViewFeature(message, table);
-    ES_RETURN_IF_ERROR(InFeature(table.name(), features.size(), feature.status()));
-    features.push_back(*feature);
+    const Job& lookup = found->second;
+    const size_t index = message.ticket_feature();
+    if (index >= lookup.features.size()) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "ticket_feature is %d, want an index below %d", index, lookup.features.size()));
+    }
+    kernels::Feature feature = lookup.features[index];
+    if (lookup.tables[feature.table] != job_.tables[message.table()]) {
+      return absl::OutOfRangeError("its ticket is of another table; send its ids instead");
+    }
+    in_order_ += index == job_.features.size() ? 1 : 0;
+    feature.table = static_cast<int32_t>(message.table());
+    job_.features.push_back(feature);
+    return absl::OkStatus();
   }
-  return features;
-}
 
-// Acquires the job's input, with `more_bytes` to spare, and stages the features in it.
-absl::Status StageFeatures(std::span<kernels::Feature> features, int64_t more_bytes, Shard& shard,
-                           Job& job) {
-  int64_t bytes = more_bytes;
-  for (const kernels::Feature& feature : features) {
-    bytes += StagedBytes(feature, *job.tables[feature.table]);
+  // If the update is exactly one lookup's features, what was worked out for that holds for it.
+  void ReuseBatch() const {
+    if (taken_.size() != 1 || in_order_ != job_.features.size()) return;
+    const Job& lookup = taken_.begin()->second;
+    if (lookup.features.size() == in_order_) job_.batch = lookup.batch;
   }
-  ES_ASSIGN_OR_RETURN(job.input, shard.staging().Acquire(bytes));
-  for (size_t i = 0; i < features.size(); ++i) {
-    const Table& table = *job.tables[features[i].table];
-    ES_RETURN_IF_ERROR(InFeature(table.name(), i, StageFeature(table, features[i], job.input)));
-  }
-  return absl::OkStatus();
-}
 
-// Gives matrices that have only a shape their room in the job's output.
-absl::Status PlaceOutputs(std::span<MatrixView* const> outputs, int64_t max_reply_bytes,
-                          Shard& shard, Job& job) {
-  int64_t reply_bytes = 0;
-  int64_t staged_bytes = 0;
-  for (const MatrixView* output : outputs) {
-    reply_bytes += BytesOf(*output) + wire::kTensorOverheadBytes;
-    staged_bytes += Padded(BytesOf(*output));
-  }
-  if (reply_bytes > max_reply_bytes) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the reply would be %d bytes, want at most %d (--max_message_bytes); ask for fewer rows",
-        reply_bytes, max_reply_bytes));
-  }
-  ES_ASSIGN_OR_RETURN(job.output, shard.staging().Acquire(staged_bytes));
-  for (MatrixView* output : outputs) output->data = job.output.Take(BytesOf(*output));
-  return absl::OkStatus();
-}
+ private:
+  Tickets& tickets_;
+  UpdateJob& job_;
+  std::map<uint64_t, Job> taken_;
+  size_t in_order_ = 0;
+};
 
-absl::StatusOr<ConstMatrixView> ViewGradient(const v1::Feature& message, const v1::Tensor& gradient,
-                                             int64_t rows, int64_t dim) {
+absl::Status AddUpdateFeature(const v1::Feature& message, const v1::Tensor& gradient,
+                              Redeemed& redeemed, Validator& validator, UpdateJob& job) {
   if (message.output_dtype() != v1::DATA_TYPE_UNSPECIFIED) {
     return absl::InvalidArgumentError("output_dtype is set, but an update has no output");
   }
-  return wire::DecodeMatrix(gradient, rows, dim, "gradient");
+  ES_RETURN_IF_ERROR(message.ticket() != 0 ? redeemed.AddFeature(message)
+                                           : validator.AddFeature(message));
+  ES_ASSIGN_OR_RETURN(job.gradients.emplace_back(), validator.AddGradient(gradient));
+  return absl::OkStatus();
 }
 
-// Adds a field to the job, with the shape in which its table stores `count` rows.
-absl::Status AddField(v1::RowField message, int64_t count, RowsJob& job) {
+absl::Status AddIds(const v1::Tensor& ids, Validator& validator) {
+  v1::Feature feature;
+  *feature.mutable_ids() = ids;
+  return validator.AddFeature(feature);
+}
+
+// Adds a field to the job, with the shape in which its table stores the job's rows.
+absl::Status AddField(v1::RowField message, RowsJob& job) {
   ES_ASSIGN_OR_RETURN(const RowField field, wire::Decode(message));
   ES_ASSIGN_OR_RETURN(const FieldShape shape, ShapeOf(field, job.tables[0]->definition()));
   if (std::ranges::count(job.fields, field, &RowsJob::Field::field) > 0) {
     return absl::InvalidArgumentError(absl::StrFormat("%s is in `fields` twice", NameOf(field)));
   }
-  job.fields.push_back({field, {nullptr, shape.dtype, count, shape.width}});
+  job.fields.push_back({field, {nullptr, shape.dtype, job.id_count(), shape.width}});
   return absl::OkStatus();
 }
 
-// Acquires the job's input, with `more_bytes` to spare, and stages the ids' rows in it.
-absl::Status StageRows(IndexView ids, int64_t more_bytes, Shard& shard, RowsJob& job) {
-  const int64_t bytes = ids.size() * job.tables[0]->row_index_bytes();
-  ES_ASSIGN_OR_RETURN(job.input, shard.staging().Acquire(Padded(bytes) + more_bytes));
-  ES_ASSIGN_OR_RETURN(job.rows, job.tables[0]->ToRows(ids, job.input.Take(bytes)));
-  return absl::OkStatus();
-}
-
-absl::Status DecodeRead(const v1::ReadRowsRequest& request, int64_t max_reply_bytes, Shard& shard,
-                        RowsJob& job) {
-  ES_ASSIGN_OR_RETURN(const IndexView ids, wire::DecodeIndices(request.ids(), "ids"));
-  for (int i = 0; i < request.fields_size(); ++i) {
-    ES_RETURN_IF_ERROR(AddField(request.fields(i), ids.size(), job));
+absl::Status ViewRead(const v1::ReadRowsRequest& request, const Shard& shard, Validator& validator,
+                      RowsJob& job) {
+  ES_RETURN_IF_ERROR(AddIds(request.ids(), validator));
+  for (int i = 0; i < request.fields_size(); ++i) ES_RETURN_IF_ERROR(AddField(request.fields(i), job));
+  for (const RowField field : FieldsOf(job.tables[0]->definition())) {
+    if (request.fields().empty()) ES_RETURN_IF_ERROR(AddField(wire::Encode(field), job));
   }
-  for (const RowField field : kRowFields) {
-    if (request.fields().empty() && ShapeOf(field, job.tables[0]->definition()).ok()) {
-      ES_RETURN_IF_ERROR(AddField(wire::Encode(field), ids.size(), job));
-    }
-  }
-  std::vector<MatrixView*> outputs;
-  for (RowsJob::Field& field : job.fields) outputs.push_back(&field.values);
-  ES_RETURN_IF_ERROR(PlaceOutputs(outputs, max_reply_bytes, shard, job));
-  return StageRows(ids, 0, shard, job);
-}
-
-absl::Status DecodeWrite(const v1::WriteRowsRequest& request, Shard& shard, RowsJob& job) {
-  ES_ASSIGN_OR_RETURN(const IndexView ids, wire::DecodeIndices(request.ids(), "ids"));
-  ES_RETURN_IF_ERROR(CheckDistinct(ids));
-  if (request.fields().empty()) return absl::InvalidArgumentError("got no fields to write");
   int64_t bytes = 0;
-  for (const v1::RowValues& message : request.fields()) {
-    ES_RETURN_IF_ERROR(AddField(message.field(), ids.size(), job));
-    auto& [field, values] = job.fields.back();
-    ES_ASSIGN_OR_RETURN(
-        const ConstMatrixView given,
-        wire::DecodeMatrix(message.values(), ids.size(), values.cols, NameOf(field)));
-    ES_RETURN_IF_ERROR(CheckValues(field, given, values.dtype));
-    values.dtype = given.dtype;
-    bytes += Padded(BytesOf(values));
+  for (const RowsJob::Field& field : job.fields) {
+    bytes += field.values.bytes() + wire::kTensorOverheadBytes;
   }
-  ES_RETURN_IF_ERROR(StageRows(ids, bytes, shard, job));
-  for (int i = 0; i < request.fields_size(); ++i) {
-    const std::string& data = request.fields(i).values().data();
-    job.fields[i].values.data =
-        std::memcpy(job.input.Take(std::ssize(data)), data.data(), data.size());
+  return CheckReplyBytes(bytes, shard);
+}
+
+// Writes are rare, so their own checks read a copy on the host.
+absl::Status ViewWrite(const v1::WriteRowsRequest& request, const wire::Payload& payload,
+                       Shard& shard, Validator& validator, RowsJob& job) {
+  ES_RETURN_IF_ERROR(AddIds(request.ids(), validator));
+  if (request.fields().empty()) return absl::InvalidArgumentError("got no fields to write");
+  const absl::StatusOr<wire::HostBytes> host = shard.pools().Read(payload, 0, payload.size);
+  ES_RETURN_IF_ERROR(shard.Watch(host.status()));
+  const auto on_host = [&](const v1::Tensor& tensor) {
+    return tensor.size() > 0 ? host->bytes.data() + tensor.offset() : nullptr;
+  };
+  ES_RETURN_IF_ERROR(CheckDistinct(job.features[0].ids.At(on_host(request.ids()))));
+  for (const v1::RowValues& message : request.fields()) {
+    ES_RETURN_IF_ERROR(AddField(message.field(), job));
+    auto& [field, values] = job.fields.back();
+    ES_ASSIGN_OR_RETURN(const ConstMatrixView given, validator.reader().Matrix(
+                                                         message.values(), values.rows,
+                                                         values.cols, NameOf(field)));
+    ES_RETURN_IF_ERROR(CheckValues(
+        field, {on_host(message.values()), given.dtype, given.rows, given.cols}, values.dtype));
+    values.dtype = given.dtype;
+    values.data = const_cast<void*>(given.data);
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<LookupJob> Decode(const v1::LookupRequest& request, Shard& shard,
-                                 int64_t max_reply_bytes) {
+absl::StatusOr<LookupJob> Decode(const v1::LookupRequest& request, const wire::Payload& payload,
+                                 Shard& shard, Timing& timing) {
   ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
   LookupJob job;
   for (const v1::TableRef& ref : request.tables()) ES_RETURN_IF_ERROR(AddTable(ref, shard, job));
-  ES_ASSIGN_OR_RETURN(job.features, ViewFeatures(request.features(), job));
+  ES_RETURN_IF_ERROR(CheckTables(request.features(), job));
 
-  job.outputs.resize(job.features.size());
-  std::vector<MatrixView*> outputs;
-  for (int i = 0; i < request.features_size(); ++i) {
-    const Table& table = *job.tables[job.features[i].table];
-    const auto dtype = wire::DecodeDType(request.features(i).output_dtype(), "the output");
-    ES_RETURN_IF_ERROR(InFeature(table.name(), i, dtype.status()));
-    job.outputs[i] = {nullptr, *dtype, job.features[i].outputs(), table.definition().dim};
-    outputs.push_back(&job.outputs[i]);
+  Validator validator(job, payload, shard);
+  int64_t reply_bytes = 0;
+  for (const v1::Feature& message : request.features()) {
+    const Table& table = *job.tables[message.table()];
+    const auto dtype = wire::DecodeDType(message.output_dtype(), "the output");
+    absl::Status status = dtype.ok() ? validator.AddFeature(message) : dtype.status();
+    if (status.ok()) {
+      const MatrixView output{nullptr, *dtype, job.features.back().outputs(), table.definition().dim};
+      reply_bytes += output.bytes() + wire::kTensorOverheadBytes;
+      status = CheckReplyBytes(reply_bytes, shard);
+      if (status.ok()) job.outputs.push_back(output);
+    }
+    ES_RETURN_IF_ERROR(InFeature(table.name(), job.outputs.size(), status));
   }
-  if (absl::Status placed = PlaceOutputs(outputs, max_reply_bytes, shard, job); !placed.ok()) {
-    if (outputs.empty()) return placed;
-    const size_t largest = std::ranges::max_element(job.outputs, {}, BytesOf) - job.outputs.begin();
-    return InFeature(job.tables[job.features[largest].table]->name(), largest, placed);
-  }
-  ES_RETURN_IF_ERROR(StageFeatures(job.features, 0, shard, job));
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/true, timing));
   return job;
 }
 
-absl::StatusOr<UpdateJob> Decode(const v1::UpdateRequest& request, Shard& shard) {
+absl::StatusOr<UpdateJob> Decode(const v1::UpdateRequest& request, const wire::Payload& payload,
+                                 Tickets& tickets, Shard& shard, Timing& timing) {
   ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
   UpdateJob job;
   for (const v1::TableStep& step : request.tables()) {
@@ -200,49 +203,55 @@ absl::StatusOr<UpdateJob> Decode(const v1::UpdateRequest& request, Shard& shard)
     job.gradient_scales.push_back(step.has_gradient_scale() ? step.gradient_scale() : 1);
     ES_RETURN_IF_ERROR(InTable(table.name, CheckGradientScale(job.gradient_scales.back())));
   }
-  ES_ASSIGN_OR_RETURN(job.features, ViewFeatures(request.features(), job));
+  ES_RETURN_IF_ERROR(CheckTables(request.features(), job));
   if (request.gradients_size() != request.features_size()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("got %d gradients, want one for each of %d features",
                         request.gradients_size(), request.features_size()));
   }
 
-  int64_t more_bytes = Padded(job.count_bytes());
+  Validator validator(job, payload, shard);
+  Redeemed redeemed(tickets, job);
   for (int i = 0; i < request.features_size(); ++i) {
-    const TableDefinition& table = job.tables[job.features[i].table]->definition();
-    const absl::StatusOr<ConstMatrixView> gradient = ViewGradient(
-        request.features(i), request.gradients(i), job.features[i].outputs(), table.dim);
-    ES_RETURN_IF_ERROR(InFeature(table.name, i, gradient.status()));
-    job.gradients.push_back(*gradient);
-    more_bytes += Padded(BytesOf(*gradient));
+    const v1::Feature& message = request.features(i);
+    ES_RETURN_IF_ERROR(
+        InFeature(job.tables[message.table()]->name(), i,
+                  AddUpdateFeature(message, request.gradients(i), redeemed, validator, job)));
   }
-
-  ES_RETURN_IF_ERROR(StageFeatures(job.features, more_bytes, shard, job));
-  job.PlaceCounts();
-  for (size_t i = 0; i < job.gradients.size(); ++i) {
-    if (const absl::Status finite = StageGradient(job.gradients[i], job.input); !finite.ok()) {
-      Table& table = *job.tables[job.features[i].table];
-      ++table.counters().non_finite_updates;
-      return InFeature(table.name(), i, finite);
-    }
-  }
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/true, timing));
+  redeemed.ReuseBatch();
   return job;
 }
 
-absl::StatusOr<RowsJob> Decode(const v1::ReadRowsRequest& request, Shard& shard,
-                               int64_t max_reply_bytes) {
+absl::StatusOr<RowsJob> Decode(const v1::ReadRowsRequest& request, const wire::Payload& payload,
+                               Shard& shard, Timing& timing) {
   RowsJob job;
   ES_RETURN_IF_ERROR(AddTable(request.table(), shard, job));
+  Validator validator(job, payload, shard);
+  ES_RETURN_IF_ERROR(InTable(request.table().name(), ViewRead(request, shard, validator, job)));
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
+  return job;
+}
+
+absl::StatusOr<RowsJob> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
+                               Shard& shard, Timing& timing) {
+  RowsJob job;
+  ES_RETURN_IF_ERROR(AddTable(request.table(), shard, job));
+  ES_ASSIGN_OR_RETURN(const wire::Payload own, Unshared(payload, shard, timing));
+  Validator validator(job, own, shard);
   ES_RETURN_IF_ERROR(
-      InTable(request.table().name(), DecodeRead(request, max_reply_bytes, shard, job)));
+      InTable(request.table().name(), ViewWrite(request, own, shard, validator, job)));
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
   return job;
 }
 
-absl::StatusOr<RowsJob> Decode(const v1::WriteRowsRequest& request, Shard& shard) {
-  RowsJob job;
-  ES_RETURN_IF_ERROR(AddTable(request.table(), shard, job));
-  ES_RETURN_IF_ERROR(InTable(request.table().name(), DecodeWrite(request, shard, job)));
-  return job;
+absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing) {
+  if (payload.shared_name() == 0) return payload;
+  const Stopwatch copying(timing.copy);
+  ES_ASSIGN_OR_RETURN(wire::Payload copy, shard.pools().NewPayload(payload.size));
+  ES_RETURN_IF_ERROR(
+      shard.Watch(shard.backend().CopyNow(payload.data(), copy.data(), payload.size)));
+  return copy;
 }
 
 }  // namespace embedshard::server

@@ -1,5 +1,5 @@
 // Turns requests into jobs. This is where a shard's input is validated, all of it and only once.
-// A job's memory comes from the shard's staging pool, and it does not refer to the request.
+// A job keeps the payload, whose ids it turns into rows, and does not refer to the request.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,24 @@
 #include "embedshard/v1/shard.pb.h"
 #include "server/jobs.h"
 #include "server/shard.h"
+#include "server/tickets.h"
 
 namespace embedshard::server {
 
-// A reply of more than `max_reply_bytes` is RESOURCE_EXHAUSTED, before anything is allocated.
-absl::StatusOr<LookupJob> Decode(const v1::LookupRequest& request, Shard& shard,
-                                 int64_t max_reply_bytes);
-absl::StatusOr<RowsJob> Decode(const v1::ReadRowsRequest& request, Shard& shard,
-                               int64_t max_reply_bytes);
+// These two give their outputs shapes and no memory. One whose reply would be over the limit is
+// RESOURCE_EXHAUSTED.
+absl::StatusOr<LookupJob> Decode(const v1::LookupRequest& request, const wire::Payload& payload,
+                                 Shard& shard, Timing& timing);
+absl::StatusOr<RowsJob> Decode(const v1::ReadRowsRequest& request, const wire::Payload& payload,
+                               Shard& shard, Timing& timing);
 
-absl::StatusOr<UpdateJob> Decode(const v1::UpdateRequest& request, Shard& shard);
-absl::StatusOr<RowsJob> Decode(const v1::WriteRowsRequest& request, Shard& shard);
+// Uses up the request's tickets. OUT_OF_RANGE if one is unknown.
+absl::StatusOr<UpdateJob> Decode(const v1::UpdateRequest& request, const wire::Payload& payload,
+                                 Tickets& tickets, Shard& shard, Timing& timing);
+absl::StatusOr<RowsJob> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
+                               Shard& shard, Timing& timing);
+
+// The payload, or a copy of it if a client could still write it.
+absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing);
 
 }  // namespace embedshard::server

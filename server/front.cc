@@ -1,69 +1,62 @@
 #include "server/front.h"
 
+#include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/codegen/server_callback_handlers.h>
+#include <grpcpp/impl/service_type.h>
+#include <grpcpp/security/tls_credentials_options.h>
 
 #include <algorithm>
-#include <chrono>
-#include <map>
+#include <condition_variable>
+#include <mutex>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
-#include "embedshard/v1/shard.grpc.pb.h"
-#include "prometheus/gauge.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
 #include "proto/limits.h"
-#include "server/handlers.h"
-#include "server/request_metrics.h"
-#include "server/task_queue.h"
-#include "server/writer_handlers.h"
+#include "proto/slices.h"
+#include "server/acceptor.h"
+#include "server/log.h"
 
 namespace embedshard::server {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Context = grpc::CallbackServerContext;
-using Reactor = grpc::ServerUnaryReactor;
+using Connections = grpc::experimental::ExternalConnectionAcceptor;
 
-// How long a shutdown waits for calls under way before it cancels them.
-constexpr absl::Duration kShutdownGrace = absl::Seconds(5);
-
-double SecondsSince(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-}
+constexpr char kShardService[] = "embedshard.v1.Shard";
+// How long a shutdown waits for replies to be sent.
+constexpr std::chrono::seconds kShutdownGrace(5);
+// Every connection is replaced after this long, and cut after as long again. That frees what a
+// stalled call holds, and retires old certificates.
+constexpr int kConnectionAgeMs = 600'000;
+constexpr int kHandshakeMs = 20'000;
+constexpr int kStreamsOnAConnection = 256;
 
 // Counts the calls whose replies have not yet been sent. gRPC's own graceful shutdown would also
 // wait for idle clients to hang up.
 class OpenCalls {
  public:
-  // The reactor deletes itself. Once draining has begun, `admitted` is false.
-  Reactor* Open(bool& admitted) {
-    absl::MutexLock lock(&mutex_);
-    admitted = !draining_;
+  // The reactor deletes itself.
+  grpc::ServerUnaryReactor* Open() {
+    const std::lock_guard lock(mutex_);
     ++count_;
-    return new Call(*this);
+    return new Reactor(*this);
   }
 
-  void Drain(absl::Duration patience) {
-    absl::MutexLock lock(&mutex_);
-    draining_ = true;
-    mutex_.AwaitWithTimeout(
-        absl::Condition(+[](int* count) { return *count == 0; }, &count_), patience);
+  void AwaitNone(std::chrono::seconds patience) {
+    std::unique_lock lock(mutex_);
+    closed_.wait_for(lock, patience, [&] { return count_ == 0; });
   }
 
  private:
-  class Call final : public Reactor {
+  class Reactor final : public grpc::ServerUnaryReactor {
    public:
-    explicit Call(OpenCalls& calls) : calls_(calls) {}
+    explicit Reactor(OpenCalls& calls) : calls_(calls) {}
 
     void OnDone() override {
-      absl::MutexLock lock(&calls_.mutex_);
-      --calls_.count_;
+      const std::lock_guard lock(calls_.mutex_);
+      if (--calls_.count_ == 0) calls_.closed_.notify_all();
       delete this;
     }
 
@@ -71,226 +64,187 @@ class OpenCalls {
     OpenCalls& calls_;
   };
 
-  absl::Mutex mutex_;
+  std::mutex mutex_;
+  std::condition_variable closed_;
   int count_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
-
-// gRPC's threads answer the calls that cannot wait, and pass the rest to the request threads. Each
-// of those decodes a request, waits while the shard's worker runs it, and encodes the reply, so
-// their number also bounds the staging memory in use. A part that waits for other ranks keeps its
-// memory but not its thread, so no number of them can keep out the part that would free them.
-class Service final : public v1::Shard::CallbackService {
+// Registers methods as generated code does for its raw ones, whose messages stay bytes.
+class RawService final : public grpc::Service {
  public:
-  Service(const FrontOptions& options, Shard& shard, prometheus::Registry& registry)
-      : handlers_(shard, options.max_message_bytes),
-        writer_handlers_(shard),
-        waiting_parts_(prometheus::BuildGauge()
-                           .Name("embedshard_waiting_parts")
-                           .Help("Parts of updates that have been taken in and not yet answered.")
-                           .Register(registry)
-                           .Add({})),
-        request_threads_(options.request_threads) {
-    const auto& service = *v1::ShardInfo::descriptor()->file()->FindServiceByName("Shard");
-    for (int i = 0; i < service.method_count(); ++i) {
-      const auto& method = *service.method(i);
-      metrics_.try_emplace(method.input_type(), registry, method.name());
-    }
-  }
+  using Handler = std::function<grpc::ServerUnaryReactor*(
+      grpc::CallbackServerContext*, const grpc::ByteBuffer*, grpc::ByteBuffer*)>;
 
-  // Refuses new calls, turns away updates that are incomplete, and waits for the rest.
-  void Drain() {
-    writer_handlers_.Drain();
-    calls_.Drain(kShutdownGrace);
-  }
-
-  Reactor* GetShardInfo(Context* /*context*/, const v1::GetShardInfoRequest* request,
-                        v1::ShardInfo* reply) override {
-    return AnswerNow(*request, *reply);
-  }
-  Reactor* DescribeTable(Context* /*context*/, const v1::DescribeTableRequest* request,
-                         v1::TableInfo* reply) override {
-    return AnswerNow(*request, *reply);
-  }
-  Reactor* ListTables(Context* /*context*/, const v1::ListTablesRequest* request,
-                      v1::ListTablesResponse* reply) override {
-    return AnswerNow(*request, *reply);
-  }
-  Reactor* CreateTable(Context* context, const v1::CreateTableRequest* request,
-                       v1::TableInfo* reply) override {
-    return Queue(handlers_, context, *request, *reply, IfCancelled::kSkip);
-  }
-  Reactor* DropTable(Context* context, const v1::DropTableRequest* request,
-                     v1::DropTableResponse* reply) override {
-    return Queue(handlers_, context, *request, *reply, IfCancelled::kRun);
-  }
-  Reactor* Lookup(Context* context, const v1::LookupRequest* request,
-                  v1::LookupResponse* reply) override {
-    return Queue(handlers_, context, *request, *reply, IfCancelled::kSkip);
-  }
-  Reactor* Update(Context* context, const v1::UpdateRequest* request,
-                  v1::UpdateResponse* reply) override {
-    return Queue(handlers_, context, *request, *reply, IfCancelled::kRun);
-  }
-  Reactor* OpenWriter(Context* context, const v1::OpenWriterRequest* request,
-                      v1::OpenWriterResponse* reply) override {
-    return Queue(writer_handlers_, context, *request, *reply, IfCancelled::kSkip);
-  }
-  Reactor* SendPart(Context* /*context*/, const v1::PartRequest* request,
-                    v1::PartResponse* reply) override {
-    // NOLINTNEXTLINE(*-const-cast): gRPC does not read the request again.
-    return Park(const_cast<v1::PartRequest&>(*request), *reply);
-  }
-  Reactor* CloseWriter(Context* context, const v1::CloseWriterRequest* request,
-                       v1::CloseWriterResponse* reply) override {
-    return Queue(writer_handlers_, context, *request, *reply, IfCancelled::kRun);
-  }
-  Reactor* ReadRows(Context* context, const v1::ReadRowsRequest* request,
-                    v1::ReadRowsResponse* reply) override {
-    return Queue(handlers_, context, *request, *reply, IfCancelled::kSkip);
-  }
-  Reactor* WriteRows(Context* context, const v1::WriteRowsRequest* request,
-                     v1::WriteRowsResponse* reply) override {
-    return Queue(handlers_, context, *request, *reply, IfCancelled::kRun);
+  // `path` must outlive it.
+  void Add(const std::string& path, Handler handler) {
+    using grpc::ByteBuffer;
+    namespace internal = grpc::internal;
+    AddMethod(new internal::RpcServiceMethod(path.c_str(), internal::RpcMethod::NORMAL_RPC, nullptr));
+    MarkMethodRawCallback(
+        count_++, new internal::CallbackUnaryHandler<ByteBuffer, ByteBuffer>(std::move(handler)));
   }
 
  private:
-  // A change that other shards may have made goes ahead even if its client has given up.
-  enum class IfCancelled : uint8_t { kSkip, kRun };
-
-  template <typename Request, typename Reply>
-  Reactor* AnswerNow(const Request& request, Reply& reply) {
-    const Clock::time_point start = Clock::now();
-    bool admitted = false;
-    Reactor* reactor = calls_.Open(admitted);
-    Finish(*reactor, request, reply, admitted ? handlers_.Handle(request, reply) : Stopping(),
-           start);
-    return reactor;
-  }
-
-  template <typename Handler, typename Request, typename Reply>
-  Reactor* Queue(Handler& handler, Context* context, const Request& request, Reply& reply,
-                 IfCancelled if_cancelled) {
-    const Clock::time_point start = Clock::now();
-    bool admitted = false;
-    Reactor* reactor = calls_.Open(admitted);
-    if (!admitted) {
-      Finish(*reactor, request, reply, Stopping(), start);
-      return reactor;
-    }
-    request_threads_.Post([=, this, &handler, &request, &reply] {
-      Timing timing{.queue = SecondsSince(start)};
-      const absl::Status status = if_cancelled == IfCancelled::kSkip && context->IsCancelled()
-                                      ? absl::CancelledError("the client has gone")
-                                      : handler.Handle(request, reply, timing);
-      if (status.ok()) metrics_.at(Request::descriptor()).RecordStages(timing);
-      Finish(*reactor, request, reply, status, start);
-    });
-    return reactor;
-  }
-
-  // As Queue, but the call is finished by whichever thread learns the part's outcome.
-  Reactor* Park(v1::PartRequest& request, v1::PartResponse& reply) {
-    const Clock::time_point start = Clock::now();
-    bool admitted = false;
-    Reactor* reactor = calls_.Open(admitted);
-    if (!admitted) {
-      Finish(*reactor, request, reply, Stopping(), start);
-      return reactor;
-    }
-    request_threads_.Post([=, this, &request, &reply] {
-      RequestMetrics& metrics = metrics_.at(v1::PartRequest::descriptor());
-      const auto received = static_cast<int64_t>(request.ByteSizeLong());
-      Timing timing{.queue = SecondsSince(start)};
-      waiting_parts_.Increment();
-      writer_handlers_.Handle(
-          request, reply, timing, [=, this, &metrics, &reply](const auto& status) {
-            waiting_parts_.Decrement();
-            metrics.Record(status.code(), SecondsSince(start), received,
-                           status.ok() ? static_cast<int64_t>(reply.ByteSizeLong()) : 0);
-            reactor->Finish(ToGrpc(status));
-          });
-      // Only the part that completes an update uses the device.
-      if (timing.kernel > 0) metrics.RecordStages(timing);
-    });
-    return reactor;
-  }
-
-  // gRPC frees the messages once this is done.
-  void Finish(Reactor& reactor, const google::protobuf::Message& request,
-              const google::protobuf::Message& reply, const absl::Status& status,
-              Clock::time_point start) {
-    metrics_.at(request.GetDescriptor())
-        .Record(status.code(), SecondsSince(start), static_cast<int64_t>(request.ByteSizeLong()),
-                status.ok() ? static_cast<int64_t>(reply.ByteSizeLong()) : 0);
-    reactor.Finish(ToGrpc(status));
-  }
-
-  Handlers handlers_;
-  OpenCalls calls_;
-  std::map<const google::protobuf::Descriptor*, RequestMetrics> metrics_;  // By request type.
-  WriterHandlers writer_handlers_;
-  prometheus::Gauge& waiting_parts_;
-  TaskQueue request_threads_;
+  int count_ = 0;
 };
 
-void Configure(const FrontOptions& options, grpc::ServerBuilder& builder) {
-  builder.SetMaxReceiveMessageSize(static_cast<int>(options.max_message_bytes));
-  // Otherwise two shards can bind one port without an error.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const SecurityOptions& security) {
+  namespace tls = grpc::experimental;
+  if (security.tls_cert_file.empty()) return grpc::InsecureServerCredentials();
+  tls::TlsServerCredentialsOptions options(std::make_shared<tls::FileWatcherCertificateProvider>(
+      security.tls_key_file, security.tls_cert_file, security.tls_client_ca_file,
+      /*refresh_interval_sec=*/1));
+  options.watch_identity_key_cert_pairs();
+  if (!security.tls_client_ca_file.empty()) {
+    options.watch_root_certs();
+    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return tls::TlsServerCredentials(options);
+}
 
+void Configure(const Limits& limits, grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(static_cast<int>(limits.message_bytes));
   // The receive limit is checked after buffering and before decompression: it bounds no memory.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   grpc::ResourceQuota quota;
-  quota.Resize(8 * std::max(options.max_message_bytes, int64_t{1} << 30));
+  quota.Resize(std::max({2 * limits.message_bytes, limits.bytes_in_flight, int64_t{256} << 20}));
   builder.SetResourceQuota(quota);
 
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMs);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMs);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                             wire::kShortestPingIntervalMs);
+  for (const auto& [name, value] : std::initializer_list<std::pair<const char*, int>>{
+           {GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMs},
+           {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMs},
+           {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
+           {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+           {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, wire::kShortestPingIntervalMs},
+           {GRPC_ARG_MAX_CONNECTION_AGE_MS, kConnectionAgeMs},
+           {GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS, kConnectionAgeMs},
+           {GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMs},
+           {GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsOnAConnection}}) {
+    builder.AddChannelArgument(name, value);
+  }
+}
+
+void LogForGrpc(gpr_log_func_args* entry) {
+  Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? Level::kWarning : Level::kInfo,
+      absl::StrCat("gRPC: ", entry->message));
 }
 
 }  // namespace
 
 struct Front::State {
-  State(const FrontOptions& options, Shard& shard, prometheus::Registry& registry)
-      : service(options, shard, registry) {}
+  grpc::ServerUnaryReactor* Carry(Service& service, size_t method,
+                                  grpc::CallbackServerContext* context,
+                                  const grpc::ByteBuffer* request, grpc::ByteBuffer* reply) {
+    grpc::ServerUnaryReactor* const reactor = calls.Open();
+    const auto pieces = std::make_shared<const wire::Pieces>(*request);
+    const_cast<grpc::ByteBuffer*>(request)->Clear();  // A part may wait for long.
+    const auto& metadata = context->client_metadata();
+    const auto header = metadata.find("authorization");
+    service.Handle(
+        method,
+        {.request = pieces->views(),
+         .request_owner = pieces,
+         .access = doorkeeper.AccessOf(header == metadata.end()
+                                           ? std::string_view()
+                                           : std::string_view(header->second.data(),
+                                                              header->second.size())),
+         .cancelled = [context] { return context->IsCancelled(); },
+         .finish = [=](const absl::Status& status, std::string message, wire::HostBytes payload) {
+           if (status.ok()) *reply = wire::ToBuffer(std::move(message), std::move(payload));
+           reactor->Finish(
+               {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
+         }});
+    return reactor;
+  }
 
-  Service service;
+  SecurityOptions security;
+  Limits limits;
+  Doorkeeper doorkeeper;
+  OpenCalls calls;
+  std::vector<std::string> paths;
+  std::map<std::string, RawService> services;  // Reflection lists a service by its first method.
+  std::unique_ptr<Connections> connections;
   std::unique_ptr<grpc::Server> server;
+  std::unique_ptr<grpc::Server> probes;
+  std::unique_ptr<Acceptor> acceptor;
   int port = 0;
 };
 
-absl::StatusOr<std::unique_ptr<Front>> Front::Start(const FrontOptions& options, Shard& shard,
-                                                    prometheus::Registry& registry) {
+absl::StatusOr<std::unique_ptr<Front>> Front::Listen(const std::string& address,
+                                                     const SecurityOptions& security,
+                                                     const Limits& limits,
+                                                     prometheus::Registry& registry) {
+  gpr_set_log_function(LogForGrpc);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  auto state = std::make_unique<State>(options, shard, registry);
-  grpc::ServerBuilder builder;
-  Configure(options, builder);
-  builder.AddListeningPort(options.listen, grpc::InsecureServerCredentials(), &state->port);
-  builder.RegisterService(&state->service);
-  state->server = builder.BuildAndStart();
-  if (state->server == nullptr) {
-    return absl::UnavailableError(absl::StrFormat(
-        "cannot listen on %s: is the port in use, or the host not this machine?", options.listen));
-  }
-  state->server->GetHealthCheckService()->SetServingStatus(v1::Shard::service_full_name(), true);
+  ES_RETURN_IF_ERROR(CheckSecurity(security, address));
+  auto state = std::make_unique<State>(security, limits);
+  ES_ASSIGN_OR_RETURN(state->doorkeeper, Doorkeeper::Open(security));
+  ES_ASSIGN_OR_RETURN(state->acceptor, Acceptor::Listen(address, limits.connections, registry));
+  state->port = state->acceptor->port();
   return std::unique_ptr<Front>(new Front(std::move(state)));
 }
 
 Front::Front(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Front::~Front() {
-  state_->server->GetHealthCheckService()->Shutdown();
-  state_->service.Drain();
+  Stop();
+  if (state_->probes) state_->probes->Shutdown(std::chrono::system_clock::now());
+}
+
+absl::StatusOr<int> Front::ListenForProbes(const std::string& address) {
+  int port = 0;
+  grpc::ServerBuilder builder;
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  Configure({.message_bytes = 4096, .bytes_in_flight = 0}, builder);
+  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  state_->probes = builder.BuildAndStart();
+  if (state_->probes == nullptr) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot answer probes on ", address, ": is the port in use?"));
+  }
+  SetHealth(/*alive=*/true, /*ready=*/false);
+  return port;
+}
+
+absl::Status Front::Start(Service& service) {
+  State& state = *state_;
+  grpc::ServerBuilder builder;
+  Configure(state.limits, builder);
+  state.paths = service.paths();
+  for (size_t method = 0; method < state.paths.size(); ++method) {
+    const std::string& path = state.paths[method];
+    const auto [entry, fresh] = state.services.try_emplace(path.substr(0, path.rfind('/')));
+    entry->second.Add(path, std::bind_front(&State::Carry, &state, std::ref(service), method));
+    if (fresh) builder.RegisterService(&entry->second);
+  }
+  state.connections = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      CredentialsOf(state.security));
+  state.server = builder.BuildAndStart();
+  if (state.server == nullptr) return absl::UnavailableError("gRPC could not start");
+  state.acceptor->Start([&state](int listener, int connection) {
+    Connections::NewConnectionParameters parameters{listener, connection};
+    state.connections->HandleNewConnection(&parameters);
+  });
+  return absl::OkStatus();
+}
+
+void Front::SetHealth(bool alive, bool ready) {
+  for (const grpc::Server* server : {state_->server.get(), state_->probes.get()}) {
+    if (server == nullptr) continue;
+    server->GetHealthCheckService()->SetServingStatus("", alive);
+    server->GetHealthCheckService()->SetServingStatus(kShardService, ready);
+  }
+}
+
+void Front::Stop() {
+  state_->acceptor.reset();
+  if (state_->server == nullptr) return;
+  state_->calls.AwaitNone(kShutdownGrace);
   state_->server->Shutdown(std::chrono::system_clock::now());
+  state_->server.reset();
 }
 
 int Front::port() const { return state_->port; }

@@ -1,30 +1,36 @@
+// The server's gRPC.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "prometheus/registry.h"
-#include "server/shard.h"
+#include "server/security.h"
+#include "server/service.h"
 
 namespace embedshard::server {
 
-struct FrontOptions {
-  std::string listen;  // host:port.
-  int64_t max_message_bytes = 0;
-  int request_threads = 0;
-};
-
-// Serves a shard over gRPC, with health checking and reflection.
+// Carries a service's calls, with health checking and reflection.
 class Front {
  public:
-  // The shard and the registry must outlive the result.
-  static absl::StatusOr<std::unique_ptr<Front>> Start(const FrontOptions& options, Shard& shard,
-                                                      prometheus::Registry& registry);
-
-  // Reports NOT_SERVING, takes no more calls, and finishes those under way.
+  // Takes the port, so that a mistake shows before the shard has loaded its state. Connections wait
+  // until Start. The registry must outlive the result.
+  static absl::StatusOr<std::unique_ptr<Front>> Listen(const std::string& address,
+                                                       const SecurityOptions& security,
+                                                       const Limits& limits,
+                                                       prometheus::Registry& registry);
   ~Front();
+
+  // Also answers health checks, and nothing else, in plain text on another port.
+  absl::StatusOr<int> ListenForProbes(const std::string& address);
+
+  // The service must last until Stop.
+  absl::Status Start(Service& service);
+  // Health checks of "" give `alive`, and those of the Shard service `ready`.
+  void SetHealth(bool alive, bool ready);
+  // Waits a little for replies to be sent, and closes all but the probes' port. Drain first.
+  void Stop();
 
   int port() const;
 

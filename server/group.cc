@@ -16,8 +16,8 @@ constexpr size_t kMaxRepeats = 8;
 void Group::Receive(int64_t number, Part part, Answer answer) {
   Member& member = members_[part.rank - first_rank_];
   const bool outstanding = !member.answers.empty();
-  const bool repeat = number == member.sent && number > 0;
-  if (!repeat && (number != member.sent + 1 || outstanding)) {
+  const bool repeat = number == member.sent && (outstanding || member.outcome);
+  if (!repeat && (!Expects(part.rank, number) || outstanding)) {
     answer(absl::FailedPreconditionError(
         outstanding ? absl::StrFormat("rank %d sent part %d while its part %d is unanswered",
                                       part.rank, number, member.sent)
@@ -51,29 +51,34 @@ void Group::Settle(const Outcome& outcome) {
   }
 }
 
-void Group::Advance() {
+void Group::Advance(bool ends_step) {
   ++number_;
-  steps_ += staged_ ? 0 : 1;
+  steps_ += ends_step ? 1 : 0;
   finished_ = Clock::now();
   refusal_.reset();
 }
 
-std::optional<Ballot> Group::TakeBallot() {
+std::optional<Ballot> Group::TakeBallot(int64_t limit) {
   if (running_) return std::nullopt;
   const auto current = [&](const Member& member) { return member.sent == number_ && member.part; };
   while (true) {
     for (const Member& member : members_) {
       if (refusal_ || !current(member) || member.part->kind != Part::Kind::kFail) continue;
-      refusal_ = {.error = absl::AbortedError(absl::StrFormat(
-                      "rank %d failed the step: %s", member.part->rank, member.part->failure))};
+      const absl::Status& failure = member.part->failure;
+      refusal_ = {.error = size() == 1 ? failure
+                                       : absl::AbortedError(absl::StrFormat(
+                                             "rank %d failed the step: %s", member.part->rank,
+                                             failure.message()))};
       staged_.reset();
     }
     if (!refusal_) break;
     Settle(*refusal_);
     if (!AllHaveSent()) return std::nullopt;
-    Advance();
+    Advance(/*ends_step=*/true);
   }
-  if (!AllHaveSent() || std::ranges::none_of(members_, current)) return std::nullopt;
+  if (number_ >= limit || !AllHaveSent() || std::ranges::none_of(members_, current)) {
+    return std::nullopt;
+  }
 
   Ballot ballot{.staged = std::exchange(staged_, std::nullopt)};
   for (Member& member : members_) {
@@ -87,7 +92,7 @@ void Group::Finish(Ballot& ballot) {
   running_ = false;
   staged_ = std::exchange(ballot.staged, std::nullopt);
   Settle(ballot.outcome);
-  Advance();
+  Advance(ballot.ends_step);
 }
 
 void Group::Release() {
@@ -111,17 +116,29 @@ void Group::End(const absl::Status& error) {
   Release();
 }
 
-std::optional<Group::Clock::time_point> Group::held_since() const {
+void Group::TurnAway(const absl::Status& error) {
+  for (Member& member : members_) {
+    if (member.part) --member.sent;
+    member.part.reset();
+    for (const Answer& answer : std::exchange(member.answers, {})) answer(error);
+  }
+}
+
+std::optional<Clock::time_point> Group::first_arrival() const {
+  std::optional<Clock::time_point> first;
+  for (const Member& member : members_) {
+    if (member.part) first = std::min(first.value_or(member.arrived), member.arrived);
+  }
+  return first;
+}
+
+std::optional<Clock::time_point> Group::held_since() const {
   return held_ ? std::optional(finished_) : std::nullopt;
 }
 
 std::optional<Group::Wait> Group::wait() const {
   if (running_) return std::nullopt;
-  std::optional<Clock::time_point> since;
-  if (staged_) since = finished_;
-  for (const Member& member : members_) {
-    if (member.part) since = std::min(since.value_or(member.arrived), member.arrived);
-  }
+  const std::optional<Clock::time_point> since = staged_ ? finished_ : first_arrival();
   if (!since) return std::nullopt;
   Wait wait{.since = *since};
   for (int i = 0; i < std::ssize(members_); ++i) {

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "server/ballot.h"
+#include "server/limits.h"
 #include "server/part.h"
 
 namespace embedshard::server {
@@ -18,8 +19,6 @@ namespace embedshard::server {
 // sent its part. So a rank is never more than one number ahead of it.
 class Group {
  public:
-  using Clock = std::chrono::steady_clock;
-
   // Who is waited for, and since when.
   struct Wait {
     Clock::time_point since;
@@ -33,14 +32,30 @@ class Group {
   // The rank counts as idle in every update that it has sent no part of.
   void Leave(int rank) { members_[rank - first_rank_].left = true; }
 
-  // Returns the current update if it is complete. Pass it to Finish once it is carried out.
-  std::optional<Ballot> TakeBallot();
+  // Returns the current update if it is complete and its number is below `limit`. Pass it to Finish
+  // once it is carried out.
+  std::optional<Ballot> TakeBallot(int64_t limit);
   void Finish(Ballot& ballot);
 
   // Answers the calls whose outcomes are known.
   void Release();
   // Frees all that is held, and answers every call. Not while running().
   void End(const absl::Status& error);
+  // Fails every call with `error`, and takes the parts that wait as not sent. Not while running().
+  void TurnAway(const absl::Status& error);
+
+  // Of a lone writer, which may begin at any number.
+  void StartAt(int64_t number) { members_[0].sent = (number_ = number) - 1; }
+
+  int first_rank() const { return first_rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
+  // True if Receive would take a part of this number, and not as a repeat.
+  bool Expects(int rank, int64_t number) const {
+    return number == members_[rank - first_rank_].sent + 1;
+  }
+  // When the first of the parts that wait came.
+  std::optional<Clock::time_point> first_arrival() const;
+  Clock::time_point finished() const { return finished_; }  // When the previous update did.
 
   int64_t number() const { return number_; }  // Of the current update.
   int64_t steps() const { return steps_; }    // Updates finished, not counting those that staged.
@@ -55,6 +70,8 @@ class Group {
   const Outcome* Recall(int rank, int64_t number) const;
 
  private:
+  friend class Ledger;
+
   struct Member {
     int64_t sent = 0;  // The number of its latest part.
     Clock::time_point arrived;
@@ -66,13 +83,13 @@ class Group {
 
   bool AllHaveSent() const;
   void Settle(const Outcome& outcome);
-  void Advance();
+  void Advance(bool ends_step);
 
   int first_rank_;
   std::vector<Member> members_;
   int64_t number_ = 1;
   int64_t steps_ = 0;
-  Clock::time_point finished_;  // When the previous update did.
+  Clock::time_point finished_ = Clock::now();
   bool running_ = false;
   bool held_ = false;
   std::optional<Outcome> refusal_;  // Of the current update.

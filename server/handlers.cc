@@ -1,15 +1,20 @@
 #include "server/handlers.h"
 
-#include <memory>
+#include <utility>
+#include <vector>
 
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
+#include "proto/limits.h"
 #include "proto/table_codec.h"
-#include "proto/tensor_codec.h"
 #include "server/decode.h"
+#include "server/listing.h"
+#include "server/writer_codec.h"
 
 namespace embedshard::server {
 namespace {
+
+constexpr int64_t kIdsInAListing = 1 << 16;
 
 void Describe(Table& table, v1::TableInfo& info) {
   *info.mutable_definition() = wire::Encode(table.definition());
@@ -17,90 +22,209 @@ void Describe(Table& table, v1::TableInfo& info) {
   info.set_step(table.counters().step);
   info.set_changed(table.counters().changed);
   info.set_memory_bytes(table.memory_bytes());
+  info.set_host_memory_bytes(table.counters().host_bytes);
+  info.set_rows(table.counters().rows);
 }
 
 }  // namespace
 
-absl::Status Handlers::Handle(const v1::GetShardInfoRequest& /*request*/, v1::ShardInfo& reply) {
+absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInfo& reply,
+                              Call& /*call*/) {
   ES_RETURN_IF_ERROR(shard_.health());
-  ES_ASSIGN_OR_RETURN(const kernels::MemoryUsage usage, shard_.backend().Usage());
   reply.set_shard_index(shard_.id().index);
   reply.set_shard_count(shard_.id().count);
   reply.set_version(EMBEDSHARD_VERSION);
   reply.set_device(shard_.backend().device());
   reply.set_device_description(shard_.backend().description());
-  reply.set_total_bytes(usage.total_bytes);
-  reply.set_free_bytes(usage.free_bytes);
-  reply.set_max_message_bytes(max_message_bytes_);
+  reply.set_total_bytes(shard_.usage().total_bytes);
+  reply.set_free_bytes(shard_.usage().free_bytes);
+  reply.set_max_message_bytes(shard_.limits().message_bytes);
+  reply.set_max_update_bytes(shard_.limits().update_bytes);
+  reply.set_max_update_ids(shard_.limits().update_ids);
   for (const std::shared_ptr<Table>& table : shard_.Tables()) {
     reply.set_tables(reply.tables() + 1);
     reply.set_table_bytes(reply.table_bytes() + table->memory_bytes());
   }
+  const Standing standing = shard_.standing();
+  reply.set_epoch(standing.epoch);
+  reply.set_restored(standing.restored);
+  reply.set_needs_restore(standing.needs_restore);
+  reply.set_last_checkpoint_time(standing.last_checkpoint_time);
+  reply.set_paused(checkpointer_.paused());
+  if (carriers_.shared_buffers != nullptr) {
+    reply.set_sharing_socket(carriers_.shared_buffers->socket_name());
+  }
+  if (const kernels::Sharing* gpu = shard_.backend().sharing()) reply.set_gpu_uuid(gpu->uuid());
   return absl::OkStatus();
 }
 
-absl::Status Handlers::Handle(const v1::DescribeTableRequest& request, v1::TableInfo& reply) {
-  ES_RETURN_IF_ERROR(shard_.health());
+absl::Status Handlers::Handle(v1::CreateTableRequest& request, v1::TableInfo& reply, Call& call) {
+  ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(request.definition()));
+  ES_RETURN_IF_ERROR(checkpointer_.NoteServing());
+  const uint64_t instance = request.instance() != 0 ? request.instance() : NewInstance();
+  ES_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table,
+                      shard_.Create(definition, instance, call.timing()));
+  Describe(*table, reply);
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::DescribeTableRequest& request, v1::TableInfo& reply,
+                              Call& /*call*/) {
   ES_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table,
                       shard_.Find(request.table().name(), request.table().instance()));
   Describe(*table, reply);
   return absl::OkStatus();
 }
 
-absl::Status Handlers::Handle(const v1::ListTablesRequest& /*request*/,
-                              v1::ListTablesResponse& reply) {
+absl::Status Handlers::Handle(v1::ListTablesRequest& /*request*/, v1::ListTablesResponse& reply,
+                              Call& /*call*/) {
   for (const std::shared_ptr<Table>& table : shard_.Tables()) Describe(*table, *reply.add_tables());
-  return shard_.health();
-}
-
-absl::Status Handlers::Handle(const v1::CreateTableRequest& request, v1::TableInfo& reply,
-                              Timing& timing) {
-  ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(request.definition()));
-  const uint64_t instance = request.instance() != 0 ? request.instance() : NewInstance();
-  ES_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table,
-                      shard_.Create(definition, instance, timing));
-  Describe(*table, reply);
   return absl::OkStatus();
 }
 
-absl::Status Handlers::Handle(const v1::DropTableRequest& request, v1::DropTableResponse& /*reply*/,
-                              Timing& timing) {
+absl::Status Handlers::Handle(v1::DropTableRequest& request, v1::DropTableResponse& /*reply*/,
+                              Call& call) {
   return shard_.Drop(request.table().name(), request.table().instance(),
-                     request.only_if_unchanged(), timing);
+                     request.only_if_unchanged(), call.timing());
 }
 
-absl::Status Handlers::Handle(const v1::LookupRequest& request, v1::LookupResponse& reply,
-                              Timing& timing) {
-  ES_ASSIGN_OR_RETURN(LookupJob job, Decode(request, shard_, max_message_bytes_));
-  ES_RETURN_IF_ERROR(shard_.Lookup(job, timing));
-  for (const MatrixView& output : job.outputs) wire::EncodeMatrix(output, *reply.add_outputs());
+absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& reply, Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(LookupJob job,
+                      Decode(request, call.payload().payload, shard_, call.timing()));
+  std::vector<MatrixView*> outputs;
+  std::vector<v1::Tensor*> tensors;
+  for (MatrixView& output : job.outputs) {
+    outputs.push_back(&output);
+    tensors.push_back(reply.add_outputs());
+  }
+  ES_RETURN_IF_ERROR(call.PlaceReply(outputs, tensors));
+  job.will_update = request.want_ticket() && call.access() == Access::kAll;
+  ES_RETURN_IF_ERROR(shard_.Lookup(job, call.timing()));
+  if (job.will_update) reply.set_ticket(tickets_.Add(std::move(job)));
   return absl::OkStatus();
 }
 
-absl::Status Handlers::Handle(const v1::UpdateRequest& request, v1::UpdateResponse& reply,
-                              Timing& timing) {
-  ES_ASSIGN_OR_RETURN(UpdateJob job, Decode(request, shard_));
-  ES_RETURN_IF_ERROR(shard_.Update(job, timing));
+absl::Status Handlers::Handle(v1::UpdateRequest& request, v1::UpdateResponse& reply, Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(UpdateJob job,
+                      Decode(request, call.payload().payload, tickets_, shard_, call.timing()));
+  ES_RETURN_IF_ERROR(CheckShare(shard_.limits(), 1, call.payload().payload.size, job.id_count()));
+  ES_RETURN_IF_ERROR(shard_.Update(job, call.timing()));
   reply.mutable_steps()->Add(job.steps.begin(), job.steps.end());
   return absl::OkStatus();
 }
 
-absl::Status Handlers::Handle(const v1::ReadRowsRequest& request, v1::ReadRowsResponse& reply,
-                              Timing& timing) {
-  ES_ASSIGN_OR_RETURN(RowsJob job, Decode(request, shard_, max_message_bytes_));
-  ES_RETURN_IF_ERROR(shard_.Read(job, timing));
-  for (const auto& [field, values] : job.fields) {
-    v1::RowValues& message = *reply.add_fields();
-    message.set_field(wire::Encode(field));
-    wire::EncodeMatrix(values, *message.mutable_values());
+absl::Status Handlers::Handle(v1::OpenWriterRequest& request, v1::OpenWriterResponse& reply,
+                              Call& /*call*/) {
+  ES_ASSIGN_OR_RETURN(const WriterDefinition definition, Decode(request, shard_));
+  ES_ASSIGN_OR_RETURN(const Histories histories,
+                      writers_.Open(definition, request.rank(), request.nonce()));
+  for (const v1::TableRef& table : request.tables()) {
+    *reply.add_histories() = Encode(histories.at(table.name()));
   }
   return absl::OkStatus();
 }
 
-absl::Status Handlers::Handle(const v1::WriteRowsRequest& request, v1::WriteRowsResponse& /*reply*/,
-                              Timing& timing) {
-  ES_ASSIGN_OR_RETURN(RowsJob job, Decode(request, shard_));
-  return shard_.Write(job, timing);
+absl::Status Handlers::Handle(v1::CloseWriterRequest& request, v1::CloseWriterResponse& /*reply*/,
+                              Call& /*call*/) {
+  writers_.Close(request.writer(), request.rank(), request.leave());
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call>& call) {
+  const Writers::Address address{request.writer(), request.rank(), request.number(),
+                                 request.alone()};
+  // A repeat is known before its payload and its tickets are looked at.
+  absl::StatusOr<Part> part = absl::FailedPreconditionError("the part came out of turn");
+  if (writers_.Wants(address)) {
+    ES_RETURN_IF_ERROR(call->Receive(request, request.writer()));
+    auto [payload, charge] = std::move(call->payload());
+    part = Decode(request, payload, tickets_, shard_, call->timing());
+    if (absl::IsOutOfRange(part.status()) || absl::IsInternal(part.status())) return part.status();
+    if (part.ok()) part->job.claims.push_back(std::move(charge));
+  }
+  call->Discard();
+  // A bad part still takes its turn, so that the other ranks hear of it.
+  if (!part.ok()) {
+    part = Part{.rank = request.rank(),
+                .kind = Part::Kind::kFail,
+                .failure = {part.status().code(),
+                            part.status().message().substr(0, wire::kMaxFailureBytes)}};
+  }
+
+  ++waiting_parts_;
+  writers_.Receive(address, *std::move(part), [this, call](const absl::StatusOr<Outcome>& outcome) {
+    --waiting_parts_;
+    // Rows may have changed before the device failed, so that is no refusal.
+    if (!outcome.ok() || absl::IsInternal(outcome->error)) {
+      call->Fail(outcome.ok() ? outcome->error : outcome.status());
+      return;
+    }
+    call->timing().queue += outcome->timing.queue;
+    call->timing().kernel += outcome->timing.kernel;
+    v1::PartResponse reply;
+    Encode(*outcome, reply);
+    call->Finish(reply);
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::ReadRowsRequest& request, v1::ReadRowsResponse& reply,
+                              Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(RowsJob job, Decode(request, call.payload().payload, shard_, call.timing()));
+  std::vector<MatrixView*> outputs;
+  std::vector<v1::Tensor*> tensors;
+  for (auto& [field, values] : job.fields) {
+    v1::RowValues& message = *reply.add_fields();
+    message.set_field(wire::Encode(field));
+    outputs.push_back(&values);
+    tensors.push_back(message.mutable_values());
+  }
+  ES_RETURN_IF_ERROR(call.PlaceReply(outputs, tensors));
+  return shard_.Read(job, call.timing());
+}
+
+absl::Status Handlers::Handle(v1::WriteRowsRequest& request, v1::WriteRowsResponse& /*reply*/,
+                              Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(RowsJob job, Decode(request, call.payload().payload, shard_, call.timing()));
+  return shard_.Write(job, call.timing());
+}
+
+absl::Status Handlers::Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& reply, Call& call) {
+  ES_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table,
+                      shard_.Find(request.table().name(), request.table().instance()));
+  if (!table->definition().keys || request.cursor() < 0) {
+    return InTable(table->name(),
+                   absl::InvalidArgumentError("want a keyed table, and a cursor of at least 0"));
+  }
+  return shard_.Hold({&table, 1}, call.timing(), [&](wire::Work& work) -> absl::Status {
+    ES_ASSIGN_OR_RETURN(const Listing listing, ListIds(*table, Listed::kRows, request.cursor(),
+                                                       kIdsInAListing, work.backend()));
+    reply.mutable_ids()->Add(listing.ids.begin(), listing.ids.end());
+    reply.set_next(listing.next);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Handlers::Handle(v1::UploadRequest& request, v1::UploadResponse& /*reply*/,
+                              Call& call) {
+  const Stopwatch copying(call.timing().copy);
+  const uint64_t writer = call.access() == Access::kAll ? request.writer() : 0;
+  return shard_.Watch(carriers_.transfers.Upload(
+      {request.transfer(), request.offset(), request.size(), writer}, call.pieces()));
+}
+
+absl::Status Handlers::Handle(v1::DownloadRequest& request, v1::DownloadResponse& /*reply*/,
+                              Call& call) {
+  const Stopwatch copying(call.timing().copy);
+  absl::StatusOr<wire::HostBytes> bytes =
+      carriers_.transfers.Download(request.transfer(), request.offset(), request.size());
+  ES_RETURN_IF_ERROR(shard_.Watch(bytes.status()));
+  call.SetReplyBytes(*std::move(bytes));
+  return absl::OkStatus();
 }
 
 }  // namespace embedshard::server

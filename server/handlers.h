@@ -1,38 +1,54 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 
 #include "absl/status/status.h"
 #include "embedshard/v1/shard.pb.h"
-#include "server/jobs.h"
-#include "server/shard.h"
+#include "server/call.h"
+#include "server/checkpoint/checkpointer.h"
+#include "server/tickets.h"
+#include "server/writers.h"
 
 namespace embedshard::server {
 
-// What each RPC does, apart from how it travels. Any thread may call it. Those that take a Timing
-// wait for the device; the others return at once.
+// What each RPC of the Shard service does. Any thread may call it. None waits for a trainer.
 class Handlers {
  public:
-  Handlers(Shard& shard, int64_t max_message_bytes)
-      : shard_(shard), max_message_bytes_(max_message_bytes) {}
+  Handlers(const Carriers& carriers, Tickets& tickets, Writers& writers, Checkpointer& checkpointer)
+      : carriers_(carriers),
+        shard_(carriers.shard),
+        tickets_(tickets),
+        writers_(writers),
+        checkpointer_(checkpointer) {}
 
-  absl::Status Handle(const v1::GetShardInfoRequest& request, v1::ShardInfo& reply);
-  absl::Status Handle(const v1::DescribeTableRequest& request, v1::TableInfo& reply);
-  absl::Status Handle(const v1::ListTablesRequest& request, v1::ListTablesResponse& reply);
+  absl::Status Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& reply, Call& call);
+  absl::Status Handle(v1::CreateTableRequest& request, v1::TableInfo& reply, Call& call);
+  absl::Status Handle(v1::DescribeTableRequest& request, v1::TableInfo& reply, Call& call);
+  absl::Status Handle(v1::ListTablesRequest& request, v1::ListTablesResponse& reply, Call& call);
+  absl::Status Handle(v1::DropTableRequest& request, v1::DropTableResponse& reply, Call& call);
+  absl::Status Handle(v1::LookupRequest& request, v1::LookupResponse& reply, Call& call);
+  absl::Status Handle(v1::UpdateRequest& request, v1::UpdateResponse& reply, Call& call);
+  absl::Status Handle(v1::OpenWriterRequest& request, v1::OpenWriterResponse& reply, Call& call);
+  absl::Status Handle(v1::CloseWriterRequest& request, v1::CloseWriterResponse& reply, Call& call);
+  absl::Status Handle(v1::ReadRowsRequest& request, v1::ReadRowsResponse& reply, Call& call);
+  absl::Status Handle(v1::WriteRowsRequest& request, v1::WriteRowsResponse& reply, Call& call);
+  absl::Status Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& reply, Call& call);
+  absl::Status Handle(v1::UploadRequest& request, v1::UploadResponse& reply, Call& call);
+  absl::Status Handle(v1::DownloadRequest& request, v1::DownloadResponse& reply, Call& call);
 
-  absl::Status Handle(const v1::CreateTableRequest& request, v1::TableInfo& reply, Timing& timing);
-  absl::Status Handle(const v1::DropTableRequest& request, v1::DropTableResponse& reply,
-                      Timing& timing);
-  absl::Status Handle(const v1::LookupRequest& request, v1::LookupResponse& reply, Timing& timing);
-  absl::Status Handle(const v1::UpdateRequest& request, v1::UpdateResponse& reply, Timing& timing);
-  absl::Status Handle(const v1::ReadRowsRequest& request, v1::ReadRowsResponse& reply,
-                      Timing& timing);
-  absl::Status Handle(const v1::WriteRowsRequest& request, v1::WriteRowsResponse& reply,
-                      Timing& timing);
+  // Unless this fails, the call is finished by whichever thread learns the part's outcome.
+  absl::Status Park(v1::PartRequest& request, const std::shared_ptr<Call>& call);
+  int64_t waiting_parts() const { return waiting_parts_; }
 
  private:
+  const Carriers& carriers_;
   Shard& shard_;
-  const int64_t max_message_bytes_;
+  Tickets& tickets_;
+  Writers& writers_;
+  Checkpointer& checkpointer_;
+  std::atomic<int64_t> waiting_parts_ = 0;
 };
 
 }  // namespace embedshard::server

@@ -1,65 +1,73 @@
-// Requests that have been validated and laid out in staging memory, ready for the device. Every
-// view here points into the job's own inputs or `output`, and ids have become local rows.
+// Requests that have been validated, ready for the device. Every view here is of memory that the
+// device can reach, and ids have become this shard's rows, unless their table is keyed.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "kernels/batch.h"
+#include "kernels/block_pool.h"
 #include "proto/row_field.h"
-#include "server/staging.h"
+#include "proto/stopwatch.h"
 #include "server/table.h"
 
 namespace embedshard::server {
 
+class Batch;
+
 // Where a request's time went, in seconds.
 struct Timing {
-  double queue = 0;   // Waiting for a thread, and for the jobs ahead of it.
-  double copy = 0;    // Between staging and device memory.
-  double kernel = 0;  // In the back end's operations.
+  double queue = 0;   // Waiting for a thread, and for the device.
+  double copy = 0;    // Between host and device memory.
+  double check = 0;   // Validating.
+  double kernel = 0;  // In the back end's other operations.
 };
 
 struct Job {
   std::vector<std::shared_ptr<Table>> tables;  // Distinct.
-  Staging input;
-  std::vector<Staging> more_inputs;  // Those of the parts from which an update was merged.
-  Staging output;
+  std::vector<kernels::Feature> features;
+  std::vector<kernels::Loan> memory;  // That the views point into.
+  // What the device has worked out from exactly these features, if it has met them before.
+  std::shared_ptr<Batch> batch;
+
+  int64_t id_count() const {
+    int64_t count = 0;
+    for (const kernels::Feature& feature : features) count += feature.ids.size();
+    return count;
+  }
 };
 
 struct LookupJob : Job {
-  std::vector<kernels::Feature> features;
   std::vector<MatrixView> outputs;  // One for each feature.
+  bool will_update = false;         // So sort the ids afterwards.
 };
 
 struct UpdateJob : Job {
-  // The size of `rows_updated`, and a way to give it its room in `input`.
-  int64_t count_bytes() const { return std::ssize(tables) * int64_t{sizeof(*rows_updated)}; }
-  void PlaceCounts() {
-    rows_updated = input.Take<uint64_t>(count_bytes());
-    std::fill_n(rows_updated, tables.size(), 0);
-  }
-
-  std::vector<kernels::Feature> features;
   std::vector<ConstMatrixView> gradients;  // One for each feature.
 
   // One for each table.
   std::vector<float> learning_rates;
   std::vector<float> gradient_scales;
-  uint64_t* rows_updated = nullptr;  // In `input`, and zero.
-  std::vector<int64_t> steps;        // The result.
+  std::vector<int64_t> steps;  // The result.
+
+  bool staged = false;  // Room for its new rows has been set aside.
+  // Those reservations, and its share of the bytes in flight.
+  std::vector<std::shared_ptr<void>> claims;
 };
 
-// Reads or writes rows of one table.
+// Reads or writes rows of one table, which its one feature names.
 struct RowsJob : Job {
   struct Field {
     RowField field = RowField::kWeights;
-    MatrixView values;  // In `output` for a read, in `input` for a write.
+    MatrixView values;
   };
 
-  IndexView rows;
   std::vector<Field> fields;
+
+  // These are for a restore's writes.
+  IndexView places;            // If given: which row of the values each id has.
+  bool only_existing = false;  // Leaves out the ids that a keyed table lacks.
 };
 
 }  // namespace embedshard::server

@@ -1,62 +1,37 @@
 // embedshard-server: one shard of a fleet's embedding tables.
 
-#include <malloc.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <condition_variable>
 #include <csignal>
-#include <cstdint>
 #include <cstdio>
 #include <exception>
 #include <memory>
 #include <string>
-#include <vector>
+#include <thread>
 
-#include "absl/flags/flag.h"
-#include "absl/flags/parse.h"
-#include "absl/flags/usage.h"
-#include "absl/flags/usage_config.h"
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/status_macros.h"
 #include "prometheus/exposer.h"
+#include "proto/allocator.h"
+#include "server/flags.h"
 #include "server/front.h"
-#include "server/shard.h"
+#include "server/log.h"
 #include "server/shard_metrics.h"
-#include "spdlog/sinks/stdout_sinks.h"
-#include "spdlog/spdlog.h"
-
-ABSL_FLAG(std::string, listen, "127.0.0.1:7470", "host:port for gRPC. Port 0 takes a free one.");
-ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9470",
-          "host:port for /metrics. Port 0 takes a free one; empty serves no metrics.");
-ABSL_FLAG(int32_t, shard_index, 0, "This shard's place in its fleet, from 0.");
-ABSL_FLAG(int32_t, shard_count, 1, "The number of shards in the fleet.");
-ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda:N.");
-ABSL_FLAG(int32_t, cpu_threads, 0, "Threads for the CPU's kernels. 0 means one for each core.");
-ABSL_FLAG(int32_t, request_threads, 8, "Requests that are validated and staged at once.");
-ABSL_FLAG(int64_t, max_message_bytes, int64_t{1} << 30, "The largest request, and reply.");
-ABSL_FLAG(int32_t, parent_pid, 0, "Stop once this process is not the parent. 0 means never.");
 
 namespace embedshard::server {
 namespace {
 
-absl::Status CheckRange(const char* flag, int64_t value, int64_t lowest, int64_t highest) {
-  if (value >= lowest && value <= highest) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("--%s is %d, want %d to %d", flag, value, lowest, highest));
-}
+// How late a timeout may fire.
+constexpr timespec kTick{.tv_nsec = 100'000'000};
+// Memory that no call has wanted for this long is given back.
+constexpr std::chrono::seconds kIdleMemory(60);
 
-absl::StatusOr<std::string> HostOf(const char* flag, const std::string& address) {
-  const size_t colon = address.rfind(':');
-  uint32_t port = 0;
-  if (colon == 0 || colon == std::string::npos ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > 65535) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("--%s is '%s', want host:port", flag, address));
-  }
-  return address.substr(0, colon);
+std::string WithPort(const std::string& address, int port) {
+  return absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
 }
 
 absl::StatusOr<std::unique_ptr<prometheus::Exposer>> ListenForScrapes(const std::string& address) {
@@ -69,71 +44,92 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> ListenForScrapes(const std:
   }
 }
 
-// Polls the parent, as the signal that the kernel can send comes when the parent's *thread* ends.
-void AwaitStop(const sigset_t& stop_signals, pid_t parent) {
-  constexpr timespec kPollInterval{.tv_nsec = 200'000'000};
-  while (parent == 0 || getppid() == parent) {
-    if (sigtimedwait(&stop_signals, nullptr, parent == 0 ? nullptr : &kPollInterval) > 0) return;
+// On a thread of its own, as it may wait for the device.
+void Housekeep(const std::stop_token& stop, Shard& shard) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any never;
+  while (!never.wait_for(lock, stop, std::chrono::seconds(2), [&] { return stop.stop_requested(); })) {
+    shard.Housekeep(kIdleMemory);
   }
-  spdlog::info("process {} is not the parent any more", parent);
 }
 
-// Runs until one of `stop_signals`, which the caller has blocked, or until the device fails.
-absl::Status Serve(const sigset_t& stop_signals) {
-  const ShardId id{absl::GetFlag(FLAGS_shard_index), absl::GetFlag(FLAGS_shard_count)};
-  const FrontOptions options{.listen = absl::GetFlag(FLAGS_listen),
-                             .max_message_bytes = absl::GetFlag(FLAGS_max_message_bytes),
-                             .request_threads = absl::GetFlag(FLAGS_request_threads)};
-  const int cpu_threads = absl::GetFlag(FLAGS_cpu_threads);
-  ES_RETURN_IF_ERROR(CheckRange("shard_count", id.count, 1, 1 << 16));
-  ES_RETURN_IF_ERROR(CheckRange("shard_index", id.index, 0, id.count - 1));
-  ES_RETURN_IF_ERROR(CheckRange("cpu_threads", cpu_threads, 0, 1024));
-  ES_RETURN_IF_ERROR(CheckRange("request_threads", options.request_threads, 1, 1024));
-  // A message of 2 GiB can abort the process.
-  ES_RETURN_IF_ERROR(
-      CheckRange("max_message_bytes", options.max_message_bytes, 1 << 20, 2000 << 20));
-  ES_ASSIGN_OR_RETURN(const std::string host, HostOf("listen", options.listen));
+// Polls the parent, as the signal that the kernel can send comes when the parent's *thread* ends.
+void RunUntilStopped(const sigset_t& stop_signals, pid_t parent, Service& service, Front& front) {
+  const std::jthread housekeeper(Housekeep, std::ref(service.shard()));
+  bool ready = service.shard().CheckCurrent(0).ok();
+  while (sigtimedwait(&stop_signals, nullptr, &kTick) < 0) {
+    if (parent != 0 && getppid() != parent) {
+      Log(Level::kInfo, absl::StrCat("process ", parent, " is not the parent any more"));
+      return;
+    }
+    service.Expire(Clock::now());
+    if (ready != service.shard().CheckCurrent(0).ok()) {
+      ready = !ready;
+      front.SetHealth(service.shard().health().ok(), ready);
+    }
+  }
+}
 
-  ES_ASSIGN_OR_RETURN(auto backend, kernels::OpenBackend(absl::GetFlag(FLAGS_device), cpu_threads));
-  spdlog::info("shard {} of {}: --device={} is {} ({})", id.index, id.count,
-               absl::GetFlag(FLAGS_device), backend->device(), backend->description());
-  Shard shard(id, std::move(backend), [](const absl::Status&) { kill(getpid(), SIGTERM); });
-
+// Runs until one of `stop_signals`, which the caller has blocked, or until the device fails, and
+// then ends the process. Returns only if the shard cannot start.
+absl::Status Serve(const Settings& settings, const sigset_t& stop_signals) {
   const auto registry = std::make_shared<prometheus::Registry>();
-  const auto shard_metrics = std::make_shared<ShardMetrics>(shard);
-  std::string metrics_address = absl::GetFlag(FLAGS_metrics_listen);
+  ES_ASSIGN_OR_RETURN(const std::unique_ptr<Front> front,
+                      Front::Listen(settings.listen, settings.security, settings.limits, *registry));
+  std::string more_fields;
+  if (!settings.health_listen.empty()) {
+    ES_ASSIGN_OR_RETURN(const int port, front->ListenForProbes(settings.health_listen));
+    more_fields = " health_listen=" + WithPort(settings.health_listen, port);
+  }
   std::unique_ptr<prometheus::Exposer> exposer;
-  if (!metrics_address.empty()) {
-    ES_ASSIGN_OR_RETURN(const std::string metrics_host, HostOf("metrics_listen", metrics_address));
-    ES_ASSIGN_OR_RETURN(exposer, ListenForScrapes(metrics_address));
+  if (!settings.metrics_listen.empty()) {
+    ES_ASSIGN_OR_RETURN(exposer, ListenForScrapes(settings.metrics_listen));
     exposer->RegisterCollectable(registry);
-    exposer->RegisterCollectable(shard_metrics);
-    metrics_address = absl::StrCat(metrics_host, ":", exposer->GetListeningPorts().at(0));
   }
 
-  ES_ASSIGN_OR_RETURN(std::unique_ptr<Front> front, Front::Start(options, shard, *registry));
-  absl::PrintF("ready listen=%s:%d metrics_listen=%s device=%s\n", host, front->port(),
-               metrics_address, shard.backend().device());
+  ES_ASSIGN_OR_RETURN(auto backend, kernels::OpenBackend(settings.device, settings.cpu_threads));
+  Log(Level::kInfo,
+      absl::StrFormat("shard %d of %d: --device=%s is %s (%s)", settings.id.index,
+                      settings.id.count, settings.device, backend->device(), backend->description()));
+  Shard shard(settings.id, std::move(backend), settings.limits,
+              [](const absl::Status&) { kill(getpid(), SIGTERM); });
+  ES_ASSIGN_OR_RETURN(const std::unique_ptr<Service> service,
+                      Service::Start(settings.service, shard, *registry));
+  ES_RETURN_IF_ERROR(front->Start(*service));
+  const auto shard_metrics = std::make_shared<ShardMetrics>(*service);
+  if (exposer) exposer->RegisterCollectable(shard_metrics);
+  front->SetHealth(/*alive=*/true, shard.CheckCurrent(0).ok());
+  absl::PrintF("ready listen=%s metrics_listen=%s device=%s%s\n",
+               WithPort(settings.listen, front->port()),
+               exposer ? WithPort(settings.metrics_listen, exposer->GetListeningPorts().at(0)) : "",
+               shard.backend().device(), more_fields);
   std::fflush(stdout);
 
-  AwaitStop(stop_signals, absl::GetFlag(FLAGS_parent_pid));
-  spdlog::info("stopping");
-  front.reset();
-  return shard.health();
+  RunUntilStopped(stop_signals, settings.parent_pid, *service, *front);
+  Log(Level::kInfo, "stopping");
+  front->SetHealth(shard.health().ok(), /*ready=*/false);
+  service->Drain();
+  front->Stop();
+  const absl::Status status = shard.health().ok() ? service->SaveState() : shard.health();
+  // Nothing is left to do, and stopping the metrics' threads takes seconds.
+  if (!status.ok()) Log(Level::kCritical, "", status);
+  std::quick_exit(status.ok() ? 0 : 1);
 }
 
-// By default glibc returns every large block to the system, and each message then faults its pages
-// in again.
-void KeepFreedMemory() {
-  mallopt(M_TRIM_THRESHOLD, 512 << 20);
-  mallopt(M_TOP_PAD, 64 << 20);
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+// Each connection takes a descriptor, and the usual soft limit is 1,024.
+void AllowAllDescriptors() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace
 }  // namespace embedshard::server
 
 int main(int argc, char** argv) {
+  namespace server = embedshard::server;
   // Before any thread starts, so that all inherit the mask.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -141,22 +137,13 @@ int main(int argc, char** argv) {
   sigaddset(&stop_signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // A file that is too large is then an error, as a full disk is.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  embedshard::server::KeepFreedMemory();
+  embedshard::wire::KeepFreedMemory();
+  server::AllowAllDescriptors();
 
-  absl::SetProgramUsageMessage("Serves one shard of a fleet's embedding tables.");
-  absl::SetFlagsUsageConfig({
-      .contains_help_flags = [](auto file) { return absl::EndsWith(file, "server/main.cc"); },
-      .version_string = [] { return "embedshard-server " EMBEDSHARD_VERSION "\n"; },
-  });
-  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
-
-  // Standard output has only the ready line.
-  spdlog::set_default_logger(spdlog::stderr_logger_mt("embedshard"));
-  const absl::Status status =
-      arguments.size() > 1
-          ? absl::InvalidArgumentError(absl::StrCat("got '", arguments[1], "', want only flags"))
-          : embedshard::server::Serve(stop_signals);
-  if (!status.ok()) spdlog::critical("{}", std::string(status.message()));
-  return status.ok() ? 0 : 1;
+  const absl::StatusOr<server::Settings> settings = server::ParseFlags(argc, argv);
+  server::Log(server::Level::kCritical, "",
+              settings.ok() ? server::Serve(*settings, stop_signals) : settings.status());
+  return 1;
 }

@@ -16,7 +16,7 @@ namespace embedshard::server {
 
 // One rank's share of an update, validated.
 struct Part {
-  enum class Kind : uint8_t { kApply, kStage, kCommit, kSkip, kIdle, kFail };
+  enum class Kind : uint8_t { kApply, kStage, kCommit, kSkip, kIdle, kFail, kWrite };
   enum class Reduction : uint8_t { kMean, kMeanOfActive, kSum };
 
   // What kCommit changes in a staged table.
@@ -31,9 +31,12 @@ struct Part {
   int32_t rank = 0;
   Kind kind = Kind::kIdle;
   Reduction reduction = Reduction::kMean;
-  UpdateJob job;                    // With kApply and kStage.
+  bool want_norms = false;          // With kStage.
+  UpdateJob job;                    // With kApply and kStage. Its claims hold any part's charge.
+  int64_t payload_bytes = 0;
+  RowsJob write;                    // With kWrite.
   std::vector<Revision> revisions;  // With kCommit, sorted by table.
-  std::string failure;              // With kFail.
+  absl::Status failure;             // With kFail.
 };
 
 // What became of an update. It is the same for all of its parts.
@@ -44,6 +47,7 @@ struct Outcome {
   absl::Status error;
   bool ended = false;                                         // `error` has ended the writer.
   std::vector<std::pair<std::string, double>> squared_norms;  // With kStaged, by table.
+  Timing timing;                                              // Of carrying it out.
 };
 
 // Answers one call, once, on any thread. It runs under the lock of Writers, so it must be quick and

@@ -35,8 +35,9 @@ RequestMetrics::RequestMetrics(prometheus::Registry& registry, std::string metho
       duration_(Histograms(registry, "embedshard_request_duration_seconds",
                            "Time from a request's arrival to its reply being ready.")
                     .Add({{"method", method_}}, Buckets())),
-      stages_(Histograms(registry, "embedshard_request_stage_duration_seconds",
-                         "Time that a successful request spent queued, copying or in kernels.")) {}
+      stage_family_(Histograms(
+          registry, "embedshard_request_stage_duration_seconds",
+          "Time that a successful request spent queued, copying, validating or in kernels.")) {}
 
 void RequestMetrics::Record(absl::StatusCode code, double seconds, int64_t received_bytes,
                             int64_t sent_bytes) {
@@ -51,9 +52,14 @@ void RequestMetrics::Record(absl::StatusCode code, double seconds, int64_t recei
 }
 
 void RequestMetrics::RecordStages(const Timing& timing) {
-  for (const auto& [stage, seconds] :
-       {std::pair{"queue", timing.queue}, {"copy", timing.copy}, {"kernel", timing.kernel}}) {
-    stages_.Add({{"method", method_}, {"stage", stage}}, Buckets()).Observe(seconds);
+  std::call_once(adding_stages_, [&] {
+    for (const char* stage : {"queue", "copy", "check", "kernel"}) {
+      stages_.push_back(&stage_family_.Add({{"method", method_}, {"stage", stage}}, Buckets()));
+    }
+  });
+  auto stage = stages_.begin();
+  for (const double seconds : {timing.queue, timing.copy, timing.check, timing.kernel}) {
+    (*stage++)->Observe(seconds);
   }
 }
 

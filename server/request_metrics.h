@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "prometheus/counter.h"
@@ -26,7 +28,9 @@ class RequestMetrics {
   prometheus::Counter& received_bytes_;
   prometheus::Counter& sent_bytes_;
   prometheus::Histogram& duration_;
-  prometheus::Family<prometheus::Histogram>& stages_;
+  prometheus::Family<prometheus::Histogram>& stage_family_;
+  std::once_flag adding_stages_;  // So that only the methods which have stages show them.
+  std::vector<prometheus::Histogram*> stages_;
 };
 
 }  // namespace embedshard::server

@@ -19,8 +19,11 @@ class Samples {
   }
 
   void Counter(const char* name, const char* help, Labels labels, int64_t value) {
-    Add(name, help, prometheus::MetricType::Counter, std::move(labels)).counter.value =
-        static_cast<double>(value);
+    Seconds(name, help, std::move(labels), static_cast<double>(value));
+  }
+
+  void Seconds(const char* name, const char* help, Labels labels, double value) {
+    Add(name, help, prometheus::MetricType::Counter, std::move(labels)).counter.value = value;
   }
 
   std::vector<prometheus::MetricFamily> Take() {
@@ -41,11 +44,45 @@ class Samples {
   std::map<std::string, prometheus::MetricFamily> families_;
 };
 
+void CollectLookups(const char* name, const char* help, const Table& table, int64_t hits,
+                    int64_t misses, Samples& samples) {
+  samples.Counter(name, help, {{"table", table.name()}, {"result", "hit"}}, hits);
+  samples.Counter(name, help, {{"table", table.name()}, {"result", "miss"}}, misses);
+}
+
+void CollectKeys(Table& table, Samples& samples) {
+  const prometheus::ClientMetric::Label name{"table", table.name()};
+  const Table::Counters& counters = table.counters();
+  samples.Gauge("embedshard_table_rows", "Rows in use in a keyed table.", {name}, counters.rows);
+  samples.Gauge("embedshard_table_capacity_rows", "This shard's share of a keyed table's capacity.",
+                {name}, table.local_rows());
+  samples.Counter("embedshard_rows_admitted_total", "Ids that have been given rows.", {name},
+                  counters.admitted);
+  for (const auto& [reason, rows] :
+       {std::pair{"capacity", counters.evicted.load()}, {"expired", counters.expired.load()}}) {
+    samples.Counter("embedshard_rows_evicted_total", "Rows that a keyed table has dropped.",
+                    {name, {"reason", reason}}, rows);
+  }
+  CollectLookups("embedshard_key_lookups_total",
+                 "Distinct ids of each lookup, by whether they had rows.", table, counters.key_hits,
+                 counters.key_misses, samples);
+}
+
 void CollectTable(Table& table, Samples& samples) {
   const prometheus::ClientMetric::Label name{"table", table.name()};
   const Table::Counters& counters = table.counters();
-  for (const auto& [kind, bytes] : {std::pair{"weights", table.weight_bytes()},
-                                    {"optimizer", table.memory_bytes() - table.weight_bytes()}}) {
+  if (table.keyed()) CollectKeys(table, samples);
+  if (table.cached()) {
+    samples.Gauge("embedshard_table_host_memory_bytes",
+                  "Pinned host memory of a table that has a GPU budget.", {name},
+                  counters.host_bytes);
+    CollectLookups("embedshard_cache_lookups_total",
+                   "Distinct ids of each lookup, by whether their rows were on the GPU.", table,
+                   counters.cache_hits, counters.cache_misses, samples);
+  }
+  for (const auto& [kind, bytes] : {std::pair{"weights", counters.weight_bytes.load()},
+                                    {"optimizer", counters.state_bytes.load()},
+                                    {"index", counters.index_bytes.load()}}) {
     samples.Gauge("embedshard_table_memory_bytes", "Device memory of this shard's part of a table.",
                   {name, {"kind", kind}}, bytes);
   }
@@ -59,33 +96,70 @@ void CollectTable(Table& table, Samples& samples) {
   samples.Counter("embedshard_table_steps_total", "Updates applied to a table.", {name},
                   counters.step);
   samples.Counter("embedshard_non_finite_updates_total",
-                  "Updates refused for a NaN or an infinity in a gradient.", {name},
+                  "Updates refused or skipped for a NaN or an infinity in a gradient.", {name},
                   counters.non_finite_updates);
+}
+
+void CollectMemory(Shard& shard, Samples& samples) {
+  const kernels::MemoryUsage usage = shard.usage();
+  samples.Gauge("embedshard_device_memory_bytes", "All of the device's memory.", {},
+                usage.total_bytes);
+  samples.Gauge("embedshard_device_free_memory_bytes", "Device memory that is still free.", {},
+                usage.free_bytes);
+  samples.Gauge("embedshard_scratch_memory_bytes",
+                "Device memory that holds batches and the kernels' scratch.", {},
+                usage.scratch_bytes + shard.pools().device().held_bytes());
+  samples.Gauge("embedshard_staging_memory_bytes",
+                "Host memory through which payloads pass; pinned, for a GPU.", {},
+                shard.pools().staging().held_bytes());
+}
+
+void CollectLoad(const Service::Load& load, Samples& samples) {
+  for (const auto& [kind, bytes] :
+       {std::pair{"lookup", load.lookup_bytes}, {"update", load.update_bytes}}) {
+    samples.Gauge("embedshard_in_flight_bytes", "Payloads that have been let in and not finished.",
+                  {{"kind", kind}}, bytes);
+  }
+  samples.Gauge("embedshard_ticket_bytes", "What tickets hold.", {}, load.ticket_bytes);
+  samples.Gauge("embedshard_shared_memory_bytes", "Buffers shared with clients on this host.", {},
+                load.shared_bytes);
+  samples.Gauge("embedshard_waiting_parts",
+                "Parts of updates that have been taken in and not yet answered.", {},
+                load.waiting_parts);
+  samples.Seconds("embedshard_paused_seconds_total",
+                  "Time for which saves and restores have held updates up.", {},
+                  load.paused_seconds);
+  for (const auto& [trainer, pace] : load.paces) {
+    const Labels labels = {{"training_job", trainer.first},
+                           {"rank", std::to_string(trainer.second)}};
+    samples.Counter("embedshard_rank_parts_total", "Parts that a trainer has sent.", labels,
+                    pace.parts);
+    samples.Seconds("embedshard_rank_late_seconds_total",
+                    "How long after the first part of each update a trainer's came.", labels,
+                    pace.late_seconds);
+  }
 }
 
 }  // namespace
 
 std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
+  Shard& shard = service_.shard();
   Samples samples;
   samples.Gauge("embedshard_shard_info", "Which shard this is. Always 1.",
-                {{"shard_index", std::to_string(shard_.id().index)},
-                 {"shard_count", std::to_string(shard_.id().count)},
-                 {"device", shard_.backend().device()},
+                {{"shard_index", std::to_string(shard.id().index)},
+                 {"shard_count", std::to_string(shard.id().count)},
+                 {"device", shard.backend().device()},
                  {"version", EMBEDSHARD_VERSION}},
                 1);
-  samples.Gauge("embedshard_staging_memory_bytes",
-                "Host memory that holds requests and replies; pinned, for a GPU.", {},
-                shard_.staging_bytes());
-  if (const absl::StatusOr<kernels::MemoryUsage> usage = shard_.backend().Usage(); usage.ok()) {
-    samples.Gauge("embedshard_device_memory_bytes", "All of the device's memory.", {},
-                  usage->total_bytes);
-    samples.Gauge("embedshard_device_free_memory_bytes", "Device memory that is still free.", {},
-                  usage->free_bytes);
-    samples.Gauge("embedshard_scratch_memory_bytes",
-                  "Device memory that holds batches and the kernels' scratch.", {},
-                  usage->scratch_bytes + shard_.transfer_bytes());
-  }
-  for (const std::shared_ptr<Table>& table : shard_.Tables()) CollectTable(*table, samples);
+  const Standing standing = shard.standing();
+  samples.Gauge("embedshard_needs_restore", "1 if the shard has lost updates.", {},
+                standing.needs_restore.empty() ? 0 : 1);
+  samples.Gauge("embedshard_checkpoint_last_success_timestamp_seconds",
+                "When the latest checkpoint was made, or 0 if there is none.", {},
+                standing.last_checkpoint_time);
+  CollectMemory(shard, samples);
+  CollectLoad(service_.load(), samples);
+  for (const std::shared_ptr<Table>& table : shard.Tables()) CollectTable(*table, samples);
   return samples.Take();
 }
 

@@ -4,20 +4,20 @@
 
 #include "prometheus/collectable.h"
 #include "prometheus/metric_family.h"
-#include "server/shard.h"
+#include "server/service.h"
 
 namespace embedshard::server {
 
-// Reads a shard's memory and its tables' counters at each scrape, without waiting for its worker.
+// Reads a shard's memory and its tables' counters at each scrape, without waiting for its device.
 // A dropped table's series go with it.
 class ShardMetrics : public prometheus::Collectable {
  public:
-  explicit ShardMetrics(const Shard& shard) : shard_(shard) {}
+  explicit ShardMetrics(Service& service) : service_(service) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override;
 
  private:
-  const Shard& shard_;
+  Service& service_;
 };
 
 }  // namespace embedshard::server

@@ -1,88 +1,144 @@
 #include "server/table.h"
 
 #include <algorithm>
-#include <limits>
+#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "kernels/check.h"
 #include "kernels/status_macros.h"
-#include "server/staging.h"
+#include "server/fatal.h"
 
 namespace embedshard::server {
+namespace {
 
-Table::Table(TableDefinition definition, uint64_t instance, ShardId shard)
+using kernels::Memory;
+
+// Of a keyed table: the ids that wait for admission are an eighth of its rows, or at least this.
+constexpr int64_t kLeastCandidates = 65536;
+// A directory's index needs an empty entry, and a region grows best from a small start.
+constexpr int64_t kFirstSlots = 4;
+
+// A hash spreads ids only nearly evenly. Six standard deviations more let a table that refuses
+// take its whole capacity.
+int64_t ShareOf(const TableDefinition& definition, const kernels::Placement& placement) {
+  const int64_t share = placement.RowsPerPart(definition.most_rows());
+  if (!definition.may_refuse() || placement.parts == 1) return share;
+  return share + std::lround(6 * std::sqrt(share));
+}
+
+int64_t BitBytes(int64_t bits) { return (bits + 31) / 32 * 4; }
+
+}  // namespace
+
+Table::Table(TableDefinition definition, uint64_t instance, ShardId shard, bool on_gpu)
     : definition_(std::move(definition)),
       instance_(instance),
       shard_(shard),
-      layout_(TableLayout::Of(definition_, shard.count)),
-      local_rows_(layout_.HasPartOn(shard.index) ? layout_.placement.RowsPerPart(definition_.rows)
-                                                 : 0) {
+      layout_(TableLayout::Of(definition_, shard.count)) {
   definition_.sharding = ResolveSharding(definition_);
-}
-
-int64_t Table::row_index_bytes() const {
-  return local_rows_ <= std::numeric_limits<int32_t>::max() ? 4 : 8;
-}
-
-template <typename Row>
-absl::StatusOr<IndexView> Table::WriteRows(IndexView ids, Row* rows) const {
-  const TableLayout layout = layout_;
-  const int32_t shard = shard_.index;
-  for (int64_t i = 0; i < ids.size(); ++i) {
-    const int64_t id = ids[i];
-    if (layout.ShardOf(id) != shard) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("ids[%d] is %d, which shard %d holds; this is shard %d of %d", i, id,
-                          layout.ShardOf(id), shard, shard_.count));
-    }
-    rows[i] = static_cast<Row>(layout.placement.RowOf(id));
+  if (!has_part()) return;
+  local_rows_ = ShareOf(definition_, layout_.placement);
+  if (!on_gpu || !definition_.gpu_budget_bytes) return;
+  const int64_t budget = *definition_.gpu_budget_bytes / layout_.placement.parts;
+  if (budget < local_rows_ * BytesPerRow(definition_)) {
+    cache_rows_ = budget / (BytesPerRow(definition_) + Directory::kBytesPerSlot);
   }
-  return IndexView(rows, ids.size());
 }
 
-absl::StatusOr<IndexView> Table::ToRows(IndexView ids, void* room) const {
-  ES_RETURN_IF_ERROR(kernels::CheckIds(ids, definition_.rows));
-  return row_index_bytes() == 4 ? WriteRows(ids, static_cast<int32_t*>(room))
-                                : WriteRows(ids, static_cast<int64_t*>(room));
+std::optional<int64_t> Table::padding() const {
+  const std::optional<int64_t> id = definition_.padding_id;
+  if (!id || layout_.ShardOf(*id) != shard_.index) return std::nullopt;
+  return layout_.placement.RowOf(*id);
 }
 
-int64_t Table::state_array_bytes() const {
-  const StateShape state = StateShapeOf(definition_.optimizer.kind, definition_.dim);
-  return Padded(local_rows_ * state.width * SizeOf(DType::kFloat32));
+Table::Bytes Table::BytesFor(int64_t keys, int64_t candidates) const {
+  const int64_t rows = keyed() ? keys : local_rows_;
+  const int64_t index = keyed() ? (keys + candidates) * Directory::kBytesPerSlot : 0;
+  const int64_t row_bytes = BytesPerRow(definition_);
+  if (!cached()) return {.device = index + rows * row_bytes};
+  return {index + std::min(rows, *cache_rows_) * (row_bytes + Directory::kBytesPerSlot),
+          rows * row_bytes};
 }
 
-absl::Status Table::Allocate(kernels::Backend& backend) {
-  const int arrays = StateShapeOf(definition_.optimizer.kind, definition_.dim).arrays;
-  const int64_t bytes = Padded(weight_bytes()) + arrays * state_array_bytes();
-  ES_ASSIGN_OR_RETURN(storage_,
-                      backend.Allocate(std::max(bytes, Padded(1)), kernels::Memory::kDevice));
-  return absl::OkStatus();
-}
+absl::Status Table::Allocate(kernels::Backend& backend, bool initialize) {
+  if (local_rows_ > most_local_rows()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a shard would hold %d rows, want at most %d; use more shards", local_rows_, most_local_rows()));
+  }
+  storage_.reset(
+      new Storage{RowArrays(definition_, backend, cached() ? Memory::kStaging : Memory::kDevice)});
+  if (cached()) {
+    storage_->cache.reset(new Cache{Directory(backend, *cache_rows_),
+                                  RowArrays(definition_, backend, Memory::kDevice)});
+    ES_RETURN_IF_ERROR(GrowCache(kFirstSlots, backend));
+  }
+  if (keyed()) {
+    storage_->keys.emplace(backend, local_rows_);
+    ES_RETURN_IF_ERROR(GrowKeys(kFirstSlots, backend));
+    if (definition_.keys->admit_after == 1) return absl::OkStatus();
+    storage_->candidates.emplace(backend, std::max(local_rows_ / 8, kLeastCandidates));
+    return storage_->candidates->Grow(kFirstSlots);
+  }
 
-MatrixView Table::View(RowField field) const {
-  int64_t offset = field == RowField::kWeights ? 0 : Padded(weight_bytes());
-  if (field == RowField::kExpAvgSq) offset += state_array_bytes();
-  const FieldShape shape = *ShapeOf(field, definition_);
-  return {storage_.data() + offset, shape.dtype, local_rows_, shape.width};
+  ES_RETURN_IF_ERROR(storage_->rows.Grow(local_rows_));
+  kernels::TableView view = View();
+  storage_->rows.Describe(view);
+  view.ids.rows = nullptr;
+  return backend.Initialize(view, initialize ? definition_.init : Initializer::Constant(0));
 }
 
 kernels::TableView Table::View() const {
-  kernels::TableView view{.weights = View(RowField::kWeights),
-                          .optimizer = definition_.optimizer,
+  kernels::TableView view{.optimizer = definition_.optimizer,
                           .key = kernels::TableKey(name(), definition_.seed),
-                          .placement = layout_.placement,
-                          .part = local_rows_ > 0 ? shard_.index - layout_.first_shard : 0};
-  if (definition_.padding_id && layout_.ShardOf(*definition_.padding_id) == shard_.index) {
-    view.padding_row = layout_.placement.RowOf(*definition_.padding_id);
-  }
-  const int arrays = StateShapeOf(definition_.optimizer.kind, definition_.dim).arrays;
-  if (arrays == 1) view.state = static_cast<float*>(View(RowField::kAccumulator).data);
-  if (arrays == 2) {
-    view.state = static_cast<float*>(View(RowField::kExpAvg).data);
-    view.second_state = static_cast<float*>(View(RowField::kExpAvgSq).data);
-  }
+                          .ids = {layout_.placement, part()}};
+  storage_->slots().Describe(view);
+  if (storage_->cache) view.ids.rows = storage_->cache->directory.view().index.ids;
+  if (storage_->keys) view.ids.keys = storage_->keys->view().index.ids;
   return view;
+}
+
+absl::Status Table::GrowKeys(int64_t rows, kernels::Backend& backend) {
+  if (rows <= storage_->keys->slots()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(backend.Wait());
+  ES_RETURN_IF_ERROR(storage_->rows.Grow(rows));
+  if (storage_->changes) ES_RETURN_IF_ERROR(GrowChanges(rows, backend));
+  return storage_->keys->Grow(rows);
+}
+
+absl::Status Table::GrowCache(int64_t slots, kernels::Backend& backend) {
+  if (slots <= storage_->cache->directory.slots()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(backend.Wait());
+  ES_RETURN_IF_ERROR(storage_->cache->slots.Grow(slots));
+  return storage_->cache->directory.Grow(slots);
+}
+
+absl::Status Table::GrowChanges(int64_t rows, kernels::Backend& backend) {
+  kernels::Region& bits = *storage_->changes;
+  const auto before = static_cast<int64_t>(bits.size());
+  ES_RETURN_IF_ERROR(bits.Grow(BitBytes(rows)));
+  return Fatal(backend.Run(
+      {{kernels::FillBytes{bits.data() + before, static_cast<int64_t>(bits.size()) - before}}}));
+}
+
+absl::Status Table::TrackChanges(kernels::Backend& backend) {
+  storage_->changes = backend.NewRegion(Memory::kDevice);
+  absl::Status status = GrowChanges(keyed() ? storage_->keys->slots() : local_rows_, backend);
+  if (!status.ok()) storage_->changes.reset();
+  return status;
+}
+
+void Table::Publish() {
+  if (!allocated()) return;
+  const Storage& storage = *storage_;
+  int64_t index_bytes = storage.changes ? static_cast<int64_t>(storage.changes->size()) : 0;
+  if (storage.keys) index_bytes += storage.keys->bytes();
+  if (storage.candidates) index_bytes += storage.candidates->bytes();
+  if (storage.cache) index_bytes += storage.cache->directory.bytes();
+  counters_.rows = storage.keys ? storage.keys->live() : local_rows_;
+  counters_.weight_bytes = storage.slots().weight_bytes();
+  counters_.state_bytes = storage.slots().bytes() - storage.slots().weight_bytes();
+  counters_.index_bytes = index_bytes;
+  counters_.host_bytes = storage.cache ? storage.rows.bytes() : 0;
 }
 
 }  // namespace embedshard::server

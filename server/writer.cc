@@ -37,26 +37,36 @@ const char* Difference(const WriterDefinition& a, const WriterDefinition& b) {
 
 // A part that names a table which is not the writer's becomes a failure.
 void CheckTables(const WriterDefinition& definition, Part& part) {
+  if (definition.alone()) return;
   for (const std::shared_ptr<Table>& table : part.job.tables) {
     const auto found = definition.tables.find(table->name());
     if (found != definition.tables.end() && found->second == table) continue;
-    part = {
-        .rank = part.rank,
-        .kind = Part::Kind::kFail,
-        .failure = absl::StrFormat("table '%s': the writer was not opened on it", table->name())};
+    part = {.rank = part.rank,
+            .kind = Part::Kind::kFail,
+            .failure = InTable(table->name(),
+                               absl::InvalidArgumentError("the writer was not opened on it"))};
     return;
   }
 }
 
 }  // namespace
 
-Writer::Writer(WriterDefinition definition)
-    : definition_(std::move(definition)), ranks_(definition_.world_size) {
+Writer::Writer(WriterDefinition definition, const std::optional<Pause>& pause)
+    : definition_(std::move(definition)), pause_(pause), ranks_(definition_.world_size) {
   const int size = definition_.asynchronous ? 1 : definition_.world_size;
   for (int rank = 0; rank < definition_.world_size; rank += size) groups_.emplace_back(rank, size);
 }
 
 bool Writer::running() const { return std::ranges::any_of(groups_, &Group::running); }
+
+const Group* Writer::FindGroup(int rank) const {
+  return Has(rank) ? &groups_[definition_.asynchronous ? rank : 0] : nullptr;
+}
+
+void Writer::StartAlone(int64_t number) {
+  ranks_[0].nonce = definition_.id;
+  groups_[0].StartAt(number);
+}
 
 absl::Status Writer::Open(const WriterDefinition& definition, int rank, uint64_t nonce) {
   if (const char* field = Difference(definition_, definition)) {
@@ -103,8 +113,13 @@ std::optional<Ballot> Writer::Close(int rank, bool leave) {
   return Progress(group);
 }
 
+std::optional<Ballot> Writer::Proceed(int rank) {
+  return end_.ok() ? Progress(GroupOf(rank)) : std::nullopt;
+}
+
 std::optional<Ballot> Writer::Progress(Group& group) {
-  std::optional<Ballot> ballot = group.TakeBallot();
+  std::optional<Ballot> ballot =
+      group.TakeBallot(pause_ ? pause_->LimitOf(definition_.id, group.first_rank()) : INT64_MAX);
   Release(group);
   if (std::optional<Group::Wait> wait = closed_ranks_ > 0 ? group.wait() : std::nullopt) {
     std::erase_if(wait->ranks, [&](int rank) { return !ranks_[rank].closed; });
@@ -148,16 +163,23 @@ void Writer::Release(Group& changed) {
   }
 }
 
-void Writer::Expire(Group::Clock::time_point now) {
+void Writer::Expire(Clock::time_point now, Clock::time_point from) {
   for (const Group& group : groups_) {
     if (!end_.ok()) return;
     std::optional<Group::Wait> wait = group.wait();
     if (const auto since = group.held_since()) wait = {*since, Laggards(group)};
-    if (!wait || now - wait->since < definition_.timeout) continue;
+    if (!wait || wait->ranks.empty()) continue;
+    if (now - std::max(wait->since, from) < definition_.timeout) continue;
     End(absl::DeadlineExceededError(absl::StrFormat(
         "waited %d ms for %s to %s; restart the job, or raise its timeout if a rank is only slow",
         definition_.timeout.count(), NameRanks(wait->ranks),
         group.staged() ? "commit or skip a staged update" : "take a step")));
+  }
+}
+
+void Writer::TurnAway(const absl::Status& error) {
+  for (Group& group : groups_) {
+    if (!group.running()) group.TurnAway(error);
   }
 }
 

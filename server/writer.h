@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -24,35 +25,60 @@ struct WriterDefinition {
   std::optional<int64_t> max_staleness;
   std::chrono::milliseconds timeout{};
   bool accept_half_step = false;
+
+  // It may change any table, and has no seat on one.
+  bool alone() const { return tables.empty(); }
+};
+
+// While a shard is paused, the only updates that go ahead are those that a group needs to reach its
+// number here.
+struct Pause {
+  int64_t LimitOf(uint64_t writer, int first_rank) const {
+    const auto found = catch_up.find({writer, first_rank});
+    return found == catch_up.end() ? 0 : found->second;
+  }
+
+  std::map<std::pair<uint64_t, int>, int64_t> catch_up;
 };
 
 // One launch of a training job on this shard: its ranks, and how long they may wait for each other.
 // Not thread-safe.
 class Writer {
  public:
-  explicit Writer(WriterDefinition definition);
+  // `pause` must outlive it.
+  Writer(WriterDefinition definition, const std::optional<Pause>& pause);
 
   const WriterDefinition& definition() const { return definition_; }
   // Why it takes no more parts, or OK.
   const absl::Status& end() const { return end_; }
   // True while a ballot is out.
   bool running() const;
+  const std::vector<Group>& groups() const { return groups_; }
+  // Null if there is no such rank.
+  const Group* FindGroup(int rank) const;
 
   // `rank` is in the definition's world.
   absl::Status Open(const WriterDefinition& definition, int rank, uint64_t nonce);
+  // Opens a lone writer, whose first part has this number.
+  void StartAlone(int64_t number);
 
   // These return an update that has become complete. Carry it out and pass it to Finish.
   std::optional<Ballot> Receive(int64_t number, Part part, Answer answer);
   std::optional<Ballot> Close(int rank, bool leave);
+  std::optional<Ballot> Proceed(int rank);  // For when the pause has changed.
   // Returns a number that tells this update from all others. `rank` is the one that completed it.
   uint64_t Finish(int rank, Ballot& ballot);
 
-  // Ends the writer if a rank has been waited for too long.
-  void Expire(Group::Clock::time_point now);
+  // Ends the writer if a rank has been waited for too long, not counting time before `from`.
+  void Expire(Clock::time_point now, Clock::time_point from);
+  // As Group::TurnAway, for those that are not running.
+  void TurnAway(const absl::Status& error);
   // Answers every call with `error`, apart from those of updates that are running.
   void End(const absl::Status& error);
 
  private:
+  friend class Ledger;
+
   struct Rank {
     uint64_t nonce = 0;  // 0 until it is opened.
     bool closed = false;
@@ -66,6 +92,7 @@ class Writer {
   void Release(Group& changed);
 
   const WriterDefinition definition_;
+  const std::optional<Pause>& pause_;
   std::vector<Rank> ranks_;
   int closed_ranks_ = 0;
   std::vector<Group> groups_;

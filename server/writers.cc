@@ -5,43 +5,64 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/time.h"
 #include "kernels/status_macros.h"
+#include "proto/limits.h"
 
 namespace embedshard::server {
 namespace {
 
 constexpr size_t kMaxJobsOnATable = 64;
 constexpr size_t kForgottenWriters = 4096;
-// How late a writer's timeout may fire.
-constexpr absl::Duration kWatchInterval = absl::Milliseconds(100);
+constexpr size_t kMaxWriters = 1 << 16;
+constexpr size_t kMaxPaces = 4096;
+// How long a lone writer's staged update waits for its decision.
+constexpr std::chrono::minutes kLoneTimeout(10);
+// A lone writer whose last update is older than this is not waited for at a checkpoint.
+constexpr std::chrono::seconds kRecent(10);
 
 absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
 
 absl::Status Replaced() {
   return absl::FailedPreconditionError(
       "the writer has been closed: a newer one of the same job was opened on one of its tables, or "
-      "they were dropped");
+      "they were dropped or restored");
 }
 
 }  // namespace
 
-Writers::Writers(Shard& shard) : shard_(shard), watcher_([this] { Watch(); }) {}
-
-Writers::~Writers() { Drain(); }
-
 void Writers::Drain() {
-  absl::MutexLock lock(&mutex_);
+  std::unique_lock lock(mutex_);
   draining_ = true;
-  for (auto& [id, entry] : writers_) entry.writer.End(Stopping());
+  finished_.wait(lock, [&] {
+    return std::ranges::none_of(writers_, [](auto& entry) { return entry.second.writer.running(); });
+  });
+  for (auto& [id, entry] : writers_) entry.writer.TurnAway(Stopping());
 }
 
-void Writers::Watch() {
-  absl::MutexLock lock(&mutex_);
-  while (!mutex_.AwaitWithTimeout(absl::Condition(&draining_), kWatchInterval)) {
-    const Group::Clock::time_point now = Group::Clock::now();
-    for (auto& [id, entry] : writers_) entry.writer.Expire(now);
+void Writers::Expire(Clock::time_point now) {
+  const std::lock_guard lock(mutex_);
+  if (pause_ || draining_) return;
+  for (auto& [id, entry] : writers_) entry.writer.Expire(now, resumed_);
+  std::erase_if(writers_, [&](const auto& entry) {
+    const Writer& writer = entry.second.writer;
+    return writer.definition().alone() && !writer.running() && !writer.groups()[0].wait() &&
+           now - writer.groups()[0].finished() > std::chrono::milliseconds(wire::kLoneWriterMs);
+  });
+}
+
+void Writers::Reset() {
+  const std::lock_guard lock(mutex_);
+  for (auto& [id, entry] : writers_) {
+    entry.writer.End(Replaced());
+    Forget(id);
   }
+  writers_.clear();
+  seats_.clear();
+}
+
+void Writers::Forget(uint64_t id) {
+  if (forgotten_.size() == kForgottenWriters) forgotten_.pop_front();
+  forgotten_.push_back(id);
 }
 
 absl::Status Writers::CheckNotGone(uint64_t id) const {
@@ -81,7 +102,7 @@ void Writers::Add(const WriterDefinition& definition) {
     seat = {definition.id, definition.accept_half_step ? History() : seat.history};
     inherited[name] = seat.history;
   }
-  writers_.emplace(definition.id, Entry{Writer(definition), std::move(inherited)});
+  writers_.emplace(definition.id, Entry{Writer(definition, pause_), std::move(inherited)});
 }
 
 void Writers::ForgetUnseated() {
@@ -94,20 +115,20 @@ void Writers::ForgetUnseated() {
   }
   for (auto entry = writers_.begin(); entry != writers_.end();) {
     Writer& writer = entry->second.writer;
-    if (seated.contains(entry->first) || writer.running()) {
+    if (seated.contains(entry->first) || writer.running() || writer.definition().alone()) {
       ++entry;
       continue;
     }
     writer.End(Replaced());
-    if (forgotten_.size() == kForgottenWriters) forgotten_.pop_front();
-    forgotten_.push_back(entry->first);
+    Forget(entry->first);
     entry = writers_.erase(entry);
   }
 }
 
 absl::StatusOr<Histories> Writers::Open(const WriterDefinition& definition, int rank,
                                         uint64_t nonce) {
-  absl::MutexLock lock(&mutex_);
+  std::unique_lock lock(mutex_);
+  if (draining_) return Stopping();
   ForgetUnseated();
   while (!writers_.contains(definition.id)) {
     ES_RETURN_IF_ERROR(CheckNotGone(definition.id));
@@ -115,7 +136,7 @@ absl::StatusOr<Histories> Writers::Open(const WriterDefinition& definition, int 
     if (Vacate(definition)) {
       Add(definition);
     } else {
-      finished_.Wait(&mutex_);
+      finished_.wait(lock);
     }
   }
   Entry& entry = writers_.at(definition.id);
@@ -123,36 +144,124 @@ absl::StatusOr<Histories> Writers::Open(const WriterDefinition& definition, int 
   return entry.inherited;
 }
 
-void Writers::Receive(uint64_t id, int64_t number, Part part, const Answer& answer,
-                      Timing& timing) {
-  absl::MutexLock lock(&mutex_);
-  const auto entry = writers_.find(id);
-  if (entry == writers_.end()) {
-    absl::Status refusal = CheckNotGone(id);
-    refusal.Update(absl::FailedPreconditionError(
-        absl::StrFormat("writer %016x has not been opened here; was the shard restarted?", id)));
+absl::Status Writers::AddAlone(const Address& address) {
+  ES_RETURN_IF_ERROR(CheckNotGone(address.writer));
+  if (!address.alone || address.writer == 0 || address.number < 1 || address.number == INT64_MAX) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "writer %016x has not been opened here; was the shard restarted?", address.writer));
+  }
+  if (writers_.size() >= kMaxWriters) {
+    return absl::UnavailableError(
+        absl::StrFormat("the shard has had %d writers in the last hour", kMaxWriters));
+  }
+  Writer writer({.id = address.writer, .timeout = kLoneTimeout}, pause_);
+  writer.StartAlone(address.number);
+  writers_.emplace(address.writer, Entry{std::move(writer)});
+  return absl::OkStatus();
+}
+
+bool Writers::Wants(const Address& address) const {
+  const std::lock_guard lock(mutex_);
+  const auto entry = writers_.find(address.writer);
+  if (entry == writers_.end()) return address.alone;
+  const Group* const group = entry->second.writer.FindGroup(address.rank);
+  return entry->second.writer.end().ok() && group != nullptr &&
+         group->Expects(address.rank, address.number);
+}
+
+void Writers::NotePace(const Writer& writer, const Address& address) {
+  const std::pair key(writer.definition().job, address.rank);
+  if (writer.definition().alone() || (paces_.size() >= kMaxPaces && !paces_.contains(key))) return;
+  const Clock::time_point now = Clock::now();
+  Pace& pace = paces_[key];
+  ++pace.parts;
+  pace.late_seconds += std::chrono::duration<double>(
+                           now - writer.FindGroup(address.rank)->first_arrival().value_or(now))
+                           .count();
+}
+
+std::map<std::pair<std::string, int>, Pace> Writers::paces() const {
+  const std::lock_guard lock(mutex_);
+  return paces_;
+}
+
+void Writers::Receive(const Address& address, Part part, const Answer& answer) {
+  std::unique_lock lock(mutex_);
+  absl::Status refusal = draining_ ? Stopping() : absl::OkStatus();
+  if (!writers_.contains(address.writer)) refusal = AddAlone(address);
+  if (!refusal.ok()) {
     answer(refusal);
     return;
   }
-  Writer& writer = entry->second.writer;
-  const int rank = part.rank;
-  Run(writer, rank, writer.Receive(number, std::move(part), answer), timing);
+  Writer& writer = writers_.at(address.writer).writer;
+  const Group* const group = writer.FindGroup(address.rank);
+  if (group != nullptr && group->Expects(address.rank, address.number)) {
+    NotePace(writer, address);
+    const absl::Status fits =
+        CheckShare(shard_.limits(), group->size(), part.payload_bytes, part.job.id_count());
+    if (!fits.ok()) part = {.rank = address.rank, .kind = Part::Kind::kFail, .failure = fits};
+  }
+  Run(writer, address.rank, writer.Receive(address.number, std::move(part), answer), lock);
 }
 
-void Writers::Close(uint64_t id, int rank, bool leave, Timing& timing) {
-  absl::MutexLock lock(&mutex_);
+void Writers::Close(uint64_t id, int rank, bool leave) {
+  std::unique_lock lock(mutex_);
   const auto entry = writers_.find(id);
   if (entry == writers_.end()) return;
-  Run(entry->second.writer, rank, entry->second.writer.Close(rank, leave), timing);
+  Run(entry->second.writer, rank, entry->second.writer.Close(rank, leave), lock);
 }
 
-void Writers::Run(Writer& writer, int rank, std::optional<Ballot> ballot, Timing& timing) {
+void Writers::SetPause(std::optional<Pause> pause) {
+  std::unique_lock lock(mutex_);
+  pause_ = std::move(pause);
+  resumed_ = Clock::now();
+  std::vector<std::pair<uint64_t, int>> waiting;
+  for (const auto& [id, entry] : writers_) {
+    for (const Group& group : entry.writer.groups()) {
+      if (group.first_arrival()) waiting.emplace_back(id, group.first_rank());
+    }
+  }
+  for (const auto& [id, rank] : waiting) {
+    const auto entry = writers_.find(id);
+    if (entry == writers_.end() || draining_) continue;
+    Run(entry->second.writer, rank, entry->second.writer.Proceed(rank), lock);
+  }
+}
+
+Writers::Cut Writers::cut() const {
+  Cut cut;
+  const Clock::time_point now = Clock::now();
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, entry] : writers_) {
+    for (const Group& group : entry.writer.groups()) {
+      cut.done &= !group.running();
+      if (entry.writer.definition().alone() && now - group.finished() > kRecent) continue;
+      cut.positions.catch_up[{id, group.first_rank()}] = group.number();
+      cut.done &= !entry.writer.end().ok() || !pause_ ||
+                  group.number() >= pause_->LimitOf(id, group.first_rank());
+    }
+  }
+  // A lone writer's first part may still be on its way.
+  for (const auto& [group, number] : pause_.value_or(Pause()).catch_up) {
+    cut.done &= number == 1 || writers_.contains(group.first) || !CheckNotGone(group.first).ok();
+  }
+  for (const auto& [table, seats] : seats_) {
+    if (!shard_.Find(table->name(), table->instance()).ok()) continue;
+    for (const auto& [job, seat] : seats) cut.history_digest += seat.history.digest;
+  }
+  return cut;
+}
+
+void Writers::Run(Writer& writer, int rank, std::optional<Ballot> ballot,
+                  std::unique_lock<std::mutex>& lock) {
   if (!ballot) return;
   // A writer that is running is neither forgotten nor replaced.
-  mutex_.Unlock();
-  CarryOut(*ballot, shard_, timing);
-  mutex_.Lock();
+  lock.unlock();
+  CarryOut(*ballot, shard_);
+  lock.lock();
+  finished_.notify_all();
   const uint64_t fingerprint = writer.Finish(rank, *ballot);
+  if (writer.definition().alone()) return;
   for (const std::shared_ptr<Table>& table : ballot->stepped) {
     Seats& seats = seats_[table];
     const auto seat = seats.find(writer.definition().job);
@@ -160,7 +269,6 @@ void Writers::Run(Writer& writer, int rank, std::optional<Ballot> ballot, Timing
     ++seat->second.history.updates;
     seat->second.history.digest += fingerprint;
   }
-  finished_.SignalAll();
 }
 
 }  // namespace embedshard::server

@@ -1,17 +1,17 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
+#include <utility>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "server/shard.h"
 #include "server/writer.h"
 
@@ -24,25 +24,60 @@ struct History {
 };
 using Histories = std::map<std::string, History>;  // By table.
 
+// How one rank of a job has kept up.
+struct Pace {
+  int64_t parts = 0;
+  double late_seconds = 0;  // After the first part of each update, summed.
+};
+
 // All of a shard's writers. Any thread may call it. No call waits for a trainer: a part that has to
 // leaves its Answer here, and the call that completes an update carries it out.
 //
-// A writer is kept for as long as it is the latest of its job on some table, so their number is
-// bounded by the tables. Each holds at most one part a rank and one staged update a group.
+// A writer is kept for as long as it is the latest of its job on some table, and a lone one for an
+// hour after its last part, so their number is bounded. Each holds at most one part a rank and one
+// staged update a group.
 class Writers {
  public:
-  explicit Writers(Shard& shard);
-  ~Writers();
+  struct Address {
+    uint64_t writer = 0;
+    int rank = 0;
+    int64_t number = 0;
+    bool alone = false;
+  };
+
+  // As a checkpoint's coordinator sees it. checkpoint.proto's PauseResponse says more.
+  struct Cut {
+    bool done = true;
+    Pause positions;
+    uint64_t history_digest = 0;
+  };
+
+  explicit Writers(Shard& shard) : shard_(shard) {}
+  ~Writers() { Drain(); }
 
   // Returns the histories as of when the writer's first rank came.
   absl::StatusOr<Histories> Open(const WriterDefinition& definition, int rank, uint64_t nonce);
-  void Receive(uint64_t id, int64_t number, Part part, const Answer& answer, Timing& timing);
-  void Close(uint64_t id, int rank, bool leave, Timing& timing);
+  // False if Receive would answer without looking at the part, which need then not be decoded.
+  bool Wants(const Address& address) const;
+  void Receive(const Address& address, Part part, const Answer& answer);
+  void Close(uint64_t id, int rank, bool leave);
 
-  // Answers all that waits with UNAVAILABLE, as it does every later call.
+  // Sets the pause, or lifts it, and carries out the updates that may now go ahead.
+  void SetPause(std::optional<Pause> pause);
+  Cut cut() const;
+
+  // For a restore: forgets every writer and history. None may be running.
+  void Reset();
+  // Waits for the updates that are running. Answers all else, now and later, with UNAVAILABLE.
   void Drain();
+  // Ends the writers that have waited too long, and forgets lone ones that are old.
+  void Expire(Clock::time_point now);
+
+  std::map<std::pair<std::string, int>, Pace> paces() const;  // By job and rank.
 
  private:
+  friend class Ledger;
+
   // One job's place on one table.
   struct Seat {
     uint64_t writer = 0;
@@ -63,19 +98,23 @@ class Writers {
   void Add(const WriterDefinition& definition) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ForgetUnseated() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Releases the lock while the device works.
-  void Run(Writer& writer, int rank, std::optional<Ballot> ballot, Timing& timing)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Watch();
+  void Run(Writer& writer, int rank, std::optional<Ballot> ballot,
+           std::unique_lock<std::mutex>& lock);
+  void Forget(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status AddAlone(const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NotePace(const Writer& writer, const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Shard& shard_;
-  absl::Mutex mutex_;
-  absl::CondVar finished_;  // An update has.
+  mutable std::mutex mutex_;
+  std::condition_variable finished_;  // An update has.
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<uint64_t, Entry> writers_ ABSL_GUARDED_BY(mutex_);
   std::map<std::shared_ptr<Table>, Seats> seats_ ABSL_GUARDED_BY(mutex_);
   // The latest writers to be forgotten, so that a straggler of theirs cannot open them again.
   std::deque<uint64_t> forgotten_ ABSL_GUARDED_BY(mutex_);
-  std::jthread watcher_;  // Last, so that it stops first.
+  std::optional<Pause> pause_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point resumed_ ABSL_GUARDED_BY(mutex_);  // Nobody is late for the time before it.
+  std::map<std::pair<std::string, int>, Pace> paces_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace embedshard::server

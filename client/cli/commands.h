@@ -1,15 +1,47 @@
 // The commands of `embedshard`. Each prints its result to standard output.
 #pragma once
 
+#include <cstdint>
+#include <string>
+
 #include "absl/status/status.h"
-#include "client/options.h"
+#include "absl/time/time.h"
+#include "client/fleet.h"
 
 namespace embedshard::cli {
 
 // One line for each address. Fails, after printing, unless they are a whole and healthy fleet.
-absl::Status PrintStatus(const FleetOptions& options);
+absl::Status PrintStatus(const FleetOptions& options, bool json);
+absl::Status PrintTables(const Fleet& fleet);
+absl::Status PrintCheckpoints(const Fleet& fleet);
 
-// One line for each table.
-absl::Status PrintTables(const FleetOptions& options);
+// An empty name means "auto-" and the time.
+absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options);
+// Saves as NAME-TIME after each period, until SIGINT or SIGTERM. Prints failures and goes on.
+absl::Status SaveEvery(const FleetOptions& fleet, const std::string& name,
+                       const SaveOptions& options, absl::Duration period);
+absl::Status Restore(const Fleet& fleet, const std::string& name);
+
+absl::Status Export(const Fleet& fleet, const std::string& table, const std::string& path);
+
+struct ImportOptions {
+  std::string tensor;
+  // For a table that does not exist yet, which is otherwise an error.
+  std::string optimizer;
+  float lr = 0;
+};
+absl::Status Import(const Fleet& fleet, const std::string& table, const std::string& path,
+                    const ImportOptions& options);
+
+struct BenchOptions {
+  int64_t tables = 0;
+  int64_t rows = 0;
+  int64_t dim = 0;
+  int64_t batch = 0;
+  int64_t bag = 0;
+  int64_t steps = 0;
+};
+// Times steps on tables of its own, which it drops afterwards.
+absl::Status Bench(const Fleet& fleet, const BenchOptions& options);
 
 }  // namespace embedshard::cli

@@ -1,6 +1,7 @@
-// embedshard: inspects a fleet from the command line.
+// embedshard: inspects and looks after a fleet from the command line.
 
 #include <cstdio>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -12,40 +13,117 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "client/cli/commands.h"
+#include "kernels/status_macros.h"
 
 ABSL_FLAG(std::string, addresses, "",
-          "Every shard's host:port, with commas between. Empty means $EMBEDSHARD_ADDRESSES.");
+          "Every shard's host:port, with commas between, or one with {i} for the index. Empty "
+          "means $EMBEDSHARD_ADDRESSES.");
 ABSL_FLAG(absl::Duration, timeout, absl::Seconds(5), "How long to wait for a shard, as in 500ms.");
+ABSL_FLAG(std::string, tls_ca_file, "", "Turns TLS on: who signs the shards' certificates.");
+ABSL_FLAG(std::string, tls_cert_file, "", "This client's certificate chain.");
+ABSL_FLAG(std::string, tls_key_file, "", "Its key.");
+ABSL_FLAG(std::string, tls_server_name, "", "What the shards' certificates name, if not the host.");
+ABSL_FLAG(std::string, token_file, "", "Holds a bearer token.");
 
+ABSL_FLAG(bool, json, false, "status: print JSON.");
+ABSL_FLAG(bool, incremental, false, "save: write only the rows that have changed.");
+ABSL_FLAG(int32_t, keep, 0, "save: keep this many whose names differ only in a last number. 0: all.");
+ABSL_FLAG(absl::Duration, every, absl::ZeroDuration(), "save: do so on a timer, as NAME-TIME.");
+ABSL_FLAG(std::string, tensor, "", "import: which of the file's matrices.");
+ABSL_FLAG(std::string, optimizer, "", "import: create the table if need be, with this optimizer.");
+ABSL_FLAG(float, lr, 0.01F, "import: and this learning rate.");
+ABSL_FLAG(int64_t, tables, 8, "bench: tables.");
+ABSL_FLAG(int64_t, rows, 100000, "bench: rows in each.");
+ABSL_FLAG(int64_t, dim, 128, "bench: columns in each.");
+ABSL_FLAG(int64_t, batch, 4096, "bench: bags on each table in a step.");
+ABSL_FLAG(int64_t, bag, 4, "bench: ids in each bag.");
+ABSL_FLAG(int64_t, steps, 100, "bench: steps to time.");
+
+namespace embedshard::cli {
 namespace {
+
+using absl::GetFlag;
 
 constexpr char kUsage[] = R"(usage: embedshard COMMAND [--addresses=HOST:PORT,...] [--timeout=5s]
 
-  status  Shows each shard, and fails unless the fleet is whole and healthy.
-  tables  Shows each table.)";
+  status             Shows each shard, and fails unless the fleet is whole and healthy.
+  health             Fails unless the process at the one address is alive.
+  tables             Shows each table.
+  save [NAME]        Saves a checkpoint.
+  restore [NAME]     Replaces all tables with a checkpoint's: by default, the latest's.
+  checkpoints        Shows each checkpoint.
+  delete NAME        Deletes a checkpoint.
+  reset              Drops all tables, and lets a fleet that has lost rows start afresh.
+  export TABLE FILE  Writes a table's weights as safetensors.
+  import TABLE FILE  Sets a table's weights from safetensors or .npy.
+  bench              Times lookups and updates on tables of its own.
+
+--help lists the flags.)";
+
+bool IsCommand(const std::vector<std::string>& words) {
+  // The fewest and the most arguments.
+  const std::map<std::string, std::pair<size_t, size_t>> commands = {
+      {"status", {0, 0}},  {"health", {0, 0}},      {"tables", {0, 0}}, {"save", {0, 1}},
+      {"restore", {0, 1}}, {"checkpoints", {0, 0}}, {"delete", {1, 1}}, {"reset", {0, 0}},
+      {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}}};
+  const auto found = words.empty() ? commands.end() : commands.find(words[0]);
+  return found != commands.end() && words.size() - 1 >= found->second.first &&
+         words.size() - 1 <= found->second.second;
+}
+
+absl::Status Run(const std::string& command, const std::string& name, const std::string& file) {
+  const auto timeout = absl::ToChronoMilliseconds(GetFlag(FLAGS_timeout));
+  FleetOptions options{.addresses = GetFlag(FLAGS_addresses),
+                       .credentials = {.tls_ca_file = GetFlag(FLAGS_tls_ca_file),
+                                       .tls_cert_file = GetFlag(FLAGS_tls_cert_file),
+                                       .tls_key_file = GetFlag(FLAGS_tls_key_file),
+                                       .tls_server_name = GetFlag(FLAGS_tls_server_name),
+                                       .token_file = GetFlag(FLAGS_token_file)},
+                       .connect_timeout = timeout,
+                       .timeout = timeout,
+                       .retry_timeout = timeout};
+  if (command == "status") return PrintStatus(options, GetFlag(FLAGS_json));
+  if (command == "health") return CheckHealth(options);
+  // A shard that is there may take longer over real work.
+  if (command != "tables") options.timeout = std::max(timeout, FleetOptions().timeout);
+
+  const SaveOptions saving{.incremental = GetFlag(FLAGS_incremental), .keep = GetFlag(FLAGS_keep)};
+  if (command == "save" && GetFlag(FLAGS_every) != absl::ZeroDuration()) {
+    return SaveEvery(options, name, saving, GetFlag(FLAGS_every));
+  }
+  ES_ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Connect(options));
+  if (command == "tables") return PrintTables(fleet);
+  if (command == "save") return Save(fleet, name, saving);
+  if (command == "restore") return Restore(fleet, name);
+  if (command == "checkpoints") return PrintCheckpoints(fleet);
+  if (command == "delete") return fleet.DeleteCheckpoint(name);
+  if (command == "reset") return fleet.Reset();
+  if (command == "export") return Export(fleet, name, file);
+  if (command == "import") {
+    return Import(fleet, name, file,
+                  {GetFlag(FLAGS_tensor), GetFlag(FLAGS_optimizer), GetFlag(FLAGS_lr)});
+  }
+  return Bench(fleet, {GetFlag(FLAGS_tables), GetFlag(FLAGS_rows), GetFlag(FLAGS_dim),
+                       GetFlag(FLAGS_batch), GetFlag(FLAGS_bag), GetFlag(FLAGS_steps)});
+}
 
 }  // namespace
+}  // namespace embedshard::cli
 
 int main(int argc, char** argv) {
-  absl::SetProgramUsageMessage(kUsage);
+  absl::SetProgramUsageMessage(embedshard::cli::kUsage);
   absl::SetFlagsUsageConfig({
       .contains_help_flags = [](auto file) { return absl::EndsWith(file, "cli/main.cc"); },
       .version_string = [] { return "embedshard " EMBEDSHARD_VERSION "\n"; },
   });
   const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
-  const std::string command = arguments.size() == 2 ? arguments[1] : "";
-  if (command != "status" && command != "tables") {
-    absl::FPrintF(stderr, "%s\n", kUsage);
+  std::vector<std::string> words(arguments.begin() + 1, arguments.end());
+  if (!embedshard::cli::IsCommand(words)) {
+    absl::FPrintF(stderr, "%s\n", embedshard::cli::kUsage);
     return 2;
   }
-
-  const auto timeout = absl::ToChronoMilliseconds(absl::GetFlag(FLAGS_timeout));
-  const embedshard::FleetOptions options{.addresses = absl::GetFlag(FLAGS_addresses),
-                                         .connect_timeout = timeout,
-                                         .timeout = timeout,
-                                         .cpu_threads = 1};
-  const absl::Status status = command == "status" ? embedshard::cli::PrintStatus(options)
-                                                  : embedshard::cli::PrintTables(options);
+  words.resize(3);
+  const absl::Status status = embedshard::cli::Run(words[0], words[1], words[2]);
   std::fflush(stdout);
   if (!status.ok()) absl::FPrintF(stderr, "embedshard: %s\n", status.message());
   return status.ok() ? 0 : 1;

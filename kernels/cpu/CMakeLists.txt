@@ -9,6 +9,7 @@ set(sources
   id_weight_gradients.cc
   initialize.cc
   lookup.cc
+  operations.cc
   partition.cc
   plan.cc
   slices.cc

@@ -49,7 +49,15 @@ class CpuBackend final : public Backend {
     return AllocateHost(bytes);
   }
 
+  std::unique_ptr<Region> NewRegion(Memory /*memory*/) override {
+    return std::make_unique<HostRegion>();
+  }
+
   absl::Status Copy(const void* from, void* to, size_t bytes) override {
+    return CopyNow(from, to, bytes);
+  }
+
+  absl::Status CopyNow(const void* from, void* to, size_t bytes) override {
     if (bytes > 0) std::memmove(to, from, bytes);
     return absl::OkStatus();
   }
@@ -70,8 +78,8 @@ class CpuBackend final : public Backend {
     return seconds;
   }
 
-  absl::Status Initialize(const TableView& table, const Initializer& init) override {
-    return Guarded([&] { cpu::Initialize(table, init, workspace_); });
+  absl::Status InitializeSlots(std::span<const Initialization> lists) override {
+    return Guarded([&] { cpu::InitializeSlots(lists, workspace_); });
   }
 
   absl::StatusOr<std::vector<Verdict>> Check(std::span<const ArrayCheck> checks) override {
@@ -127,13 +135,8 @@ class CpuBackend final : public Backend {
     return Guarded([&] { return cpu::Partition(lists, workspace_); });
   }
 
-  absl::Status MarkRows(std::span<const RowMarking> lists) override {
-    for (const RowMarking& list : lists) {
-      for (int64_t i = 0; i < list.rows.size(); ++i) {
-        list.bits[list.rows[i] / 32] |= 1U << (list.rows[i] % 32);
-      }
-    }
-    return absl::OkStatus();
+  absl::Status Run(std::span<const Operation> operations) override {
+    return Guarded([&] { cpu::Run(operations, workspace_); });
   }
 
  private:

@@ -1,78 +1,69 @@
-// Sorts (id, position) pairs and numbers the runs. Ids wider than a pair's key are sorted by their
-// low half and then, stably, by their high half.
+// A hash table for each list, whose entries are places among the distinct ids.
 #include <algorithm>
 #include <cstdint>
-#include <limits>
+#include <vector>
 
 #include "kernels/cpu/kernels.h"
+#include "kernels/id_index.h"
 #include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cpu {
 namespace {
 
-constexpr int64_t kLargestKey = std::numeric_limits<uint32_t>::max();
+// A table starts small, so that a list with few distinct ids stays in the cache.
+constexpr int64_t kFirstEntries = 4096;
+constexpr int64_t kIdsAhead = 16;
 
-bool IsWide(const Deduplication& list) { return list.id_limit - 1 > kLargestKey; }
+int64_t MostEntries(const Deduplication& list) { return 2 * list.ids.size() + 1; }
 
-void NumberRuns(const Deduplication& list, const Pair* sorted) {
-  const bool wide = IsWide(list);
-  int64_t run = -1;
-  int64_t run_start = 0;
-  int64_t previous = -1;
-  for (int64_t i = 0; i < list.ids.size(); ++i) {
-    const int64_t id = wide ? list.ids[sorted[i].value] : sorted[i].key;
-    run += id != previous ? 1 : 0;
-    run_start = id != previous ? i : run_start;
-    previous = id;
-    list.unique.Set(run, id);
-    if (list.frequencies != nullptr)
-      list.frequencies[run] = static_cast<int32_t>(i + 1 - run_start);
-    list.inverse[sorted[i].value] = static_cast<int32_t>(run);
+template <typename Id>
+void NumberIds(const Deduplication& list, const Id* ids, uint32_t* entries) {
+  const uint64_t salt = HashSalt();
+  const int64_t count = list.ids.size();
+  const IndexView unique = list.unique.View(0, count);
+  uint32_t size = 0;
+  const auto entry_of = [&](int64_t id) -> uint32_t& {
+    uint32_t at = FirstProbe(id, salt, size);
+    while (entries[at] != IdIndex::kEmpty && unique[entries[at]] != id) {
+      at = at + 1 == size ? 0 : at + 1;
+    }
+    return entries[at];
+  };
+
+  DistinctCount found;
+  for (int64_t i = 0; i < count; ++i) {
+    if (3 * int64_t{found.count} >= size && size < MostEntries(list)) {
+      size = static_cast<uint32_t>(
+          std::min(std::max(4 * int64_t{size}, kFirstEntries), MostEntries(list)));
+      std::fill_n(entries, size, IdIndex::kEmpty);
+      for (int32_t place = 0; place < found.count; ++place) entry_of(unique[place]) = place;
+    }
+    __builtin_prefetch(entries + FirstProbe(ids[std::min(i + kIdsAhead, count - 1)], salt, size));
+    uint32_t& entry = entry_of(ids[i]);
+    if (entry == IdIndex::kEmpty) {
+      entry = found.count++;
+      list.unique.Set(entry, ids[i]);
+      if (list.frequencies != nullptr) list.frequencies[entry] = 0;
+      if (list.sought.Is(ids[i])) found.sought_place = static_cast<int32_t>(entry);
+    }
+    list.inverse[i] = static_cast<int32_t>(entry);
+    if (list.frequencies != nullptr) ++list.frequencies[entry];
   }
-  *list.unique_count = run + 1;
+  *list.result = found;
 }
 
 }  // namespace
 
 absl::Status Deduplicate(std::span<const Deduplication> lists, Workspace& workspace) {
-  int64_t total = 0;
-  for (const Deduplication& list : lists) total += list.ids.size();
-  ES_RETURN_IF_ERROR(workspace.scratch.Reserve(2 * total * sizeof(Pair)));
-  std::vector<SortList>& sorts = workspace.sort_lists;
-  sorts.clear();
-  auto* next = workspace.scratch.data<Pair>();
-  for (const Deduplication& list : lists) {
-    const int64_t size = list.ids.size();
-    const int64_t largest = std::clamp<int64_t>(list.id_limit - 1, 0, kLargestKey);
-    sorts.push_back({next, next + size, size, static_cast<uint32_t>(largest)});
-    next += 2 * size;
-  }
-  const auto for_each_list = [&](const auto& function) {
-    workspace.executor.Run(std::ssize(lists), total * RowWork(0),
-                           [&](auto /*isa*/, int64_t i) { function(lists[i], sorts[i]); });
-  };
-
-  for_each_list([](const Deduplication& list, const SortList& sort) {
-    for (int64_t i = 0; i < sort.size; ++i) {
-      sort.pairs[i] = {static_cast<uint32_t>(list.ids[i]), static_cast<uint32_t>(i)};
-    }
-  });
-  workspace.sorter.Sort(sorts, workspace.executor.pool());
-  if (std::ranges::any_of(lists, IsWide)) {
-    for_each_list([](const Deduplication& list, SortList& sort) {
-      if (!IsWide(list)) {
-        sort.size = 0;  // It is sorted already.
-        return;
-      }
-      sort.largest_key = static_cast<uint32_t>((list.id_limit - 1) >> 32);
-      for (Pair& pair : std::span(sort.pairs, sort.size)) {
-        pair.key = static_cast<uint32_t>(list.ids[pair.value] >> 32);
-      }
-    });
-    workspace.sorter.Sort(sorts, workspace.executor.pool());
-  }
-  for_each_list(
-      [](const Deduplication& list, const SortList& sort) { NumberRuns(list, sort.pairs); });
+  std::vector<int64_t> firsts = {0};
+  for (const Deduplication& list : lists) firsts.push_back(firsts.back() + MostEntries(list));
+  ES_RETURN_IF_ERROR(workspace.scratch.Reserve(firsts.back() * sizeof(uint32_t)));
+  workspace.executor.Run(
+      std::ssize(lists), firsts.back() * RowWork(0), [&](auto /*isa*/, int64_t i) {
+        WithIds(lists[i].ids, [&](const auto* ids) {
+          NumberIds(lists[i], ids, workspace.scratch.data<uint32_t>() + firsts[i]);
+        });
+      });
   return absl::OkStatus();
 }
 

@@ -65,6 +65,31 @@ absl::StatusOr<Buffer> AllocateHost(size_t bytes) {
   return Buffer(data, bytes, [](void* owned) { std::free(owned); });
 }
 
+HostRegion::~HostRegion() {
+  if (mapped_ > 0) munmap(data_, mapped_);
+}
+
+absl::Status HostRegion::Grow(size_t bytes) {
+  if (bytes <= size_) return absl::OkStatus();
+  const size_t more = bytes - size_;
+  if (more >= kHugePage && !Fits(more)) return Refusal(more);
+  // Linux starts a mapping of whole huge pages on one.
+  const size_t page = bytes >= kHugePage ? kHugePage : kSmallestPage;
+  const size_t wanted = (bytes + page - 1) / page * page;
+  if (wanted > mapped_) {
+    void* const moved = mapped_ > 0 ? mremap(data_, mapped_, wanted, MREMAP_MAYMOVE)
+                                    : mmap(nullptr, wanted, PROT_READ | PROT_WRITE,
+                                           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (moved == MAP_FAILED) return Refusal(more);
+    data_ = moved;
+    mapped_ = wanted;
+    if (page == kHugePage) madvise(data_, mapped_, MADV_HUGEPAGE);
+  }
+  if (!Commit(data<char>() + size_, more)) return Refusal(more);
+  size_ = bytes;
+  return absl::OkStatus();
+}
+
 absl::Status Scratch::Reserve(size_t bytes) {
   if (bytes <= buffer_.size()) return absl::OkStatus();
   // The extra eighth spares batches of slowly rising size an allocation each.

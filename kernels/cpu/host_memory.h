@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/buffer.h"
+#include "kernels/region.h"
 
 namespace embedshard::kernels::cpu {
 
@@ -16,6 +17,20 @@ int64_t AllocatableBytes();
 // A large buffer is checked against the free memory and is resident on return, in huge pages where
 // the system has them, so that using it cannot get the process killed later. Any thread may call.
 absl::StatusOr<Buffer> AllocateHost(size_t bytes);
+
+// Grows by remapping its pages, and is checked and made resident as a large buffer is.
+class HostRegion final : public Region {
+ public:
+  HostRegion() = default;
+  HostRegion(const HostRegion&) = delete;
+  HostRegion& operator=(const HostRegion&) = delete;
+  ~HostRegion() override;
+
+  absl::Status Grow(size_t bytes) override;
+
+ private:
+  size_t mapped_ = 0;
+};
 
 // Working memory that only grows. Its size is counted in `total`, which must outlive it.
 class Scratch {

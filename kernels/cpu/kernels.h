@@ -11,7 +11,7 @@
 
 namespace embedshard::kernels::cpu {
 
-void Initialize(const TableView& table, const Initializer& init, Workspace& workspace);
+void InitializeSlots(std::span<const Initialization> lists, Workspace& workspace);
 
 std::vector<Verdict> Check(std::span<const ArrayCheck> checks, Workspace& workspace);
 
@@ -37,5 +37,7 @@ void IdWeightGradients(const Batch& batch, std::span<const ConstMatrixView> grad
 absl::Status Deduplicate(std::span<const Deduplication> lists, Workspace& workspace);
 
 absl::Status Partition(std::span<const Partitioning> lists, Workspace& workspace);
+
+void Run(std::span<const Operation> operations, Workspace& workspace);
 
 }  // namespace embedshard::kernels::cpu

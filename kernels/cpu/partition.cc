@@ -30,11 +30,11 @@ void ForEachBag(const Partitioning& list, Visit visit) {
 
 // Notes each id's part, writes the starts, and leaves the cursors at them.
 void Count(const Partitioning& list, std::span<Cursor> cursors, int32_t* part_of) {
-  const int64_t padding = list.offsets.empty() ? kNoPadding : list.padding_id;
+  const MaybeId padding = list.offsets.empty() ? MaybeId() : list.padding;
   std::ranges::fill(cursors, Cursor());
   ForEachBag(list, [&](int32_t bag, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      part_of[i] = list.ids[i] == padding ? kNone : list.placement.PartOf(list.ids[i]);
+      part_of[i] = padding.Is(list.ids[i]) ? kNone : list.placement.PartOf(list.ids[i]);
       if (part_of[i] == kNone) continue;
       Cursor& cursor = cursors[part_of[i]];
       cursor = {cursor.id + 1, cursor.bag + (cursor.last_bag != bag ? 1 : 0), bag};

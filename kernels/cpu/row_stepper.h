@@ -61,6 +61,7 @@ class RowStepper {
         row_bytes_(table.weights.cols * SizeOf(table.weights.dtype)) {}
 
   ES_INLINE void Prefetch(int64_t row) const {
+    row = table_.map.SlotOf(row);
     const int64_t state_bytes = state_.width * SizeOf(DType::kFloat32);
     PrefetchRow(table_.weights.Row(row), row_bytes_);
     if (state_.arrays > 0) PrefetchRow(table_.state + row * state_.width, state_bytes);
@@ -69,6 +70,7 @@ class RowStepper {
 
   template <typename Isa>
   ES_INLINE void Take(int64_t row, const float* gradient) const {
+    row = table_.map.SlotOf(row);
     const int64_t dim = table_.weights.cols;
     const DType dtype = table_.weights.dtype;
     void* const stored = table_.weights.Row(row);
@@ -88,7 +90,7 @@ class RowStepper {
  private:
   template <typename Format>
   ES_INLINE void Round(const float* weights, int64_t row) const {
-    const uint64_t key = rule_.RoundingKey(table_.placement.IdOf(table_.part, row));
+    const uint64_t key = rule_.RoundingKey(table_.ids.IdOf(row));
     auto* const stored = static_cast<uint16_t*>(table_.weights.Row(row));
     const auto dim = static_cast<uint32_t>(table_.weights.cols);
     for (uint32_t c = 0; c < dim; ++c)

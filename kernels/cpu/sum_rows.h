@@ -33,10 +33,10 @@ ES_INLINE void SumBlock(const Terms& terms, int64_t begin, int64_t end, int64_t 
     if (terms.Skips(i)) continue;
     const char* const row = static_cast<const char*>(terms.Row(i)) + offset;
     const float scale = terms.Scale(i);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int k = 0; k < kCount; ++k) sums[k] += scale * Load<Isa, kType, Value>(row, k * kWidth);
   }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int k = 0; k < kCount; ++k) Store(sums[k], out + column + k * kWidth);
 }
 
@@ -48,6 +48,12 @@ ES_INLINE void SumFlat(const Terms& terms, int64_t begin, int64_t end, int64_t d
     for (; c + 4 <= dim; c += 4) SumBlock<Isa, kType, float, 4>(terms, begin, end, c, out);
     for (; c < dim; ++c) SumBlock<Isa, kType, float, 1>(terms, begin, end, c, out);
     return;
+  }
+  // Reading more of a row at once suits memory. Plain float32 terms need no spare register.
+  if constexpr (kType == DType::kFloat32 && requires { Terms::Scale(0); }) {
+    for (; c + 16 * kLanes <= dim; c += 16 * kLanes) {
+      SumBlock<Isa, kType, Floats, 16>(terms, begin, end, c, out);
+    }
   }
   for (; c + 8 * kLanes <= dim; c += 8 * kLanes) {
     SumBlock<Isa, kType, Floats, 8>(terms, begin, end, c, out);

@@ -6,14 +6,18 @@ target_sources(embedshard_kernels PRIVATE
   cuda_backend.cc
   deduplicate.cu
   device_scope.cc
+  gpu_sharing.cc
   id_weight_gradients.cu
+  mapping.cc
   memory.cc
+  operations.cu
   partition.cu
   plan.cu
   pool_by_max.cu
   pool_long_bags.cu
   pool_short_bags.cu
   queue.cc
+  regions.cc
   rows.cu
   running_sum.cu
   sort.cu)

@@ -35,33 +35,12 @@ __global__ void CopyBlocksKernel(JobList<CopyJob> list) {
   for (int i = threadIdx.x; i < bytes / 4; i += kBlockThreads) target[i] = source[i];
 }
 
-struct MarkJob : RowMarking {
-  int64_t blocks() const { return DivideUp(rows.size(), kBlockThreads); }
-};
-
-// A thread takes one row. It looks first, so that a hot row does not queue up atomics.
-__global__ void MarkRowsKernel(JobList<MarkJob> list) {
-  const auto [job, block] = list.Find();
-  const int64_t i = int64_t{block} * kBlockThreads + threadIdx.x;
-  if (i >= job.rows.size()) return;
-  const int64_t row = job.rows[i];
-  uint32_t* const word = job.bits + (row >> 5);
-  const uint32_t bit = 1U << (row & 31);
-  if ((__ldcg(word) & bit) == 0) atomicOr(word, bit);
-}
-
 }  // namespace
 
 absl::Status CopyBlocks(std::span<const BlockCopy> copies, Queue& queue) {
   std::vector<CopyJob> jobs;
   for (const BlockCopy& copy : copies) jobs.push_back({copy});
   return LaunchJobs(CopyBlocksKernel, jobs, "copying arrays", queue);
-}
-
-absl::Status MarkRows(std::span<const RowMarking> lists, Queue& queue) {
-  std::vector<MarkJob> jobs;
-  for (const RowMarking& list : lists) jobs.push_back({list});
-  return LaunchJobs(MarkRowsKernel, jobs, "marking rows", queue);
 }
 
 }  // namespace embedshard::kernels::cuda

@@ -1,4 +1,3 @@
-// Launchers that move bytes and set bits. Each is one launch, and allocates nothing.
 #pragma once
 
 #include <span>
@@ -9,8 +8,7 @@
 
 namespace embedshard::kernels::cuda {
 
+// One launch, which allocates nothing.
 absl::Status CopyBlocks(std::span<const BlockCopy> copies, Queue& queue);
-
-absl::Status MarkRows(std::span<const RowMarking> lists, Queue& queue);
 
 }  // namespace embedshard::kernels::cuda

@@ -14,12 +14,15 @@
 #include "kernels/cuda/copies.h"
 #include "kernels/cuda/deduplicate.h"
 #include "kernels/cuda/device_scope.h"
+#include "kernels/cuda/gpu_sharing.h"
 #include "kernels/cuda/id_weight_gradients.h"
 #include "kernels/cuda/lookup.h"
 #include "kernels/cuda/memory.h"
+#include "kernels/cuda/operations.h"
 #include "kernels/cuda/partition.h"
 #include "kernels/cuda/plan.h"
 #include "kernels/cuda/queue.h"
+#include "kernels/cuda/regions.h"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/status.h"
 #include "kernels/status_macros.h"
@@ -29,8 +32,11 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int index, std::string description, std::unique_ptr<Queue> queue)
-      : index_(index), description_(std::move(description)), queue_(std::move(queue)) {}
+  CudaBackend(int index, const cudaDeviceProp& properties, std::unique_ptr<Queue> queue)
+      : index_(index),
+        description_(properties.name),
+        sharing_(index, std::string(properties.uuid.bytes, sizeof(properties.uuid.bytes))),
+        queue_(std::move(queue)) {}
   ~CudaBackend() override { Wait().IgnoreError(); }
 
   std::string device() const override { return absl::StrCat("cuda:", index_); }
@@ -50,6 +56,17 @@ class CudaBackend final : public Backend {
   absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory) override {
     const DeviceScope scope(index_);
     return cuda::Allocate(bytes, memory);
+  }
+
+  std::unique_ptr<Region> NewRegion(Memory memory) override {
+    return cuda::NewRegion(index_, memory);
+  }
+
+  Sharing* sharing() override { return &sharing_; }
+
+  absl::Status CopyNow(const void* from, void* to, size_t bytes) override {
+    const DeviceScope scope(index_);
+    return cuda::CopyNow(from, to, bytes);
   }
 
   absl::Status Copy(const void* from, void* to, size_t bytes) override {
@@ -99,8 +116,8 @@ class CudaBackend final : public Backend {
     return seconds;
   }
 
-  absl::Status Initialize(const TableView& table, const Initializer& init) override {
-    return Enqueue([&] { return cuda::Initialize(table, init, queue_->stream()); });
+  absl::Status InitializeSlots(std::span<const Initialization> lists) override {
+    return Enqueue([&] { return cuda::InitializeSlots(lists, *queue_); });
   }
 
   absl::Status CopyRows(std::span<const RowCopy> copies) override {
@@ -173,8 +190,8 @@ class CudaBackend final : public Backend {
     return Enqueue([&] { return cuda::Partition(lists, *queue_); });
   }
 
-  absl::Status MarkRows(std::span<const RowMarking> lists) override {
-    return Enqueue([&] { return cuda::MarkRows(lists, *queue_); });
+  absl::Status Run(std::span<const Operation> operations) override {
+    return Enqueue([&] { return cuda::Run(operations, *queue_); });
   }
 
  private:
@@ -187,6 +204,7 @@ class CudaBackend final : public Backend {
 
   const int index_;
   const std::string description_;
+  GpuSharing sharing_;
   const std::unique_ptr<Queue> queue_;
   Scratch long_bag_scratch_{queue_->scratch_bytes()};
   Checker checker_;
@@ -226,7 +244,7 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenCudaBackend(int index) {
         properties.name, properties.major, properties.minor));
   }
   ES_ASSIGN_OR_RETURN(std::unique_ptr<Queue> queue, Queue::Create(properties, *code_version));
-  return std::make_unique<CudaBackend>(index, properties.name, std::move(queue));
+  return std::make_unique<CudaBackend>(index, properties, std::move(queue));
 }
 
 }  // namespace embedshard::kernels::cuda

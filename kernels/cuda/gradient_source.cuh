@@ -34,22 +34,35 @@ struct FeatureGradient {
   bool term_is_position;
 };
 
+// A run's key is its row's slot. Where a map gives that, the padding row has one that is no slot.
+inline constexpr uint32_t kMappedPadding = kNoRow - 1;
+
+inline uint32_t PaddingKey(const TableView& table) {
+  return table.map.empty() ? static_cast<uint32_t>(table.padding_row) : kMappedPadding;
+}
+
 // A Source, as run_sum_job.cuh defines it, over all the features of one table.
 struct GradientSource {
-  __device__ uint32_t Key(uint32_t position) const { return __ldcg(keys + position) - first_key; }
+  __device__ uint32_t RowAt(uint32_t position) const { return __ldcg(keys + position) - first_key; }
+  __device__ uint32_t KeyOf(uint32_t row) const {
+    if (map.empty()) return row;
+    return row == padding ? kMappedPadding : static_cast<uint32_t>(map.SlotOf(row));
+  }
+  __device__ uint32_t Key(uint32_t position) const { return KeyOf(RowAt(position)); }
 
   __device__ Term Resolve(uint32_t position) const {
-    const uint32_t row = Key(position);
+    const uint32_t row = RowAt(position);
     const uint32_t term = __ldcg(terms + position);
+    const uint32_t key = KeyOf(row);
     const FeatureGradient& feature = FeatureOf(term);
     // Nobody wants the padding row's sum, so its terms all read one row, which stays in the cache.
-    if (row == padding) return {feature.rows, 0, row};
+    if (row == padding) return {feature.rows, 0, key};
     const auto [bag, id_position] = feature.OriginOf(term);
     float factor = feature.factors.Of(feature.bags, bag, id_position);
     if (feature.row_frequencies != nullptr) {
       factor /= static_cast<float>(__ldg(feature.row_frequencies + row));
     }
-    return {feature.rows + bag * feature.row_bytes, factor, row};
+    return {feature.rows + bag * feature.row_bytes, factor, key};
   }
 
   bool IsPlain(DType dtype) const { return uniform && format.aligned && format.dtype == dtype; }
@@ -94,6 +107,7 @@ struct GradientSource {
   const uint32_t* terms;
   const FeatureGradient* features;
   FeatureGradient first_feature;  // A copy, which saves most tables a trip to memory.
+  RowMap map;
   RowFormat format;
   uint32_t feature_count;
   uint32_t first_key;

@@ -8,6 +8,42 @@
 #include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
+namespace {
+
+absl::Status NoRoomToPin(size_t bytes) {
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("want %d bytes of pinned host memory, which the host refused", bytes));
+}
+
+}  // namespace
+
+absl::Status NoRoomOnDevice(size_t bytes) {
+  int device = 0;
+  size_t free = 0;
+  size_t total = 0;
+  ES_RETURN_IF_ERROR(ToStatus(cudaGetDevice(&device), "finding the current GPU"));
+  ES_RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free, &total), "measuring free memory"));
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("want %d bytes on cuda:%d, which has %d bytes free", bytes, device, free));
+}
+
+absl::Status PinHost(void* data, size_t bytes) {
+  if (!ToStatus(cudaHostRegister(data, bytes, cudaHostRegisterDefault), "pinning").ok()) {
+    return NoRoomToPin(bytes);
+  }
+  void* seen_at = nullptr;
+  ToStatus(cudaHostGetDevicePointer(&seen_at, data, 0), "pinning").IgnoreError();
+  if (seen_at == data) return absl::OkStatus();
+  ToStatus(cudaHostUnregister(data), "unpinning").IgnoreError();
+  return absl::ResourceExhaustedError("this GPU cannot reach host memory at the host's addresses");
+}
+
+absl::Status CopyNow(const void* from, void* to, size_t bytes) {
+  if (bytes == 0) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(
+      ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying"));
+  return ToStatus(cudaStreamSynchronize(cudaStreamPerThread), "copying");
+}
 
 absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory) {
   if (bytes == 0) return Buffer();
@@ -18,17 +54,7 @@ absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory) {
   void* data = nullptr;
   absl::Status status =
       ToStatus(pinned ? cudaMallocHost(&data, bytes) : cudaMalloc(&data, bytes), "allocating");
-  if (absl::IsResourceExhausted(status)) {
-    if (pinned) {
-      return absl::ResourceExhaustedError(
-          absl::StrFormat("want %d bytes of pinned host memory, which the host refused", bytes));
-    }
-    size_t free = 0;
-    size_t total = 0;
-    ES_RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free, &total), "measuring free memory"));
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("want %d bytes on cuda:%d, which has %d bytes free", bytes, device, free));
-  }
+  if (absl::IsResourceExhausted(status)) return pinned ? NoRoomToPin(bytes) : NoRoomOnDevice(bytes);
   ES_RETURN_IF_ERROR(status);
 
   return Buffer(data, bytes, [pinned, device](void* freed) {

@@ -14,6 +14,15 @@ namespace embedshard::kernels::cuda {
 
 absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory);
 
+// RESOURCE_EXHAUSTED, with the bytes wanted and the bytes free.
+absl::Status NoRoomOnDevice(size_t bytes);
+
+// Lets copies and kernels reach host memory, at its own address, until cudaHostUnregister.
+absl::Status PinHost(void* data, size_t bytes);
+
+// Copies on a stream of the calling thread's own, and waits.
+absl::Status CopyNow(const void* from, void* to, size_t bytes);
+
 // Device memory that is kept from step to step, and counted in `total`.
 class Scratch {
  public:

@@ -53,7 +53,7 @@ __global__ void MakeKeysKernel(JobList<ListJob> jobs) {
     }
   }
   const int64_t id = list.ids[i];
-  const bool padding = !list.offsets.empty() && id == list.padding_id;
+  const bool padding = !list.offsets.empty() && list.padding.Is(id);
   if (padding && job.paddings != nullptr) atomicAdd(job.paddings + bag, 1);
   job.bags[i] = bag;
   job.unsorted.keys[i] = job.first_key + (padding ? job.parts() : list.placement.PartOf(id));
@@ -113,7 +113,7 @@ __global__ void WritePartsKernel(JobList<ListJob> jobs) {
 
 int64_t PaddingCounts(const Partitioning& list) {
   const bool counted =
-      !list.offsets.empty() && list.bag_sizes != nullptr && list.padding_id != kNoPadding;
+      !list.offsets.empty() && list.bag_sizes != nullptr && list.padding.present;
   return counted ? list.offsets.size() - 1 : 0;
 }
 

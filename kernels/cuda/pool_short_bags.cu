@@ -21,6 +21,7 @@ struct PoolJob {
   int64_t rounds_per_bag() const {
     return std::max<int64_t>(DivideUp(bags.id_count, int64_t{bags.count} * kRound), 1);
   }
+  int64_t bags_per_round() const { return copies ? kRound : 1; }
 
   Bags bags;
   IdFactors factors;
@@ -32,8 +33,8 @@ struct PoolJob {
   uint32_t bags_per_group;
   int32_t lane_bits;
   int32_t strip_bits;  // A row that is wider than a warp is cut into strips, a block for each.
-  float zero;  // What a sum starts from. Adding to -0 copies a row exactly, signed zeros and all.
   DType output_type;
+  bool copies;  // Each bag is one id, whose row is the output as it is.
 };
 
 // Also asks L2 for the rest of the line, which holds the ids of the next rounds.
@@ -66,6 +67,39 @@ __global__ void __launch_bounds__(kBlockThreads, 4) PoolKernel(JobList<PoolJob> 
       (block >> job.strip_bits) * (kBlockThreads >> job.lane_bits) + (threadIdx.x >> job.lane_bits);
   uint32_t bag = min(group * job.bags_per_group, bags.count);
   const uint32_t last_bag = min(bag + job.bags_per_group, bags.count);
+  const auto load_row = [&](uint32_t id, Packed(&loaded)[kQuads]) {
+    const char* const row = job.weights + uint64_t{id} * job.row_bytes;
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      loaded[q] = LoadWhole<Reused>(row + columns[q] * SizeOf(kType), kFormat,
+                                    {0, 0, job.dim - columns[q]}, 0);
+    }
+  };
+  const auto store = [&](uint32_t index, int q, const Quad& quad) {
+    StoreQuad(job.output + index * job.output_row_bytes, {1, job.output_type, kAligned}, place, q,
+              quad);
+  };
+
+  // Where there is nothing to add, a round is kRound bags.
+  if (job.copies) {
+    for (; bag < last_bag; bag += kRound) {
+      uint32_t ids[kRound];
+      Packed loaded[kRound][kQuads];
+#pragma unroll
+      for (int n = 0; n < kRound; ++n) ids[n] = LoadId(bags, min(bag + n, last_bag - 1));
+#pragma unroll
+      for (int n = 0; n < kRound; ++n) load_row(ids[n], loaded[n]);
+#pragma unroll
+      for (int n = 0; n < kRound; ++n) {
+#pragma unroll
+        for (int q = 0; q < kQuads; ++q) {
+          if (bag + n < last_bag) store(bag + n, q, Unpack(kFormat, loaded[n][q]));
+        }
+      }
+    }
+    return;
+  }
+
   uint32_t position = bags.Begin(bag);
   uint32_t bag_end = bags.Begin(min(bag + 1, last_bag));
 
@@ -79,7 +113,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4) PoolKernel(JobList<PoolJob> 
   Quad sums[kQuads];
   const auto clear = [&] {
 #pragma unroll
-    for (Quad& sum : sums) sum = {{job.zero, job.zero, job.zero, job.zero}};
+    for (Quad& sum : sums) sum = {};
     count = 0;
   };
   clear();
@@ -87,20 +121,13 @@ __global__ void __launch_bounds__(kBlockThreads, 4) PoolKernel(JobList<PoolJob> 
   // `whole` is a constant: true when the round has all its ids, and no weights or padding.
   const auto add_round = [&](bool whole) {
     const uint32_t taken = whole ? kRound : min(bag_end - position, kRound);
-    const char* const weights = job.weights;
-    const uint32_t row_bytes = job.row_bytes;
     bool present[kRound];
     Packed loaded[kRound][kQuads];
 #pragma unroll
     for (int n = 0; n < kRound; ++n) {
       const uint32_t id = __shfl_sync(kWholeWarp, next_id, n, kRound);
       present[n] = whole || (n < taken && id != bags.padding);
-#pragma unroll
-      for (int q = 0; q < kQuads; ++q) {
-        const char* const quad = weights + columns[q] * SizeOf(kType) + uint64_t{id} * row_bytes;
-        if (present[n])
-          loaded[n][q] = LoadWhole<Reused>(quad, kFormat, {0, 0, job.dim - columns[q]}, 0);
-      }
+      if (present[n]) load_row(id, loaded[n]);
     }
     position += taken;
     next_id = load_id();
@@ -136,11 +163,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4) PoolKernel(JobList<PoolJob> 
 #pragma unroll
       for (Quad& sum : sums) sum = factor * sum;
     }
-    void* const output = job.output + bag * job.output_row_bytes;
 #pragma unroll
-    for (int q = 0; q < kQuads; ++q) {
-      StoreQuad(output, {1, job.output_type, kAligned}, place, q, sums[q]);
-    }
+    for (int q = 0; q < kQuads; ++q) store(bag, q, sums[q]);
     clear();
     if (++bag < last_bag) bag_end = bags.Begin(bag + 1);
   }
@@ -157,16 +181,18 @@ Kernel KernelFor(DType dtype) {
 
 // Gives each group enough rounds to pay for its start, unless that would leave the GPU part empty.
 void ShareOutBags(std::vector<PoolJob>& jobs, int multiprocessors) {
-  constexpr int64_t kMostRounds = 8;
-  constexpr int64_t kThreadsWanted = 3072;  // For each multiprocessor, over the launch.
+  const int64_t kMostRounds = Tune("PR", 8);
+  const int64_t kThreadsWanted = Tune("PT", 3072);  // For each multiprocessor, over the launch.
   int64_t rounds = 0;
   for (const PoolJob& job : jobs) {
-    rounds += job.bags.count * job.rounds_per_bag() << (job.lane_bits + job.strip_bits);
+    rounds += DivideUp(job.bags.count, job.bags_per_round()) * job.rounds_per_bag()
+              << (job.lane_bits + job.strip_bits);
   }
   const int64_t fair =
       std::clamp<int64_t>(DivideUp(rounds, multiprocessors * kThreadsWanted), 1, kMostRounds);
   for (PoolJob& job : jobs) {
-    job.bags_per_group = static_cast<uint32_t>(std::max<int64_t>(fair / job.rounds_per_bag(), 1));
+    job.bags_per_group = static_cast<uint32_t>(
+        job.copies ? kRound : std::max<int64_t>(fair / job.rounds_per_bag(), 1));
   }
   // Blocks start in order, and the slowest should not start last.
   std::ranges::stable_sort(jobs, std::greater(), &PoolJob::rounds_per_bag);
@@ -182,9 +208,13 @@ absl::Status PoolShortBags(std::span<const FeatureLookup> lookups, Queue& queue)
     const int64_t dim = table.weights.cols;
     const int64_t lanes = std::max<int64_t>(DivideUp(dim, kQuads * kQuad), kRound);
     const int lane_bits = LaneBits(lanes, kWarpSize);
+    const Bags bags(feature, table);
+    const IdFactors factors(feature);
+    const bool copies = bags.offsets == nullptr && bags.length == 1 && bags.padding == kNoRow &&
+                        factors.weights == nullptr && factors.mean_counts == nullptr;
     launches[aligned ? KernelFor<true>(dtype) : KernelFor<false>(dtype)].push_back(
-        {.bags = Bags(feature, table),
-         .factors = IdFactors(feature),
+        {.bags = bags,
+         .factors = factors,
          .weights = static_cast<const char*>(table.weights.data),
          .output = static_cast<char*>(output.data),
          .output_row_bytes = output.row_stride * SizeOf(output.dtype),
@@ -193,8 +223,8 @@ absl::Status PoolShortBags(std::span<const FeatureLookup> lookups, Queue& queue)
          .bags_per_group = 1,
          .lane_bits = lane_bits,
          .strip_bits = LaneBits(lanes, lanes) - lane_bits,
-         .zero = feature.pooling == Pooling::kNone ? -0.0F : 0.0F,
-         .output_type = output.dtype});
+         .output_type = output.dtype,
+         .copies = copies});
   }
   for (auto& [kernel, jobs] : launches) {
     ShareOutBags(jobs, queue.multiprocessors());

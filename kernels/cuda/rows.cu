@@ -37,13 +37,25 @@ struct RowGrid {
   unsigned blocks;
 };
 
+struct InitializeJob {
+  int64_t blocks() const { return grid.blocks; }
+
+  RowGrid grid;
+  Initialization list;
+};
+
 // Its stores are ordinary ones, not Streamed: they leave the cache as any large write would.
-__global__ void InitializeKernel(RowGrid grid, TableView table, Initializer init) {
+__global__ void InitializeKernel(JobList<InitializeJob> jobs) {
+  const auto [job, block] = jobs.FindShared();
+  const Initialization& list = job.list;
+  const TableView& table = list.table;
+  const Initializer init = list.init;
   const Optimizer::Kind kind = table.optimizer.kind;
-  const StateShape shape = StateShapeOf(kind, grid.dim);
+  const StateShape shape = StateShapeOf(kind, job.grid.dim);
   const float state = kind == Optimizer::Kind::kAdam ? 0 : table.optimizer.initial_accumulator;
-  grid.ForEach(blockIdx.x, [&](int64_t row, Place place, int quad) {
-    const uint64_t key = Derive(table.key, table.placement.IdOf(table.part, row));
+  job.grid.ForEach(block, [&](int64_t index, Place place, int quad) {
+    const int64_t row = list.Slot(index);
+    const uint64_t key = Derive(table.key, table.ids.IdOf(row));
     for (int i = 0; i < kQuad && place.Has(quad, i); ++i) {
       const uint32_t column = place.Column(quad, i);
       StoreElement(table.weights.Row(row), table.weights.dtype, column,
@@ -89,11 +101,12 @@ absl::StatusOr<int> CodeVersion() {
   return attributes.ptxVersion;
 }
 
-absl::Status Initialize(const TableView& table, const Initializer& init, cudaStream_t stream) {
-  if (table.weights.rows == 0) return absl::OkStatus();
-  const RowGrid grid(table.weights.rows, table.weights.cols);
-  InitializeKernel<<<grid.blocks, kBlockThreads, 0, stream>>>(grid, table, init);
-  return Launched("initializing a table");
+absl::Status InitializeSlots(std::span<const Initialization> lists, Queue& queue) {
+  std::vector<InitializeJob> jobs;
+  for (const Initialization& list : lists) {
+    if (list.count() > 0) jobs.push_back({RowGrid(list.count(), list.table.weights.cols), list});
+  }
+  return LaunchJobs(InitializeKernel, jobs, "initializing rows", queue);
 }
 
 absl::Status CopyRows(std::span<const RowCopy> copies, Queue& queue) {

@@ -1,7 +1,7 @@
 // Launchers that fill or move whole rows. They allocate nothing and do not wait for the stream.
 #pragma once
 
-#include <cuda_runtime_api.h>
+#include <span>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -13,9 +13,8 @@ namespace embedshard::kernels::cuda {
 // The architecture that the current GPU's kernels were compiled for. Fails if there are none.
 absl::StatusOr<int> CodeVersion();
 
-absl::Status Initialize(const TableView& table, const Initializer& init, cudaStream_t stream);
-
-// The copies share one launch.
+// Each is one launch.
+absl::Status InitializeSlots(std::span<const Initialization> lists, Queue& queue);
 absl::Status CopyRows(std::span<const RowCopy> copies, Queue& queue);
 
 }  // namespace embedshard::kernels::cuda

@@ -55,19 +55,34 @@ __global__ void __launch_bounds__(kBlockThreads, Path::kPlain ? 3 : 2)
 #pragma unroll
     for (int q = 0; q < kSumQuads; ++q) heads[q][threadIdx.x] = sums[q];
   };
+  const auto load = [&](const Term* at, Quad(&quads)[kSumQuads]) {
+    const uint32_t position = min(start + static_cast<uint32_t>(at - terms), job.terms - 1);
+    job.source.template Load<Path>(position, at->row, place, quads);
+  };
+  const auto add = [&](const Term* at, const Quad(&quads)[kSumQuads]) {
+#pragma unroll
+    for (int q = 0; q < kSumQuads; ++q) sums[q] = MultiplyAdd(at->factor, quads[q], sums[q]);
+  };
 #pragma unroll 1
   for (const Term* at = begin; at != end; ++at) {
     const Term term = *at;
     const bool ends = term.key != at[1].key;
     const auto add_term = [&] {
       Quad quads[kSumQuads];
-      const uint32_t position = min(start + static_cast<uint32_t>(at - terms), job.terms - 1);
-      job.source.template Load<Path>(position, term.row, place, quads);
-#pragma unroll
-      for (int q = 0; q < kSumQuads; ++q) sums[q] = MultiplyAdd(term.factor, quads[q], sums[q]);
+      load(at, quads);
+      add(at, quads);
     };
     if (!__any_sync(kWholeWarp, ends)) {
-      add_term();
+      // Within long runs no weights are wanted, so their registers can hold a second term.
+      if (Path::kPlain && at + 1 != end && __all_sync(kWholeWarp, term.key == at[2].key)) {
+        Quad quads[2][kSumQuads];
+        load(at, quads[0]);
+        load(at + 1, quads[1]);
+        add(at, quads[0]);
+        add(++at, quads[1]);
+      } else {
+        add_term();
+      }
       continue;
     }
     const Place finishing = place.If(ends && !in_head && job.sink.Wants(term.key));

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/batch.h"
+#include "kernels/cuda/gradient_source.cuh"
 #include "kernels/cuda/quad.cuh"
 #include "kernels/cuda/row_group.cuh"
 #include "kernels/half.h"
@@ -21,11 +22,10 @@ class UpdateSink {
         rows_updated_(step.rows_updated),
         dim_(static_cast<uint32_t>(table.weights.cols)),
         row_bytes_(dim_ * SizeOf(table.weights.dtype)),
-        padding_(static_cast<uint32_t>(table.padding_row)),
-        part_(table.part),
+        padding_(PaddingKey(table)),
         rule_(table, step),
         format_(RowFormat::Of(table.weights)),
-        placement_(table.placement) {
+        ids_(table.ids) {
     const auto aligned = [&](const float* state) {
       return RowFormat::Of({.data = state, .cols = dim_}).aligned;
     };
@@ -93,7 +93,7 @@ class UpdateSink {
 
     void* const weights = WeightsOf(row);
     const auto store_rounded = [&]<typename Half>(Half) {
-      const uint64_t key = rule_.RoundingKey(placement_.IdOf(part_, row));
+      const uint64_t key = rule_.RoundingKey(ids_.IdOf(row));
 #pragma unroll
       for (int q = 0; q < N; ++q) {
         StoreHalves(weights, format, place, q, values.w[q], [key](float value, uint32_t column) {
@@ -207,10 +207,9 @@ class UpdateSink {
   uint32_t dim_;
   uint32_t row_bytes_;
   uint32_t padding_;
-  int32_t part_;
   UpdateRule rule_;
   RowFormat format_;
-  Placement placement_;
+  SlotIds ids_;
   bool state_aligned_;
 };
 

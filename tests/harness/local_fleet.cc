@@ -63,6 +63,7 @@ std::string LocalFleet::addresses() const {
 Fleet LocalFleet::Connect(FleetOptions options) const {
   options.addresses = addresses();
   options.cpu_threads = 2;
+  if (options.retry_timeout == FleetOptions().retry_timeout) options.retry_timeout = {};
   return ValueOf(Fleet::Connect(options));
 }
 

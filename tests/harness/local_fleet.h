@@ -23,6 +23,7 @@ class LocalFleet {
   const std::string& metrics_address(int shard) const { return shards_[shard].metrics_address; }
   Process& process(int shard) { return *shards_[shard].process; }
 
+  // Retries only if `options` has a retry_timeout other than the default.
   Fleet Connect(FleetOptions options = {}) const;
 
   // Kills a shard, and starts an empty one at its address. `flags` override the others.

@@ -11,6 +11,7 @@ embedshard_test(kernels_test
     initialize_test.cc
     large_table_test.cc
     lookup_test.cc
+    memory_test.cc
     placement_test.cc
     property_test.cc
     rounding_test.cc

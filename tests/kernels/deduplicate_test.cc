@@ -11,14 +11,15 @@ namespace {
 
 struct IdList {
   std::vector<int64_t> ids;
-  int64_t limit = 0;
   bool wide = true;
+  MaybeId sought;
 };
 
 struct Distinct {
   std::vector<int64_t> unique;
   std::vector<int32_t> frequencies;
   std::vector<int32_t> inverse;
+  int32_t sought_place = -1;
 };
 
 std::vector<Distinct> Deduplicated(Backend& backend, const std::vector<IdList>& lists) {
@@ -27,7 +28,7 @@ std::vector<Distinct> Deduplicated(Backend& backend, const std::vector<IdList>& 
     DeviceArray<int64_t> unique;
     DeviceArray<int32_t> frequencies;
     DeviceArray<int32_t> inverse;
-    DeviceArray<int64_t> count;
+    DeviceArray<DistinctCount> count;
   };
   std::vector<Arrays> arrays;
   std::vector<Deduplication> calls;
@@ -37,16 +38,17 @@ std::vector<Distinct> Deduplicated(Backend& backend, const std::vector<IdList>& 
                       {backend, std::vector<int64_t>(list.ids.size(), -7)},
                       {backend, poison},
                       {backend, poison},
-                      {backend, {-7}}});
+                      {backend, {{-7, -7}}}});
     const Arrays& added = arrays.back();
-    calls.push_back({added.ids.view(), list.limit, added.unique.data(), added.frequencies.data(),
-                     added.inverse.data(), added.count.data()});
+    calls.push_back({added.ids.view(), added.unique.data(), added.frequencies.data(),
+                     added.inverse.data(), list.sought, added.count.data()});
   }
   Must(backend.Deduplicate(calls));
   std::vector<Distinct> results;
   for (const Arrays& written : arrays) {
     Distinct result{written.unique.Read(), written.frequencies.Read(), written.inverse.Read()};
-    const int64_t count = written.count.Read()[0];
+    const auto [count, sought_place] = written.count.Read()[0];
+    result.sought_place = sought_place;
     EXPECT_TRUE(count >= 0 && count <= std::ssize(result.inverse)) << "the count is " << count;
     result.unique.resize(std::clamp<int64_t>(count, 0, std::ssize(result.inverse)));
     result.frequencies.resize(result.unique.size());
@@ -58,19 +60,18 @@ std::vector<Distinct> Deduplicated(Backend& backend, const std::vector<IdList>& 
 void ExpectMatchesAMap(Backend& backend, const std::vector<IdList>& lists) {
   const std::vector<Distinct> got = Deduplicated(backend, lists);
   for (size_t i = 0; i < lists.size() && !testing::Test::HasFailure(); ++i) {
-    SCOPED_TRACE(testing::Message()
-                 << "list " << i << ": " << lists[i].ids.size() << " ids below " << lists[i].limit);
-    std::map<int64_t, int32_t> counts;
-    for (const int64_t id : lists[i].ids) ++counts[id];
+    SCOPED_TRACE(testing::Message() << "list " << i << ": " << lists[i].ids.size() << " ids");
+    std::map<int64_t, int32_t> places;
     Distinct want;
-    for (const auto& [id, count] : counts) {
-      want.unique.push_back(id);
-      want.frequencies.push_back(count);
-    }
     for (const int64_t id : lists[i].ids) {
-      const auto found = std::ranges::lower_bound(want.unique, id);
-      want.inverse.push_back(static_cast<int32_t>(found - want.unique.begin()));
+      const auto [entry, fresh] = places.try_emplace(id, want.unique.size());
+      if (fresh) want.unique.push_back(id);
+      want.frequencies.resize(want.unique.size());
+      ++want.frequencies[entry->second];
+      want.inverse.push_back(entry->second);
+      if (lists[i].sought.Is(id)) want.sought_place = entry->second;
     }
+    EXPECT_EQ(got[i].sought_place, want.sought_place);
     EXPECT_EQ(got[i].unique, want.unique);
     EXPECT_EQ(got[i].frequencies, want.frequencies);
     EXPECT_EQ(got[i].inverse, want.inverse);
@@ -83,21 +84,22 @@ std::vector<IdList> DrawLists(Generator& draw, const std::vector<int64_t>& count
     const int64_t limit =
         draw.Pick(std::array<int64_t, 6>{1, 256, 257, 100'000, 1 << 30, kMaxRows});
     const Ids kind = draw.OneIn(2) ? Ids::kUniform : Ids::kSkewed;
-    lists.push_back({draw.DrawIds(count, limit, kind), limit, limit == kMaxRows || draw.OneIn(2)});
+    lists.push_back({draw.DrawIds(count, limit, kind), limit == kMaxRows || draw.OneIn(2), {0, draw.OneIn(2)}});
   }
   return lists;
 }
 
-TEST_P(BackendTest, DeduplicateSortsCountsAndMapsBack) {
-  const Distinct got = Deduplicated(backend(), {{{7, 2, 7, 0, 7, 2}, 8}})[0];
-  EXPECT_EQ(got.unique, (std::vector<int64_t>{0, 2, 7}));
-  EXPECT_EQ(got.frequencies, (std::vector<int32_t>{1, 2, 3}));
-  EXPECT_EQ(got.inverse, (std::vector<int32_t>{2, 1, 2, 0, 2, 1}));
+TEST_P(BackendTest, DeduplicateKeepsFirstOccurrencesCountsAndMapsBack) {
+  const Distinct got = Deduplicated(backend(), {{{7, 2, 7, 0, 7, 2}, true, {0, true}}})[0];
+  EXPECT_EQ(got.unique, (std::vector<int64_t>{7, 2, 0}));
+  EXPECT_EQ(got.frequencies, (std::vector<int32_t>{3, 2, 1}));
+  EXPECT_EQ(got.inverse, (std::vector<int32_t>{0, 1, 0, 2, 0, 1}));
+  EXPECT_EQ(got.sought_place, 2);
 }
 
 TEST_P(BackendTest, DeduplicateFindsNoIdsInEmptyLists) {
   ExpectMatchesAMap(backend(), {});
-  ExpectMatchesAMap(backend(), {{{}, 0}, {{}, 10}});
+  ExpectMatchesAMap(backend(), {IdList(), IdList()});
 }
 
 TEST_P(BackendTest, DeduplicateMatchesAMapOnManyLists) {
@@ -114,20 +116,14 @@ TEST_P(BackendTest, DeduplicateMatchesAMapOnLargeLists) {
   ExpectMatchesAMap(backend(), DrawLists(draw, std::vector<int64_t>(300, 200)));
 }
 
-TEST_P(BackendTest, DeduplicateTellsApartIdsThatDifferOnlyAbove32Bits) {
+TEST_P(BackendTest, DeduplicateTakesAny64BitValue) {
+  using Limits = std::numeric_limits<int64_t>;
   Generator draw(0);
-  std::vector<IdList> lists = DrawLists(draw, {100});
-  for (const int64_t limit : {(int64_t{1} << 32) + 1, std::numeric_limits<int64_t>::max()}) {
-    for (const int count : {20, 3000}) {
-      IdList list{.ids = {limit - 1, 0}, .limit = limit};
-      for (int i = 0; i < count; ++i) {
-        const int64_t high = draw.Between(0, 9) << draw.Between(32, 59);
-        list.ids.push_back((high + draw.Between(0, 3)) % limit);
-      }
-      lists.push_back(list);
-    }
+  IdList list{.ids = {Limits::min(), -1, 0, Limits::max(), -1}, .sought = {-1, true}};
+  for (int i = 0; i < 3000; ++i) {
+    list.ids.push_back(draw.Between(-9, 9) * (int64_t{1} << draw.Between(32, 59)) + i % 3);
   }
-  ExpectMatchesAMap(backend(), lists);
+  ExpectMatchesAMap(backend(), {list, {{-1, 5, -1, -2}, false}});
 }
 
 }  // namespace

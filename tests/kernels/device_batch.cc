@@ -51,8 +51,7 @@ void DeviceBatch::AddTable(const HostTable& table) {
                           .state = arrays.state.data(),
                           .second_state = arrays.second_state.data(),
                           .key = table.key,
-                          .placement = table.placement,
-                          .part = table.part});
+                          .ids = {table.placement, table.part}});
   steps_.push_back(table.step);
   steps_.back().rows_updated = arrays.rows_updated.data();
 }

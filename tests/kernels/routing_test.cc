@@ -75,7 +75,7 @@ class DeviceList {
     view = {.ids = ids_.view(),
             .offsets = offsets_.view(),
             .id_weights = weights_.data(),
-            .padding_id = list.padding_id,
+            .padding = {list.padding_id, list.padding_id != kNoPadding},
             .placement = {list.parts}};
     const int64_t bags = list.offsets.empty() ? 0 : view.most_bags();
     view.id_starts = Make(backend, id_starts_, list.parts + 1);
@@ -190,8 +190,8 @@ TEST_P(BackendTest, MarkingRowsSetsTheirBitsAndKeepsTheRest) {
   many.back() = 0;
   const DeviceIndices first(backend(), many, true);
   const DeviceIndices second(backend(), {32, 1, 95}, false);
-  Must(backend().MarkRows(std::array{RowMarking{first.view(), bits.data()}, RowMarking{},
-                                     RowMarking{second.view(), bits.data()}}));
+  Must(backend().Run(std::array<Operation, 3>{MarkRows{first.view(), bits.data()}, MarkRows{},
+                                              MarkRows{second.view(), bits.data()}}));
   EXPECT_EQ(bits.Read(), (std::vector<uint32_t>{0x80000003, 5, 0x80000000}));
 }
 

@@ -21,6 +21,30 @@ std::vector<T> Reversed(std::span<const T> values) {
   return {values.rbegin(), values.rend()};
 }
 
+// Has a new address after each growth.
+class MovingRegion final : public Region {
+ public:
+  MovingRegion(Backend& backend, Memory memory) : backend_(backend), memory_(memory) {}
+
+  absl::Status Grow(size_t bytes) override {
+    if (bytes <= size()) return absl::OkStatus();
+    ES_ASSIGN_OR_RETURN(Buffer larger, backend_.Allocate(bytes, memory_));
+    if (size() > 0) {
+      ES_RETURN_IF_ERROR(backend_.Wait());
+      ES_RETURN_IF_ERROR(backend_.CopyNow(data(), larger.data(), size()));
+    }
+    buffer_ = std::move(larger);
+    data_ = buffer_.data();
+    size_ = bytes;
+    return absl::OkStatus();
+  }
+
+ private:
+  Backend& backend_;
+  const Memory memory_;
+  Buffer buffer_;
+};
+
 }  // namespace
 
 size_t DeferredBackend::device_bytes() const {
@@ -31,16 +55,17 @@ size_t DeferredBackend::device_bytes() const {
 }
 
 absl::StatusOr<Buffer> DeferredBackend::Allocate(size_t bytes, Memory memory) {
-  if (memory == Memory::kStaging) return cpu_->Allocate(bytes, memory);
+  if (bytes == 0) return Buffer();
+  auto& known = memory == Memory::kStaging ? staging_ : allocations_;
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return absl::ResourceExhaustedError("no memory");
   std::memset(data, 0xFF, bytes);  // NaN in every type.
-  mprotect(data, bytes, PROT_NONE);
+  if (memory == Memory::kDevice) mprotect(data, bytes, PROT_NONE);
   const std::lock_guard lock(mutex_);
-  allocations_[static_cast<char*>(data)] = bytes;
-  return Buffer(data, bytes, [this, bytes](void* owned) {
+  known[static_cast<char*>(data)] = bytes;
+  return Buffer(data, bytes, [this, &known, bytes](void* owned) {
     const std::lock_guard freeing(mutex_);
-    allocations_.erase(static_cast<char*>(owned));
+    known.erase(static_cast<char*>(owned));
     munmap(owned, bytes);
   });
 }
@@ -54,11 +79,13 @@ void DeferredBackend::ExpectOnDevice(const void* data) const {
   if (data == nullptr) return;
   const std::lock_guard lock(mutex_);
   const auto* address = static_cast<const char*>(data);
-  auto allocation = allocations_.upper_bound(address);
-  ASSERT_TRUE(allocation != allocations_.begin()) << "a kernel was given host memory";
-  --allocation;
-  EXPECT_TRUE(address <= allocation->first + allocation->second)
-      << "a kernel was given host memory";
+  const auto holds = [address](const auto& known) {
+    auto allocation = known.upper_bound(address);
+    if (allocation == known.begin()) return false;
+    --allocation;
+    return address <= allocation->first + allocation->second;
+  };
+  EXPECT_TRUE(holds(allocations_) || holds(staging_)) << "a kernel was given pageable memory";
 }
 
 std::function<Batch()> DeferredBackend::Keep(const Batch& batch) const {
@@ -81,10 +108,23 @@ absl::Status DeferredBackend::Enqueue(std::function<absl::Status()> work) {
 
 absl::Status DeferredBackend::Wait() {
   absl::Status status = before_wait ? before_wait() : absl::OkStatus();
+  const std::lock_guard lock(unprotected_);
   Protect(PROT_READ | PROT_WRITE);
   for (const auto& work : std::exchange(queue_, {})) status.Update(work());
   Protect(PROT_NONE);
   return status;
+}
+
+std::unique_ptr<Region> DeferredBackend::NewRegion(Memory memory) {
+  return std::make_unique<MovingRegion>(*this, memory);
+}
+
+absl::Status DeferredBackend::CopyNow(const void* from, void* to, size_t bytes) {
+  const std::lock_guard lock(unprotected_);
+  Protect(PROT_READ | PROT_WRITE);
+  if (bytes > 0) std::memcpy(to, from, bytes);
+  Protect(PROT_NONE);
+  return absl::OkStatus();
 }
 
 absl::Status DeferredBackend::Copy(const void* from, void* to, size_t bytes) {
@@ -100,9 +140,9 @@ absl::StatusOr<std::vector<double>> DeferredBackend::TakeIntervals() {
   return cpu_->TakeIntervals();
 }
 
-absl::Status DeferredBackend::Initialize(const TableView& table, const Initializer& init) {
-  ExpectOnDevice(table.weights.data);
-  return Enqueue([=, this] { return cpu_->Initialize(table, init); });
+absl::Status DeferredBackend::InitializeSlots(std::span<const Initialization> lists) {
+  for (const Initialization& list : lists) ExpectOnDevice(list.table.weights.data);
+  return Enqueue([this, lists = Reversed(lists)] { return cpu_->InitializeSlots(lists); });
 }
 
 absl::Status DeferredBackend::CopyRows(std::span<const RowCopy> copies) {
@@ -212,12 +252,8 @@ absl::Status DeferredBackend::Partition(std::span<const Partitioning> lists) {
   return Enqueue([this, lists = CopyOf(lists)] { return cpu_->Partition(lists); });
 }
 
-absl::Status DeferredBackend::MarkRows(std::span<const RowMarking> lists) {
-  for (const RowMarking& list : lists) {
-    ExpectOnDevice(list.rows.data());
-    ExpectOnDevice(list.bits);
-  }
-  return Enqueue([this, lists = CopyOf(lists)] { return cpu_->MarkRows(lists); });
+absl::Status DeferredBackend::Run(std::span<const Operation> operations) {
+  return Enqueue([this, operations = Reversed(operations)] { return cpu_->Run(operations); });
 }
 
 }  // namespace embedshard::kernels

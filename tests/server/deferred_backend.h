@@ -11,7 +11,8 @@
 namespace embedshard::kernels {
 
 // The CPU's kernels, held to a GPU's rules, so that code which breaks them fails without a GPU.
-// Work runs only in Wait. Device memory faults at any other time, and kernels refuse other memory.
+// Work runs only in Wait. Device memory faults at any other time, and kernels refuse memory
+// that the back end did not allocate.
 class DeferredBackend final : public Backend {
  public:
   // Tests set these while the back end is idle.
@@ -26,7 +27,9 @@ class DeferredBackend final : public Backend {
   std::string description() const override { return "a test's"; }
   absl::StatusOr<MemoryUsage> Usage() const override { return cpu_->Usage(); }
   absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory) override;
+  std::unique_ptr<Region> NewRegion(Memory memory) override;
   bool is_host() const override { return false; }
+  absl::Status CopyNow(const void* from, void* to, size_t bytes) override;
   absl::Status Copy(const void* from, void* to, size_t bytes) override;
   absl::Status Follow(uintptr_t stream) override {
     return Enqueue([this, stream] { return run_stream ? run_stream(stream) : absl::OkStatus(); });
@@ -34,7 +37,7 @@ class DeferredBackend final : public Backend {
   absl::Status Wait() override;
   absl::Status Mark() override;
   absl::StatusOr<std::vector<double>> TakeIntervals() override;
-  absl::Status Initialize(const TableView& table, const Initializer& init) override;
+  absl::Status InitializeSlots(std::span<const Initialization> lists) override;
   absl::StatusOr<std::vector<Verdict>> Check(std::span<const ArrayCheck> checks) override;
   absl::Status CopyRows(std::span<const RowCopy> copies) override;
   absl::Status CopyBlocks(std::span<const BlockCopy> copies) override;
@@ -51,7 +54,7 @@ class DeferredBackend final : public Backend {
                                  std::span<float* const> results) override;
   absl::Status Deduplicate(std::span<const Deduplication> lists) override;
   absl::Status Partition(std::span<const Partitioning> lists) override;
-  absl::Status MarkRows(std::span<const RowMarking> lists) override;
+  absl::Status Run(std::span<const Operation> operations) override;
 
  private:
   absl::Status Enqueue(std::function<absl::Status()> work);
@@ -64,6 +67,8 @@ class DeferredBackend final : public Backend {
   std::vector<std::function<absl::Status()>> queue_;
   mutable std::mutex mutex_;
   std::map<char*, size_t, std::less<>> allocations_;
+  std::map<char*, size_t, std::less<>> staging_;
+  std::recursive_mutex unprotected_;  // Held while device memory can be touched.
 };
 
 }  // namespace embedshard::kernels

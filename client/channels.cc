@@ -1,0 +1,131 @@
+#include "client/channels.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/security/tls_credentials_options.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "kernels/status_macros.h"
+#include "proto/limits.h"
+
+namespace embedshard::client {
+namespace {
+
+// Any longer, and the deadline would overflow the clock.
+constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(1);
+
+Credentials WithEnvironment(Credentials given) {
+  for (const auto& [field, variable] :
+       {std::pair{&given.tls_ca_file, "EMBEDSHARD_TLS_CA_FILE"},
+        {&given.tls_cert_file, "EMBEDSHARD_TLS_CERT_FILE"},
+        {&given.tls_key_file, "EMBEDSHARD_TLS_KEY_FILE"},
+        {&given.tls_server_name, "EMBEDSHARD_TLS_SERVER_NAME"},
+        {&given.token_file, "EMBEDSHARD_TOKEN_FILE"}}) {
+    const char* const value = std::getenv(variable);
+    if (field->empty() && value != nullptr) *field = value;
+  }
+  return given;
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(const Credentials& given) {
+  namespace tls = grpc::experimental;
+  if (given.tls_cert_file.empty() != given.tls_key_file.empty() ||
+      (given.tls_ca_file.empty() && !(given.tls_cert_file + given.tls_server_name).empty())) {
+    return absl::InvalidArgumentError(
+        "TLS needs tls_ca_file, and both or neither of tls_cert_file and tls_key_file");
+  }
+  if (given.tls_ca_file.empty()) return grpc::InsecureChannelCredentials();
+  // gRPC would wait for a file that is missing, and say nothing.
+  for (const auto& [path, what] : {std::pair{given.tls_ca_file, "tls_ca_file"},
+                                   {given.tls_cert_file, "tls_cert_file"},
+                                   {given.tls_key_file, "tls_key_file"}}) {
+    if (path.empty()) continue;
+    ES_ASSIGN_OR_RETURN(const std::string text, wire::ReadSecret(path, what));
+    if (absl::StrContains(text, "-----BEGIN ")) continue;
+    return absl::InvalidArgumentError(absl::StrFormat("%s '%s' is not a PEM file", what, path));
+  }
+  tls::TlsChannelCredentialsOptions options;
+  options.set_certificate_provider(std::make_shared<tls::FileWatcherCertificateProvider>(
+      given.tls_key_file, given.tls_cert_file, given.tls_ca_file, /*refresh_interval_sec=*/1));
+  options.watch_root_certs();
+  if (!given.tls_cert_file.empty()) options.watch_identity_key_cert_pairs();
+  return tls::TlsCredentials(options);
+}
+
+}  // namespace
+
+ReplyQueue::~ReplyQueue() {
+  queue_.Shutdown();
+  void* tag = nullptr;
+  for (bool ok = false; queue_.Next(&tag, &ok);) continue;
+}
+
+void* ReplyQueue::Next(std::chrono::nanoseconds patience) {
+  void* tag = nullptr;
+  bool ok = false;
+  const auto event = queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + patience);
+  return event == grpc::CompletionQueue::GOT_EVENT ? tag : nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<Dialer>> Dialer::Make(const FleetOptions& options) {
+  const Credentials given = WithEnvironment(options.credentials);
+  std::shared_ptr<Dialer> dialer(new Dialer);
+  dialer->tls_ = !given.tls_ca_file.empty();
+  ES_ASSIGN_OR_RETURN(dialer->credentials_, CredentialsOf(given));
+  if (!given.token_file.empty()) {
+    ES_ASSIGN_OR_RETURN(dialer->token_, wire::TokenFile::Open(given.token_file));
+  }
+
+  grpc::ChannelArguments& arguments = dialer->arguments_;
+  if (!given.tls_server_name.empty()) arguments.SetSslTargetNameOverride(given.tls_server_name);
+  arguments.SetMaxReceiveMessageSize(-1);  // Shards limit their replies.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  // By default a shard that has come back could go unnoticed for two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  const auto keepalive = static_cast<int>(options.keepalive.count());
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, std::min(2 * keepalive, wire::kKeepaliveTimeoutMs));
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  return dialer;
+}
+
+absl::Status Dialer::CheckAddress(const std::string& address) const {
+  if (token_ == nullptr || tls_ || wire::IsLoopback(address)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the token would reach %s in the clear; set tls_ca_file", address));
+}
+
+std::shared_ptr<grpc::Channel> Dialer::Dial(const std::string& address) const {
+  return grpc::CreateCustomChannel(address, credentials_, arguments_);
+}
+
+void Dialer::Authorize(grpc::ClientContext& context) const {
+  if (token_ != nullptr) context.AddMetadata("authorization", "Bearer " + token_->tokens()->front());
+}
+
+void Channels::Start(int lane, const std::string& path, const grpc::ByteBuffer& request,
+                     std::chrono::milliseconds timeout, RawCall& call, ReplyQueue& queue, void* tag) {
+  Lane& own = lanes_[lane];
+  std::call_once(own.dialing,
+                 [&] { own.stub = std::make_unique<grpc::GenericStub>(dialer_->Dial(address_)); });
+  call.context.set_deadline(std::chrono::system_clock::now() + std::min(timeout, kLongestTimeout));
+  dialer_->Authorize(call.context);
+  call.reader = own.stub->PrepareUnaryCall(&call.context, path, request, queue.get());
+  call.reader->StartCall();
+  call.reader->Finish(&call.reply, &call.status, tag);
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+}  // namespace embedshard::client

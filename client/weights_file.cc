@@ -1,0 +1,147 @@
+#include "client/weights_file.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "kernels/half.h"
+#include "kernels/status_macros.h"
+#include "proto/safetensors.h"
+
+namespace embedshard::client {
+namespace {
+
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
+
+template <typename T>
+T Load(const char* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(value));
+  return value;
+}
+
+// What follows `key` in a .npy header without its spaces and quotes, as far as `end`.
+std::string ValueOf(const std::string& header, const std::string& key, const char* end) {
+  const size_t at = header.find(key);
+  if (at == std::string::npos) return "";
+  return header.substr(at + key.size(), header.find_first_of(end, at) - at - key.size());
+}
+
+}  // namespace
+
+absl::Status WeightsFile::ParseNpy(std::string_view bytes) {
+  const size_t start = bytes.size() > 6 && bytes[6] == 1 ? 10 : 12;
+  const size_t length = bytes.size() < start ? bytes.size()
+                        : start == 10        ? Load<uint16_t>(&bytes[8])
+                                             : Load<uint32_t>(&bytes[8]);
+  if (start + length > bytes.size()) return absl::InvalidArgumentError("it has been cut short");
+  std::string header(bytes.substr(start, length));
+  std::erase_if(header, [](char c) { return absl::ascii_isspace(c) || c == '\'' || c == '"'; });
+
+  const std::string type = ValueOf(header, "descr:", ",}");
+  const std::string kind = type.empty() ? "" : type.substr(1);
+  if ((kind != "f2" && kind != "f4" && kind != "f8") || (type[0] != '<' && type[0] != '>')) {
+    return absl::InvalidArgumentError(absl::StrCat("its type is '", absl::CHexEscape(type.substr(0, 40)),
+                                                   "', want float16, float32 or float64"));
+  }
+  if (kind != "f8") dtype_ = kind == "f4" ? DType::kFloat32 : DType::kFloat16;
+  big_endian_ = type[0] == '>';
+  by_columns_ = ValueOf(header, "fortran_order:", ",}") == "True";
+
+  const std::string shape = ValueOf(header, "shape:(", ")");
+  const std::vector<std::string> sizes = absl::StrSplit(shape, ',', absl::SkipEmpty());
+  if (sizes.size() != 2 || !absl::SimpleAtoi(sizes[0], &rows_) ||
+      !absl::SimpleAtoi(sizes[1], &cols_) || rows_ < 0 || cols_ < 1) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "its shape is (", absl::CHexEscape(shape.substr(0, 40)), "), want rows and columns"));
+  }
+  bytes.remove_prefix(start + length);
+  data_ = bytes.data();
+  if (std::ssize(bytes) / (dtype_ ? SizeOf(*dtype_) : 8) / cols_ >= rows_) return absl::OkStatus();
+  return absl::InvalidArgumentError("it has been cut short");
+}
+
+absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::string& tensor) {
+  ES_ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries,
+                      safetensors::ParseHeader(bytes, std::ssize(bytes)));
+  std::vector<const safetensors::Entry*> matrices;
+  std::string names;
+  for (const safetensors::Entry& entry : entries) {
+    if (entry.shape.size() != 2 || entry.shape[1] < 1) continue;
+    if (!safetensors::FloatType(entry.dtype) && entry.dtype != "F64") continue;
+    matrices.push_back(&entry);
+    if (matrices.size() <= 20) absl::StrAppend(&names, " '", absl::CHexEscape(entry.name), "'");
+  }
+  auto chosen = std::ranges::find_if(matrices, [&](const safetensors::Entry* entry) {
+    return tensor.empty() ? entry->name == "weight" || entry->name == "weights" : entry->name == tensor;
+  });
+  if (tensor.empty() && matrices.size() == 1) chosen = matrices.begin();
+  if (chosen == matrices.end()) {
+    return absl::InvalidArgumentError(
+        matrices.empty() ? "it has no matrix of floats"
+                         : absl::StrCat("name the tensor to import, which is one of", names));
+  }
+  data_ = bytes.data() + (*chosen)->offset;
+  dtype_ = safetensors::FloatType((*chosen)->dtype);
+  rows_ = (*chosen)->shape[0];
+  cols_ = (*chosen)->shape[1];
+
+  const auto ids = std::ranges::find(entries, "ids", &safetensors::Entry::name);
+  if (ids == entries.end()) return absl::OkStatus();
+  wide_ids_ = ids->dtype == "I64" || ids->dtype == "U64";
+  if ((!wide_ids_ && ids->dtype != "I32") || ids->shape != std::vector{rows_}) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("want 'ids' to be one integer of 32 or 64 bits for each of ", rows_, " rows"));
+  }
+  ids_ = bytes.data() + ids->offset;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<WeightsFile> WeightsFile::Parse(std::string_view bytes, const std::string& tensor) {
+  WeightsFile file;
+  if (bytes.starts_with(kNpyMagic)) {
+    if (!tensor.empty()) return absl::InvalidArgumentError("a .npy file has no names for tensors");
+    ES_RETURN_IF_ERROR(file.ParseNpy(bytes));
+  } else if (!safetensors::HeaderBytes(bytes, std::ssize(bytes)).ok()) {
+    return absl::InvalidArgumentError(
+        bytes.starts_with("PK") ? "it is a zip archive, as .npz and torch.save make; want a "
+                                  "safetensors or .npy file"
+                                : "it is neither a safetensors nor a .npy file, or is cut short");
+  } else {
+    ES_RETURN_IF_ERROR(file.ParseSafetensors(bytes, tensor));
+  }
+  return file;
+}
+
+void WeightsFile::ReadIds(int64_t first, std::span<int64_t> to) const {
+  for (int64_t row = first; int64_t& id : to) {
+    id = ids_ == nullptr ? row : wide_ids_ ? Load<int64_t>(ids_ + 8 * row) : Load<int32_t>(ids_ + 4 * row);
+    ++row;
+  }
+}
+
+void WeightsFile::ReadRows(int64_t first, std::span<float> to) const {
+  const int64_t width = dtype_ ? SizeOf(*dtype_) : 8;
+  if (dtype_ == DType::kFloat32 && !by_columns_ && !big_endian_) {
+    std::memcpy(to.data(), data_ + first * cols_ * width, to.size_bytes());
+    return;
+  }
+  for (int64_t i = 0; i < std::ssize(to); ++i) {
+    const int64_t index = by_columns_ ? i % cols_ * rows_ + first + i / cols_ : first * cols_ + i;
+    alignas(double) std::array<char, sizeof(double)> value{};
+    std::copy_n(data_ + index * width, width, value.begin());
+    if (big_endian_) std::reverse(value.begin(), value.begin() + width);
+    to[i] = !dtype_                     ? static_cast<float>(Load<double>(value.data()))
+            : dtype_ == DType::kFloat32 ? Load<float>(value.data())
+            : dtype_ == DType::kFloat16 ? kernels::Float16::ToFloat(Load<uint16_t>(value.data()))
+                                        : kernels::BFloat16::ToFloat(Load<uint16_t>(value.data()));
+  }
+}
+
+}  // namespace embedshard::client

@@ -1,0 +1,249 @@
+// The operations on a directory, which says which id each slot of a table holds and how it has been
+// used. operations.h says what an operation is. Which slot an id gets varies from run to run.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/atomics.h"
+#include "kernels/host_device.h"
+#include "kernels/id_index.h"
+#include "kernels/random.h"
+#include "kernels/views.h"
+
+namespace embedshard::kernels {
+
+struct DirectoryView {
+  EMBEDSHARD_HOST_DEVICE bool IsFree(int64_t slot) const { return uses[slot] == 0; }
+
+  IdIndex index;
+  uint32_t* stamps = nullptr;  // When each slot was last touched, on a clock that may wrap.
+  uint32_t* uses = nullptr;    // 0 in a free slot, otherwise 1 more than its count of uses.
+  int32_t* free_slots = nullptr;  // A stack.
+  int32_t slots = 0;
+  int32_t free_count = 0;
+};
+
+// The ids of a list that a directory lacks, in no fixed order.
+struct MissingIds {
+  int64_t* ids = nullptr;
+  int32_t* places = nullptr;  // In the list.
+  int32_t* slots = nullptr;   // Those that they have been lent.
+};
+
+// Makes the slots from `first` on free. The stack grows by as many.
+struct AddSlots {
+  int64_t count() const { return directory.slots - first; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const auto slot = static_cast<int32_t>(directory.slots - 1 - i);
+    directory.uses[slot] = 0;
+    directory.free_slots[directory.free_count + i] = slot;
+  }
+
+  DirectoryView directory;
+  int32_t first = 0;
+};
+
+// Fills an index whose entries are all empty.
+struct IndexSlots {
+  int64_t count() const { return directory.slots; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t slot) const {
+    if (!directory.IsFree(slot)) directory.index.Insert(static_cast<uint32_t>(slot));
+  }
+
+  DirectoryView directory;
+};
+
+// Finds the slot of each of some distinct ids, and lists those that have none.
+struct FindIds {
+  int64_t count() const { return ids.size(); }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    slots[i] = index.Find(ids[i]);
+    if (slots[i] != IdIndex::kMissing) return;
+    const int32_t place = AtomicAdd(missing_count, 1);
+    missing.ids[place] = ids[i];
+    missing.places[place] = static_cast<int32_t>(i);
+  }
+
+  IdIndex index;
+  IndexView ids;
+  int32_t* slots = nullptr;
+  MissingIds missing;
+  int32_t* missing_count = nullptr;
+};
+
+// Gives each missing id a slot from the top of the stack. The slot stays free until InsertIds.
+struct LendSlots {
+  int64_t count() const { return missing_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const int32_t slot = directory.free_slots[directory.free_count - 1 - i];
+    directory.index.ids[slot] = missing.ids[i];
+    slots[missing.places[i]] = missing.slots[i] = slot;
+  }
+
+  DirectoryView directory;
+  int32_t* slots = nullptr;
+  MissingIds missing;
+  int32_t missing_count = 0;
+};
+
+// Says which missing ids may keep their slots. By default all may.
+struct Admission {
+  EMBEDSHARD_HOST_DEVICE bool Admits(int64_t i, int64_t id) const {
+    if (never.Is(id)) return false;
+    return candidate_uses == nullptr || candidate_uses[candidate_slots[i]] >= after;
+  }
+
+  // The directory that counts sightings, and each missing id's slot there, before this sighting.
+  const uint32_t* candidate_uses = nullptr;
+  const int32_t* candidate_slots = nullptr;
+  uint32_t after = 2;  // Sightings, this one included. At least 2.
+  MaybeId never;
+};
+
+struct CountAdmitted {
+  int64_t count() const { return missing_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    if (admission.Admits(i, missing.ids[i])) AtomicAdd(admitted, 1);
+  }
+
+  MissingIds missing;
+  int32_t missing_count = 0;
+  Admission admission;
+  int32_t* admitted = nullptr;
+};
+
+// Takes the lent slots off the stack, and puts back those whose ids are not admitted.
+struct InsertIds {
+  int64_t count() const { return missing_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const int32_t slot = missing.slots[i];
+    if (admission.Admits(i, missing.ids[i])) {
+      directory.uses[slot] = 1;
+      directory.index.Insert(slot);
+    } else {
+      directory.free_slots[directory.free_count - missing_count + AtomicAdd(put_back, 1)] = slot;
+    }
+  }
+
+  DirectoryView directory;
+  MissingIds missing;
+  int32_t missing_count = 0;
+  Admission admission;
+  int32_t* put_back = nullptr;
+};
+
+// Stamps those of some distinct slots that are not free, and adds to their uses.
+struct TouchSlots {
+  int64_t count() const { return slot_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const int32_t slot = slots[i];
+    if (directory.IsFree(slot)) return;
+    directory.stamps[slot] = own_stamps != nullptr ? own_stamps[i] : now;
+    const uint64_t total = uint64_t{directory.uses[slot]} + (own_uses != nullptr ? own_uses[i] : uses);
+    directory.uses[slot] = total > UINT32_MAX ? UINT32_MAX : static_cast<uint32_t>(total);
+  }
+
+  DirectoryView directory;
+  const int32_t* slots = nullptr;
+  int64_t slot_count = 0;
+  uint32_t now = 0;
+  uint32_t uses = 0;
+  // Optional: a value for each slot, in place of the two above.
+  const uint32_t* own_stamps = nullptr;
+  const uint32_t* own_uses = nullptr;
+};
+
+// The order of eviction, lowest first: by uses if `by_frequency`, then by stamp, then by a hash of
+// the id. Slots that were touched `now` come last. Ranks compare word by word.
+struct Ranking {
+  static constexpr int kWords = 3;
+  struct Rank {
+    uint64_t words[kWords] = {};
+  };
+
+  EMBEDSHARD_HOST_DEVICE uint64_t Word(const DirectoryView& directory, int64_t slot,
+                                       int word) const {
+    if (word == 2) return Mix(static_cast<uint64_t>(directory.index.ids[slot]));
+    if (word == 0 && !by_frequency) return 0;
+    const uint32_t age = now - directory.stamps[slot];
+    if (word == 1) return age < ceiling ? ceiling - age : 0;
+    if (age == 0) return ceiling;
+    return directory.uses[slot] < ceiling ? directory.uses[slot] : ceiling - 1;
+  }
+
+  uint32_t now = 0;
+  uint32_t ceiling = 1;  // The largest value of the first two words. More than any age or uses.
+  bool by_frequency = false;
+};
+
+// One pass of a radix selection. Among the slots whose ranks agree with `prefix` above a digit, it
+// counts how many have each value of that digit.
+struct CountRanks {
+  static constexpr int kDigitBits = 11;
+  static constexpr int kBuckets = 1 << kDigitBits;
+
+  // The slot's digit, or -1 if it is not among them.
+  EMBEDSHARD_HOST_DEVICE int Bucket(int64_t slot) const {
+    if (directory.IsFree(slot)) return -1;
+    uint64_t difference = 0;
+    for (int w = 0; w < Ranking::kWords; ++w) {
+      difference = ranking.Word(directory, slot, w) ^ prefix.words[w];
+      if (w == word) break;
+      if (difference != 0) return -1;
+    }
+    return difference >> shift < kBuckets ? static_cast<int>(difference >> shift) : -1;
+  }
+
+  int64_t count() const { return directory.slots; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t slot) const {
+    if (const int bucket = Bucket(slot); bucket >= 0) AtomicAdd(buckets + bucket, 1);
+  }
+
+  DirectoryView directory;
+  Ranking ranking;
+  Ranking::Rank prefix;  // Zero from the digit on.
+  int word = 0;
+  int shift = 0;
+  int32_t* buckets = nullptr;
+};
+
+// Frees each slot that meets any of three tests. Its id and its row stay as they are.
+struct ReleaseSlots {
+  EMBEDSHARD_HOST_DEVICE bool Goes(int64_t slot) const {
+    if (age != 0 && ranking.now - directory.stamps[slot] >= age) return true;
+    if (uses != 0 && directory.uses[slot] > uses) return true;
+    for (int w = 0; ranked && w < Ranking::kWords; ++w) {
+      const uint64_t word = ranking.Word(directory, slot, w);
+      if (word != last.words[w]) return word < last.words[w];
+    }
+    return ranked;
+  }
+
+  int64_t count() const { return directory.slots; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    if (directory.IsFree(i) || !Goes(i)) return;
+    const auto slot = static_cast<int32_t>(i);
+    if (used_count != nullptr && directory.uses[slot] > 1) {
+      const int32_t place = AtomicAdd(used_count, 1);
+      used_slots[place] = slot;
+      used_ids[place] = directory.index.ids[slot];
+    }
+    directory.index.Erase(slot);
+    directory.uses[slot] = 0;
+    directory.free_slots[directory.free_count + AtomicAdd(released, 1)] = slot;
+  }
+
+  DirectoryView directory;
+  Ranking ranking;
+  uint32_t age = 0;     // Unless 0: it is at least this old.
+  uint32_t uses = 0;    // Unless 0: it has had at least this many.
+  bool ranked = false;  // If set: its rank is at most `last`.
+  Ranking::Rank last;
+  int32_t* released = nullptr;
+  // Optional: lists those of them that have had any use.
+  int32_t* used_count = nullptr;
+  int32_t* used_slots = nullptr;
+  int64_t* used_ids = nullptr;
+};
+
+}  // namespace embedshard::kernels

@@ -1,0 +1,81 @@
+// Small kernels, each written once for both devices. An operation is a functor that a back end
+// calls on every index in [0, count()), in any order and on any threads. A counter that one adds to
+// is in device memory, and the caller zeroes it.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "kernels/atomics.h"
+#include "kernels/directory.h"
+#include "kernels/host_device.h"
+#include "kernels/views.h"
+
+namespace embedshard::kernels {
+
+// Sets `bytes`, an even number at an even address, to zeros or to ones.
+struct FillBytes {
+  static constexpr int64_t kStep = 16;
+
+  int64_t count() const { return (bytes + kStep - 1) / kStep; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    auto* const halves = static_cast<uint16_t*>(data);
+    for (int64_t at = i * kStep; at < (i + 1) * kStep && at < bytes; at += 2) {
+      halves[at / 2] = ones ? 0xFFFF : 0;
+    }
+  }
+
+  void* data = nullptr;
+  int64_t bytes = 0;
+  bool ones = false;
+};
+
+// to[i] = values[from[i]], or from[i] without `values`. The id `special` becomes `substitute`.
+struct MapIds {
+  int64_t count() const { return from.size(); }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t id = from[i];
+    to.Set(i, special.Is(id) ? substitute : values != nullptr ? values[id] : id);
+  }
+
+  IndexView from;
+  IndexOutput to;
+  const int32_t* values = nullptr;
+  MaybeId special;
+  int64_t substitute = 0;
+};
+
+// Sets bit r % 32 of bits[r / 32] for each r in `rows`. Operations may share their bits.
+struct MarkRows {
+  int64_t count() const { return rows.size(); }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    uint32_t* const word = bits + (rows[i] >> 5);
+    const uint32_t bit = 1U << (rows[i] & 31);
+    // Looking first keeps a hot row from queuing up atomics.
+    if ((AtomicLoad(word) & bit) == 0) AtomicOr(word, bit);
+  }
+
+  IndexView rows;
+  uint32_t* bits = nullptr;
+};
+
+// Writes the sum of squares of each row of a contiguous float32 matrix.
+struct SquareRows {
+  int64_t count() const { return rows; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t row) const {
+    double sum = 0;
+    for (int64_t i = row * cols; i < (row + 1) * cols; ++i) sum += double{values[i]} * values[i];
+    squares[row] = sum;
+  }
+
+  const float* values = nullptr;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  double* squares = nullptr;
+};
+
+using Operation = std::variant<FillBytes, MapIds, MarkRows, SquareRows, AddSlots, IndexSlots, FindIds,
+                               LendSlots, CountAdmitted, InsertIds, TouchSlots, CountRanks,
+                               ReleaseSlots>;
+
+}  // namespace embedshard::kernels

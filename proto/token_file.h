@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+
+namespace embedshard::wire {
+
+// A file with a bearer token on each line. It is read again every second that it is in use, so that
+// tokens can change without a restart. No error quotes it. Any thread may call it.
+class TokenFile {
+ public:
+  using Tokens = std::shared_ptr<const std::vector<std::string>>;
+
+  // Fails unless the file holds at least one token.
+  static absl::StatusOr<std::unique_ptr<TokenFile>> Open(const std::string& path);
+
+  // While the file is missing or wrong, these are the last that it held.
+  Tokens tokens();
+
+ private:
+  TokenFile(std::string path, Tokens tokens) : path_(std::move(path)), tokens_(std::move(tokens)) {}
+
+  const std::string path_;
+  std::mutex mutex_;
+  Tokens tokens_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point read_at_ ABSL_GUARDED_BY(mutex_);
+};
+
+// The whole of a small file, such as a certificate. An error names `what`.
+absl::StatusOr<std::string> ReadSecret(const std::string& path, const char* what);
+
+// True for host:port where the host is localhost, ::1 or in 127.0.0.0/8.
+bool IsLoopback(const std::string& address);
+
+}  // namespace embedshard::wire

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "embedshard/v1/checkpoint.pb.h"
+#include "server/checkpoint/loader.h"
+#include "server/checkpoint/shard_folder.h"
+#include "server/gate.h"
+#include "server/writers.h"
+
+namespace embedshard::server {
+
+// A shard's side of the Checkpoints service, and of its own restarts. Any thread may call it.
+class Checkpointer {
+ public:
+  // With no `directory` it refuses every call, and keeps no state.
+  Checkpointer(const std::string& directory, FileSystem& files, Shard& shard, Writers& writers,
+               Gate& gate);
+  ~Checkpointer() { Stop(); }
+
+  // These are ShardFolder's Start, NoteServing and Stop.
+  absl::Status LoadState() { return enabled_ ? folder_.Start() : absl::OkStatus(); }
+  absl::Status NoteServing() { return enabled_ ? folder_.NoteServing() : absl::OkStatus(); }
+  absl::Status SaveState() { return enabled_ ? folder_.Stop() : absl::OkStatus(); }
+
+  absl::Status Handle(const v1::PauseRequest& request, v1::PauseResponse& reply);
+  absl::Status Handle(const v1::SaveRequest& request, v1::SaveResponse& reply);
+  absl::Status Handle(const v1::CommitRequest& request, v1::CheckpointInfo& reply);
+  absl::Status Handle(const v1::VerifyRequest& request, v1::VerifyResponse& reply);
+  absl::Status Handle(const v1::LoadRequest& request, v1::Progress& reply);
+  absl::Status Handle(const v1::ResumeRequest& request, v1::ResumeResponse& reply);
+  absl::Status Handle(const v1::ListCheckpointsRequest& request, v1::ListCheckpointsResponse& reply);
+  absl::Status Handle(const v1::DeleteCheckpointRequest& request,
+                      v1::DeleteCheckpointResponse& reply);
+
+  // Ends a lease that has not been renewed. Does not wait for a call that is under way.
+  void Expire(Clock::time_point now);
+  // Ends any lease, and waits for what was being done under it.
+  void Stop();
+
+  // These never wait.
+  bool paused() const { return paused_since_.load() != Clock::time_point(); }
+  double paused_seconds() const;
+
+ private:
+  // Work that outlasts a call.
+  struct Task {
+    Pacer pacer;
+    std::shared_future<absl::Status> result;
+  };
+  struct Lease {
+    uint64_t id = 0;
+    Clock::time_point renewed;
+    bool still = false;  // No row changes any more.
+    std::stop_source stop;
+    uint64_t save_id = 0;
+    v1::SaveResponse saved;
+    std::unique_ptr<Loader> loader;
+    std::optional<Task> saving, verifying, loading;  // Last, as they use the rest.
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  absl::Status CheckEnabled() const;
+  // Renews the lease, which must have brought the shard to a standstill.
+  absl::StatusOr<Lock> Enter(uint64_t lease);
+  // Starts the task unless it has been, and waits a little for it.
+  absl::Status Pursue(std::optional<Task>& task, std::function<absl::Status(Pacer&)> work,
+                      v1::Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Replace(Loader& loader, uint64_t epoch, Pacer& pacer);
+  void SetBase(uint64_t id);
+  void EndLease() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const bool enabled_;
+  Shard& shard_;
+  Writers& writers_;
+  Gate& gate_;
+  const Store store_;
+  ShardFolder folder_;
+
+  std::atomic<uint64_t> base_ = 0;
+  std::atomic<Clock::time_point> paused_since_;
+  std::atomic<Clock::duration> paused_before_;
+  std::mutex mutex_;  // Calls under a lease take turns.
+  std::optional<Lease> lease_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace embedshard::server

@@ -1,0 +1,138 @@
+#include "server/checkpoint/file_system.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+#include "proto/descriptor.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace embedshard::server {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kLargestReadWhole = INT32_MAX;  // As protobuf's messages.
+
+absl::Status Checked(std::error_code error, const char* doing, const std::string& path) {
+  if (!error) return absl::OkStatus();
+  absl::StatusCode code = absl::StatusCode::kFailedPrecondition;
+  if (error.value() == ENOENT) code = absl::StatusCode::kNotFound;
+  if (error.value() == ENOSPC || error.value() == EDQUOT || error.value() == EFBIG) {
+    code = absl::StatusCode::kResourceExhausted;
+  }
+  return {code, absl::StrCat("cannot ", doing, " ", path, ": ", error.message())};
+}
+
+absl::Status Failed(const char* doing, const std::string& path) {
+  return Checked({errno, std::generic_category()}, doing, path);
+}
+
+class PosixFileSystem final : public FileSystem {
+ public:
+  absl::Status MakeFolder(const std::string& path) override {
+    std::error_code error;
+    fs::create_directories(path, error);
+    return Checked(error, "make", path);
+  }
+
+  absl::Status SyncFolder(const std::string& path) override {
+    const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    // Some network file systems cannot sync a folder, and have no need to.
+    if (folder && (fsync(folder.get()) == 0 || errno == EINVAL)) return absl::OkStatus();
+    return Failed("sync", path);
+  }
+
+  absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
+      names.push_back(at->path().filename());
+    }
+    ES_RETURN_IF_ERROR(Checked(error, "list", folder));
+    return names;
+  }
+
+  absl::Status Write(const std::string& path, std::string_view bytes) override {
+    Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    if (!file) return Failed("write", path);
+    while (!bytes.empty()) {
+      const ssize_t written = TEMP_FAILURE_RETRY(write(file.get(), bytes.data(), bytes.size()));
+      if (written < 0) return Failed("write", path);
+      bytes.remove_prefix(written);
+    }
+    if (fsync(file.get()) != 0 || close(file.Release()) != 0) return Failed("write", path);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int64_t> Size(const std::string& path) override {
+    std::error_code error;
+    const auto size = static_cast<int64_t>(fs::file_size(path, error));
+    ES_RETURN_IF_ERROR(Checked(error, "read", path));
+    return size;
+  }
+
+  absl::Status Read(const std::string& path, std::span<char> bytes) override {
+    const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!file) return Failed("read", path);
+    while (!bytes.empty()) {
+      const ssize_t got = TEMP_FAILURE_RETRY(read(file.get(), bytes.data(), bytes.size()));
+      if (got < 0) return Failed("read", path);
+      if (got == 0) return absl::DataLossError(path + " has been cut short");
+      bytes = bytes.subspan(got);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : Failed("make", to);
+  }
+
+  absl::Status Remove(const std::string& path) override {
+    std::error_code error;
+    fs::remove_all(path, error);
+    return Checked(error, "remove", path);
+  }
+
+  absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& path) override {
+    auto file = std::make_shared<Descriptor>(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    if (!*file) return Failed("write", path);
+    // A file system that has no locks is used without.
+    if (flock(file->get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return file;
+    return absl::UnavailableError("another process has locked " + path);
+  }
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> FileSystem::ReadAll(const std::string& path) {
+  ES_ASSIGN_OR_RETURN(const int64_t size, Size(path));
+  if (size > kLargestReadWhole) return absl::DataLossError(path + " is far too large");
+  std::string bytes(size, '\0');
+  ES_RETURN_IF_ERROR(Read(path, bytes));
+  return bytes;
+}
+
+absl::Status FileSystem::Replace(const std::string& folder, const std::string& name,
+                                 std::string_view bytes) {
+  const std::string unfinished = folder + "/.unfinished";
+  ES_RETURN_IF_ERROR(Write(unfinished, bytes));
+  ES_RETURN_IF_ERROR(Rename(unfinished, absl::StrCat(folder, "/", name)));
+  return SyncFolder(folder);
+}
+
+FileSystem& RealFileSystem() {
+  static auto* const files = new PosixFileSystem;
+  return *files;
+}
+
+uint64_t Checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
+}  // namespace embedshard::server

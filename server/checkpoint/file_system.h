@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace embedshard::server {
+
+// What checkpoints need of a file system, so that a test can crash one. A change to a folder's
+// entries may be lost in a crash until the folder is synced. Any thread may call it. An error names
+// its path, and is NOT_FOUND if that does not exist.
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  // With its parents. It may exist.
+  virtual absl::Status MakeFolder(const std::string& path) = 0;
+  virtual absl::Status SyncFolder(const std::string& path) = 0;
+  virtual absl::StatusOr<std::vector<std::string>> List(const std::string& folder) = 0;
+
+  // Makes or replaces a file, and syncs its contents.
+  virtual absl::Status Write(const std::string& path, std::string_view bytes) = 0;
+  virtual absl::StatusOr<int64_t> Size(const std::string& path) = 0;
+  // Fills `bytes` from the start of a file.
+  virtual absl::Status Read(const std::string& path, std::span<char> bytes) = 0;
+  virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
+  // A file, or a folder with all that is in it. It need not exist.
+  virtual absl::Status Remove(const std::string& path) = 0;
+
+  // Held until the result is dropped or the process ends. UNAVAILABLE if another holds it.
+  virtual absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& path) = 0;
+
+  absl::StatusOr<std::string> ReadAll(const std::string& path);
+  // After a crash the file is as it was, or has all of `bytes`. On return, that is durable.
+  absl::Status Replace(const std::string& folder, const std::string& name, std::string_view bytes);
+};
+
+FileSystem& RealFileSystem();
+
+uint64_t Checksum(std::string_view bytes);
+
+}  // namespace embedshard::server

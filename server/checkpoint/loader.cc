@@ -1,0 +1,229 @@
+#include "server/checkpoint/loader.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/check.h"
+#include "kernels/status_macros.h"
+#include "proto/table_codec.h"
+#include "server/slots.h"
+
+namespace embedshard::server {
+namespace {
+
+std::shared_ptr<Table> TableFor(const v1::SavedTable& saved,
+                                const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
+                                const Shard& shard) {
+  TableDefinition definition = *wire::Decode(saved.definition());
+  uint64_t instance = saved.instance();
+  for (const v1::TableInfo& info : current) {
+    if (info.definition().name() != definition.name || info.instance() == 0) continue;
+    const absl::StatusOr<TableDefinition> now = wire::Decode(info.definition());
+    if (!now.ok()) continue;
+    TableDefinition placed = definition;
+    placed.sharding = now->sharding;
+    placed.gpu_budget_bytes = now->gpu_budget_bytes;
+    if (placed != *now) continue;
+    definition = placed;
+    instance = info.instance();
+  }
+  return std::make_shared<Table>(definition, instance, shard.id(), !shard.backend().is_host());
+}
+
+absl::Status Require(int64_t wanted, int64_t available, const char* what) {
+  if (wanted <= available) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the checkpoint does not fit: it needs %d %s on this shard, which can have %d", wanted, what,
+      available));
+}
+
+}  // namespace
+
+Loader::Loader(v1::Manifest manifest,
+               const google::protobuf::RepeatedPtrField<v1::TableInfo>& current, Shard& shard,
+               const Store& store)
+    : manifest_(std::move(manifest)), shard_(shard), store_(store) {
+  for (const v1::SavedTable& saved : manifest_.tables()) {
+    targets_.push_back({&saved, TableFor(saved, current, shard)});
+  }
+  for (Target& target : targets_) {
+    const Table& table = *target.table;
+    if (!table.has_part()) continue;
+    // A keyed table's rows are loaded only for the ids that it has by then.
+    for (const bool rows : {false, true}) {
+      for (const v1::SavedFile& file : target.saved->files()) {
+        if ((file.kind() == v1::SavedFile::ROWS) != rows) continue;
+        if (file.parts() == table.layout().placement.parts && file.part() != table.part()) continue;
+        sources_.push_back({&target, &file});
+        if (file.kind() == v1::SavedFile::KEYS) target.keys += file.rows();
+      }
+    }
+  }
+}
+
+absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, std::span<char> buffer,
+                                          std::vector<int32_t>& own) const {
+  const v1::SavedFile& file = *source.file;
+  const Table& table = *source.target->table;
+  const std::string path = store_.PathOf(file.path());
+  const auto damaged = [&](absl::string_view how) {
+    return absl::DataLossError(absl::StrCat(path, " is damaged: ", how));
+  };
+  const absl::StatusOr<int64_t> size = store_.files().Size(path);
+  if (absl::IsNotFound(size.status())) return absl::DataLossError(path + " is missing");
+  ES_RETURN_IF_ERROR(size.status());
+  if (*size != file.bytes()) return damaged(absl::StrCat(*size, " bytes, want ", file.bytes()));
+  buffer = buffer.first(*size);
+  ES_RETURN_IF_ERROR(store_.files().Read(path, buffer));
+  if (Checksum({buffer.data(), buffer.size()}) != file.checksum()) {
+    return damaged("it does not match its checksum");
+  }
+
+  absl::StatusOr<PartFile> part = PartFile::Parse(table.definition(), file, buffer);
+  if (!part.ok()) return damaged(part.status().message());
+  const IndexView ids(part->ids.data(), std::ssize(part->ids));
+  absl::Status good =
+      kernels::CheckOnHost(kernels::IdCheck{.ids = ids,
+                                            .id_limit = table.definition().rows,
+                                            .placement = {file.parts(), table.keyed()},
+                                            .part = file.part()})
+          .status;
+  if (file.kind() != v1::SavedFile::ROWS) good.Update(CheckDistinct(ids));
+  if (!good.ok()) return damaged(good.message());
+
+  own.clear();
+  const kernels::Placement placement = table.layout().placement;
+  const bool all = file.parts() == placement.parts;
+  for (int32_t i = 0; i < ids.size(); ++i) {
+    if (all || placement.PartOf(part->ids[i]) == table.part()) own.push_back(i);
+  }
+  return part;
+}
+
+absl::Status Loader::ForEachFile(Pacer& pacer, Visit visit) {
+  int64_t largest = 0;
+  for (const Source& source : sources_) {
+    largest = std::max(largest, source.file->bytes());
+    pacer.total_bytes += source.file->bytes();
+  }
+  std::atomic<size_t> next = 0;
+  std::mutex mutex;
+  std::condition_variable visited;
+  size_t turn = 0;
+  return InParallel(std::ssize(sources_), largest, shard_.backend(),
+                    [&](std::span<char> buffer) -> absl::StatusOr<bool> {
+                      ES_RETURN_IF_ERROR(pacer.CheckGoingOn());
+                      const size_t index = next++;
+                      if (index >= sources_.size()) return false;
+                      std::vector<int32_t> own;
+                      const auto part = ReadFile(sources_[index], buffer, own);
+                      std::unique_lock lock(mutex);
+                      visited.wait(lock, [&] { return turn == index; });
+                      const absl::Status status =
+                          part.ok() ? visit(sources_[index], *part, own) : part.status();
+                      ++turn;
+                      visited.notify_all();
+                      pacer.bytes += sources_[index].file->bytes();
+                      ES_RETURN_IF_ERROR(status);
+                      return true;
+                    });
+}
+
+absl::Status Loader::CheckFit() const {
+  shard_.Housekeep(std::chrono::seconds(0));
+  Table::Bytes wanted;
+  for (const Target& target : targets_) {
+    const Table::Bytes bytes = target.table->BytesFor(target.keys, target.candidates);
+    ES_RETURN_IF_ERROR(Require(target.table->local_rows(), target.table->most_local_rows(), "rows"));
+    wanted = {wanted.device + bytes.device, wanted.host + bytes.host};
+  }
+  Table::Bytes available{shard_.usage().free_bytes, kernels::FreeHostBytes()};
+  for (const std::shared_ptr<Table>& table : shard_.Tables()) {
+    available.device += table->memory_bytes();
+    available.host += table->counters().host_bytes;
+  }
+  ES_RETURN_IF_ERROR(Require(wanted.device, available.device, "bytes of device memory"));
+  return Require(wanted.host, available.host, "bytes of host memory");
+}
+
+absl::Status Loader::Verify(Pacer& pacer) {
+  ES_RETURN_IF_ERROR(Require(std::ssize(targets_), shard_.limits().tables, "tables"));
+  for (Target& target : targets_) target.keys = 0;
+  ES_RETURN_IF_ERROR(CheckFit());  // Before hours of reading.
+  ES_RETURN_IF_ERROR(ForEachFile(pacer, [](const Source& source, auto& /*part*/, auto& own) {
+    if (source.file->kind() == v1::SavedFile::KEYS) source.target->keys += std::ssize(own);
+    if (source.file->kind() == v1::SavedFile::CANDIDATES) source.target->candidates += std::ssize(own);
+    return absl::OkStatus();
+  }));
+  return CheckFit();
+}
+
+absl::Status Loader::CreateTables() {
+  Timing timing;
+  for (const std::shared_ptr<Table>& table : shard_.Tables()) {
+    ES_RETURN_IF_ERROR(shard_.Drop(table->name(), 0, /*only_if_unchanged=*/false, timing));
+  }
+  for (Target& target : targets_) {
+    ES_ASSIGN_OR_RETURN(target.table, shard_.Create(target.table->definition(),
+                                                    target.table->instance(), timing, false));
+    target.table->counters().step = target.saved->step();
+    target.table->counters().changed = target.saved->changed();
+    if (!target.table->keyed()) continue;
+    ES_RETURN_IF_ERROR(shard_.Hold({&target.table, 1}, timing, [&](wire::Work& work) {
+      return target.table->GrowKeys(target.keys, work.backend());
+    }));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Loader::Put(const Source& source, const PartFile& part,
+                         const std::vector<int32_t>& own) {
+  if (own.empty()) return absl::OkStatus();
+  const std::shared_ptr<Table>& table = source.target->table;
+  const int64_t count = std::ssize(own);
+  int64_t* rows = nullptr;
+  int32_t* places = nullptr;
+  uint32_t* stamps = nullptr;
+  uint32_t* uses = nullptr;
+  kernels::Carving carving;
+  carving.Add(rows, count);
+  carving.Add(places, count);
+  carving.Add(stamps, count);
+  carving.Add(uses, count);
+  ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(shard_.pools().staging()));
+  const kernels::Placement placement = table->layout().placement;
+  for (int64_t i = 0; i < count; ++i) {
+    rows[i] = placement.RowOf(part.ids[own[i]]);
+    places[i] = own[i];
+    if (part.stamps == nullptr) continue;
+    stamps[i] = part.stamps[own[i]];
+    uses[i] = part.uses[own[i]];
+  }
+
+  Timing timing;
+  if (source.file->kind() == v1::SavedFile::ROWS) {
+    RowsJob job{{.tables = {table}, .features = {{.ids = {rows, count}}}},
+                part.fields,
+                {places, count},
+                /*only_existing=*/true};
+    return shard_.Write(job, timing);
+  }
+  return shard_.Hold({&table, 1}, timing, [&](wire::Work& work) {
+    const bool candidates = source.file->kind() == v1::SavedFile::CANDIDATES;
+    if (candidates && !table->storage().candidates) return absl::OkStatus();
+    return Slots::Restore(*table, candidates, {rows, count}, stamps, uses, work);
+  });
+}
+
+absl::Status Loader::Load(Pacer& pacer) {
+  ES_RETURN_IF_ERROR(CreateTables());
+  return ForEachFile(pacer, [this](auto& source, auto& part, auto& own) {
+    return Put(source, part, own);
+  });
+}
+
+}  // namespace embedshard::server

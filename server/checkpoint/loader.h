@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "embedshard/v1/checkpoint.pb.h"
+#include "server/checkpoint/part_file.h"
+#include "server/checkpoint/store.h"
+#include "server/shard.h"
+
+namespace embedshard::server {
+
+// Reads this shard's share of a checkpoint, whatever fleet saved it. A file that is missing or
+// damaged is DATA_LOSS, with its path. The shard and the store must outlive it.
+class Loader {
+ public:
+  // The manifest has passed CheckManifest. `current` is as in VerifyRequest.
+  Loader(v1::Manifest manifest, const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
+         Shard& shard, const Store& store);
+
+  const v1::Manifest& manifest() const { return manifest_; }
+
+  // Reads every file, and checks that the tables would fit. Changes nothing.
+  absl::Status Verify(Pacer& pacer);
+  // Replaces all of the shard's tables. A failure leaves some of them.
+  absl::Status Load(Pacer& pacer);
+
+ private:
+  struct Target {
+    const v1::SavedTable* saved;
+    std::shared_ptr<Table> table;  // Not allocated until Load.
+    // What this shard's files hold for it. Before Verify, at most this.
+    int64_t keys = 0;
+    int64_t candidates = 0;
+  };
+  struct Source {
+    Target* target;
+    const v1::SavedFile* file;
+  };
+  // Gets the files in their order, one at a time, each with the places of this shard's ids.
+  using Visit = absl::FunctionRef<absl::Status(const Source&, const PartFile&,
+                                               const std::vector<int32_t>& own)>;
+
+  absl::Status ForEachFile(Pacer& pacer, Visit visit);
+  absl::StatusOr<PartFile> ReadFile(const Source& source, std::span<char> buffer,
+                                    std::vector<int32_t>& own) const;
+  absl::Status CheckFit() const;
+  absl::Status CreateTables();
+  absl::Status Put(const Source& source, const PartFile& part, const std::vector<int32_t>& own);
+
+  const v1::Manifest manifest_;
+  Shard& shard_;
+  const Store& store_;
+  std::vector<Target> targets_;
+  std::vector<Source> sources_;
+};
+
+}  // namespace embedshard::server

@@ -1,0 +1,29 @@
+// A manifest as the text of its file. docs/checkpoint-format.md describes it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "embedshard/v1/checkpoint.pb.h"
+#include "proto/checkpoint_name.h"
+
+namespace embedshard::server {
+
+inline constexpr int kFormatVersion = 1;
+inline constexpr int64_t kLargestFileBytes = int64_t{64} << 20;
+
+// The version is known, the definitions are good, and every path stays in the directory.
+absl::Status CheckManifest(const v1::Manifest& manifest);
+
+std::string EncodeManifest(const v1::Manifest& manifest);
+// The result has passed CheckManifest. The caller adds the file's name to an error.
+absl::StatusOr<v1::Manifest> DecodeManifest(std::string_view text);
+
+// The folder, from the checkpoint directory, of the files that one save writes.
+std::string PartsFolder(uint64_t id);
+
+v1::CheckpointInfo InfoOf(const v1::Manifest& manifest);
+
+}  // namespace embedshard::server

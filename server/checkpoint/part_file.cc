@@ -1,0 +1,89 @@
+#include "server/checkpoint/part_file.h"
+
+#include <algorithm>
+#include <mutex>
+#include <ranges>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+
+namespace embedshard::server {
+namespace {
+
+constexpr int64_t kThreads = 4;
+
+}  // namespace
+
+std::vector<safetensors::Entry> TensorsOf(const TableDefinition& table, v1::SavedFile::Kind kind,
+                                          int64_t rows) {
+  std::vector<safetensors::Entry> tensors = {{"ids", "I64", {rows}}};
+  if (kind != v1::SavedFile::ROWS) {
+    tensors.push_back({"last_step", "U32", {rows}});
+    tensors.push_back({"updates", "U32", {rows}});
+    return tensors;
+  }
+  const std::vector<RowField> fields = FieldsOf(table);
+  for (const RowField field : std::views::reverse(fields)) {  // Weights may be the narrowest.
+    const FieldShape shape = *ShapeOf(field, table);
+    tensors.push_back({NameOf(field), safetensors::TypeName(shape.dtype), {rows, shape.width}});
+  }
+  return tensors;
+}
+
+PartFile::PartFile(const TableDefinition& table, std::span<const safetensors::Entry> tensors,
+                   char* file)
+    : ids(reinterpret_cast<int64_t*>(file + tensors[0].offset), tensors[0].shape[0]) {
+  if (tensors[1].shape.size() == 1) {
+    stamps = reinterpret_cast<uint32_t*>(file + tensors[1].offset);
+    uses = reinterpret_cast<uint32_t*>(file + tensors[2].offset);
+    return;
+  }
+  auto tensor = tensors.rbegin();
+  for (const RowField field : FieldsOf(table)) {
+    const FieldShape shape = *ShapeOf(field, table);
+    fields.push_back({field, {file + (tensor++)->offset, shape.dtype, std::ssize(ids), shape.width}});
+  }
+}
+
+absl::StatusOr<PartFile> PartFile::Parse(const TableDefinition& table, const v1::SavedFile& listed,
+                                         std::span<char> file) {
+  ES_ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> found,
+                      safetensors::ParseHeader({file.data(), file.size()}, std::ssize(file)));
+  std::vector<safetensors::Entry> tensors = TensorsOf(table, listed.kind(), listed.rows());
+  for (safetensors::Entry& wanted : tensors) {
+    const auto entry = std::ranges::find(found, wanted.name, &safetensors::Entry::name);
+    const int64_t width = wanted.dtype == "I64" ? 8 : wanted.dtype.ends_with("32") ? 4 : 2;
+    if (entry == found.end() || entry->dtype != wanted.dtype || entry->shape != wanted.shape ||
+        entry->offset % width != 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("its tensor '", wanted.name, "' is not as the manifest says"));
+    }
+    wanted.offset = entry->offset;
+  }
+  return PartFile(table, tensors, file.data());
+}
+
+absl::Status InParallel(int64_t files, int64_t buffer_bytes, kernels::Backend& backend,
+                        absl::FunctionRef<absl::StatusOr<bool>(std::span<char>)> step) {
+  std::mutex mutex;
+  absl::Status first;
+  const auto go_on = [&](const absl::Status& status) {
+    const std::lock_guard lock(mutex);
+    first.Update(status);
+    return first.ok();
+  };
+  std::vector<std::jthread> threads;
+  for (int64_t i = 0; i < std::min(files, kThreads); ++i) {
+    threads.emplace_back([&] {
+      const auto buffer = backend.Allocate(buffer_bytes, kernels::Memory::kStaging);
+      absl::StatusOr<bool> more = true;
+      if (!buffer.ok()) more = buffer.status();
+      while (go_on(more.status()) && *more) more = step({buffer->data<char>(), buffer->size()});
+    });
+  }
+  threads.clear();
+  return first;
+}
+
+}  // namespace embedshard::server

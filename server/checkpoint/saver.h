@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "embedshard/v1/checkpoint.pb.h"
+#include "server/checkpoint/part_file.h"
+#include "server/checkpoint/store.h"
+#include "server/shard.h"
+
+namespace embedshard::server {
+
+// Writes this shard's rows into a folder of the store, and syncs it. Nothing may change them
+// meanwhile; lookups may go on. The result has every table, and no progress.
+absl::StatusOr<v1::SaveResponse> SaveTables(Shard& shard, const Store& store,
+                                            const std::string& folder, bool incremental,
+                                            Pacer& pacer);
+
+}  // namespace embedshard::server

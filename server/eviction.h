@@ -1,0 +1,23 @@
+// Takes ids out of directories. All the directories of a call share its launches and its waits.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/status/status.h"
+#include "proto/work.h"
+#include "server/table.h"
+
+namespace embedshard::server {
+
+// After an update or a write: drops the rows that have expired and the candidates that have been
+// admitted, then evicts down to the limits. A failure leaves the rest for the next time.
+absl::Status TrimKeys(std::span<const std::shared_ptr<Table>> tables, wire::Work& work);
+
+// True if the cache holds more than its budget and than the latest call's rows.
+bool IsOverBudget(Table& table);
+// Evicts the least recently used of those rows, and writes back any that have changed.
+absl::Status TrimCaches(std::span<const std::shared_ptr<Table>> tables, wire::Work& work);
+
+}  // namespace embedshard::server

@@ -1,0 +1,359 @@
+#include "server/slots.h"
+
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "kernels/status_macros.h"
+#include "server/eviction.h"
+#include "server/fatal.h"
+
+namespace embedshard::server {
+namespace {
+
+using Operations = std::vector<kernels::Operation>;
+using Search = Slots::Search;
+
+struct TableSearch {
+  Table* table;
+  Search* search;
+};
+
+absl::Status MakeRoom(Table& table, Directory& directory, int64_t missing,
+                      kernels::Backend& backend) {
+  const auto grow = [&](int64_t slots) {
+    Storage& storage = table.storage();
+    if (storage.keys && &directory == &*storage.keys) return table.GrowKeys(slots, backend);
+    if (storage.cache && &directory == &storage.cache->directory) {
+      return table.GrowCache(slots, backend);
+    }
+    return directory.Grow(slots);
+  };
+  absl::Status status = grow(directory.AmpleSlots(missing));
+  if (absl::IsResourceExhausted(status)) status = grow(directory.LeastSlots(missing));
+  ES_RETURN_IF_ERROR(InTable(table.name(), status));
+  return directory.Refresh(missing);
+}
+
+absl::Status FindAndLend(std::span<const TableSearch> searches, wire::Work& work) {
+  if (searches.empty()) return absl::OkStatus();
+  kernels::Carving carving;
+  for (const auto& [table, search] : searches) {
+    const int64_t count = search->ids.size();
+    carving.Add(search->slots, count);
+    carving.Add(search->missing.ids, count);
+    carving.Add(search->missing.places, count);
+    carving.Add(search->missing.slots, count);
+  }
+  ES_RETURN_IF_ERROR(work.Borrow(carving));
+  ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(searches.size()));
+  Operations finds;
+  for (const auto& [table, search] : searches) {
+    finds.emplace_back(kernels::FindIds{search->directory->view().index, search->ids, search->slots,
+                                        search->missing, counters.on_device + finds.size()});
+  }
+  ES_RETURN_IF_ERROR(work.backend().Run(finds));
+  ES_RETURN_IF_ERROR(work.Read(counters));
+
+  Operations loans;
+  for (const auto& [table, search] : searches) {
+    search->missing_count = counters.values[loans.size()];
+    ES_RETURN_IF_ERROR(MakeRoom(*table, *search->directory, search->missing_count, work.backend()));
+    loans.emplace_back(kernels::LendSlots{search->directory->view(), search->slots, search->missing,
+                                          search->missing_count});
+  }
+  return work.backend().Run(loans);
+}
+
+// Admits all, and reports that to the directory.
+kernels::InsertIds InsertAll(const Search& search) {
+  const kernels::InsertIds insert{search.directory->view(), search.missing, search.missing_count};
+  search.directory->Inserted(search.missing_count);
+  return insert;
+}
+
+kernels::TouchSlots Touch(const Search& search, int64_t now, bool used) {
+  return {search.directory->view(), search.slots, search.ids.size(), static_cast<uint32_t>(now),
+          used ? 1U : 0U};
+}
+
+}  // namespace
+
+IndexView Slots::Mapped::rows() const {
+  return keys.directory != nullptr ? IndexView(keys.slots, keys.ids.size()) : member->distinct;
+}
+
+kernels::Admission Slots::Mapped::admission(Purpose purpose) const {
+  kernels::Admission admission;
+  if (purpose == Purpose::kUpdate) admission.never = MaybeId::Of(member->table->padding());
+  if (candidates.directory == nullptr) return admission;
+  admission.candidate_uses = candidates.directory->view().uses;
+  admission.candidate_slots = candidates.slots;
+  admission.after = static_cast<uint32_t>(member->table->definition().keys->admit_after);
+  return admission;
+}
+
+Slots::Slots(Batch& batch, Purpose purpose, wire::Work& work)
+    : batch_(batch), purpose_(purpose), work_(work) {
+  for (const Batch::Member& member : batch.members()) {
+    if (member.mapped()) mapped_.push_back({&member});
+  }
+}
+
+absl::Status Slots::Lend(Search Mapped::* search) {
+  std::vector<TableSearch> searches;
+  for (Mapped& mapped : mapped_) {
+    if ((mapped.*search).directory == nullptr) continue;
+    searches.push_back({mapped.member->table.get(), &(mapped.*search)});
+  }
+  return FindAndLend(searches, work_);
+}
+
+absl::Status Slots::FindRows() {
+  if (mapped_.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_));
+  for (Mapped& mapped : mapped_) {
+    Storage& storage = mapped.member->table->storage();
+    if (storage.keys) mapped.keys = {&*storage.keys, mapped.member->distinct};
+  }
+  ES_RETURN_IF_ERROR(Lend(&Mapped::keys));
+  for (Mapped& mapped : mapped_) {
+    Table& table = *mapped.member->table;
+    const Search& keys = mapped.keys;
+    if (purpose_ == Purpose::kLookup) {
+      table.counters().key_hits += keys.ids.size() - keys.missing_count;
+      table.counters().key_misses += keys.missing_count;
+    } else if (purpose_ == Purpose::kUpdate && table.storage().candidates) {
+      mapped.candidates = {&*table.storage().candidates, {keys.missing.ids, keys.missing_count}};
+    }
+  }
+  return Lend(&Mapped::candidates);
+}
+
+absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
+  struct Reservation {
+    ~Reservation() {
+      for (const auto& [table, rows] : claims) table->counters().reserved -= rows;
+    }
+    std::vector<std::pair<std::shared_ptr<Table>, int64_t>> claims;
+  };
+  std::vector<const Mapped*> growing;
+  for (const Mapped& mapped : mapped_) {
+    if (mapped.member->table->definition().may_refuse() && mapped.keys.missing_count > 0) {
+      growing.push_back(&mapped);
+    }
+  }
+  if (growing.empty()) return nullptr;
+
+  ES_ASSIGN_OR_RETURN(const auto counters, work_.NewCounters(growing.size()));
+  Operations counts;
+  for (const Mapped* mapped : growing) {
+    counts.emplace_back(kernels::CountAdmitted{mapped->keys.missing, mapped->keys.missing_count,
+                                               mapped->admission(purpose_),
+                                               counters.on_device + counts.size()});
+  }
+  ES_RETURN_IF_ERROR(work_.backend().Run(counts));
+  ES_RETURN_IF_ERROR(work_.Read(counters));
+
+  const auto reservation = std::make_shared<Reservation>();
+  for (size_t i = 0; i < growing.size(); ++i) {
+    const std::shared_ptr<Table>& table = growing[i]->member->table;
+    const int64_t wanted = counters.values[i];
+    const int64_t taken = growing[i]->keys.directory->live() + table->counters().reserved;
+    if (wanted > 0 && taken + wanted > table->local_rows()) {
+      return InTable(table->name(),
+                     absl::ResourceExhaustedError(absl::StrFormat(
+                         "it is full: %d new ids want rows on a shard that has used %d of its %d; "
+                         "create it with a larger capacity, or let it evict",
+                         wanted, taken, table->local_rows())));
+    }
+    table->counters().reserved += wanted;
+    reservation->claims.emplace_back(table, wanted);
+  }
+  return reservation;
+}
+
+absl::Status Slots::FillCaches() {
+  std::vector<std::shared_ptr<Table>> cached;
+  for (Mapped& mapped : mapped_) {
+    const std::shared_ptr<Table>& table = mapped.member->table;
+    if (!table->cached()) continue;
+    cached.push_back(table);
+    mapped.cache = {&table->storage().cache->directory, mapped.rows()};
+  }
+  if (cached.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(TrimCaches(cached, work_));  // If nothing has since their last use.
+  ES_RETURN_IF_ERROR(Lend(&Mapped::cache));
+
+  std::vector<kernels::RowCopy> copies;
+  for (const Mapped& mapped : mapped_) {
+    if (mapped.cache.directory == nullptr) continue;
+    const auto& [directory, rows, slots, missing, missing_count] = mapped.cache;
+    Table& table = *mapped.member->table;
+    table.storage().rows.AddCopies({missing.ids, missing_count}, table.storage().cache->slots,
+                                   {missing.slots, missing_count}, copies);
+    if (purpose_ != Purpose::kLookup) continue;
+    table.counters().cache_hits += rows.size() - missing_count;
+    table.counters().cache_misses += missing_count;
+  }
+  ES_RETURN_IF_ERROR(work_.backend().CopyRows(copies));
+
+  Operations inserts;
+  Operations touches;
+  for (const Mapped& mapped : mapped_) {
+    if (mapped.cache.directory == nullptr) continue;
+    Cache& cache = *mapped.member->table->storage().cache;
+    cache.in_use = mapped.cache.ids.size();
+    inserts.emplace_back(InsertAll(mapped.cache));
+    touches.emplace_back(Touch(mapped.cache, ++cache.clock, changes()));
+  }
+  ES_RETURN_IF_ERROR(Fatal(work_.backend().Run(inserts)));
+  return Fatal(work_.backend().Run(touches));
+}
+
+absl::Status Slots::FillSlots() {
+  if (mapped_.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(FillCaches());
+  kernels::Carving carving;
+  for (Mapped& mapped : mapped_) {
+    mapped.fresh_slots = mapped.keys.missing.slots;
+    if (mapped.cache.directory != nullptr) carving.Add(mapped.fresh_slots, mapped.keys.missing_count);
+  }
+  ES_RETURN_IF_ERROR(work_.Borrow(carving));
+  if (changes()) {
+    ES_ASSIGN_OR_RETURN(put_back_, work_.NewCounters(mapped_.size()));
+  }
+
+  Operations maps;
+  std::vector<kernels::Initialization> fresh;
+  for (const Mapped& mapped : mapped_) {
+    const int64_t count = mapped.keys.missing_count;
+    if (count == 0) continue;
+    if (mapped.cache.directory != nullptr) {
+      maps.emplace_back(kernels::MapIds{
+          {mapped.keys.missing.places, count}, mapped.fresh_slots, mapped.cache.slots});
+    }
+    const Table& table = *mapped.member->table;
+    fresh.push_back({table.View(), table.definition().init, {mapped.fresh_slots, count}});
+  }
+  ES_RETURN_IF_ERROR(work_.backend().Run(maps));
+  return work_.backend().InitializeSlots(fresh);
+}
+
+absl::StatusOr<Batch::Sortable> Slots::ForLookup() {
+  Batch::Sortable batch{.features = {batch_.features().begin(), batch_.features().end()}};
+  batch.tables.reserve(batch_.members().size());
+  for (const Batch::Member& member : batch_.members()) {
+    batch.tables.push_back(member.table->View());
+    batch.tables.back().padding_row = member.table->padding().value_or(kernels::kNoPadding);
+  }
+  if (mapped_.empty()) return batch;
+
+  std::vector<int32_t*> slots(mapped_.size());
+  kernels::Carving carving;
+  for (size_t i = 0; i < mapped_.size(); ++i) carving.Add(slots[i], mapped_[i].member->id_count);
+  ES_RETURN_IF_ERROR(work_.Borrow(carving));
+  Operations maps;
+  for (size_t i = 0; i < mapped_.size(); ++i) {
+    const Batch::Member& member = *mapped_[i].member;
+    // Only the device knows the padding's slot. In a bag, where it is not read, it gets the number
+    // after the last.
+    kernels::TableView& table = batch.tables[&member - batch_.members().data()];
+    table.padding_row = member.padding_place.present ? table.weights.rows : kernels::kNoPadding;
+    batch_.Rename(member, slots[i], batch.features);
+    int64_t first = 0;
+    for (const int32_t f : member.features) {
+      const kernels::Feature& feature = batch.features[f];
+      maps.emplace_back(kernels::MapIds{
+          .from = {member.inverse + first, feature.ids.size()},
+          .to = slots[i] + first,
+          .values = mapped_[i].slots(),
+          .special = feature.pooling != Pooling::kNone ? member.padding_place : MaybeId(),
+          .substitute = table.padding_row});
+      first += feature.ids.size();
+    }
+  }
+  ES_RETURN_IF_ERROR(work_.backend().Run(maps));
+  return batch;
+}
+
+Batch::Sortable Slots::ForApply() const {
+  Batch::Sortable batch = batch_.ForApply();
+  for (const Mapped& mapped : mapped_) {
+    kernels::RowMap& map = batch.tables[mapped.member - batch_.members().data()].map;
+    if (mapped.keys.directory != nullptr) {
+      map.slots = mapped.slots();
+    } else {
+      map.index = mapped.cache.directory->view().index;
+    }
+  }
+  return batch;
+}
+
+absl::Status Slots::MarkChanges() {
+  Operations marks;
+  auto mapped = mapped_.begin();
+  for (const Batch::Member& member : batch_.members()) {
+    const Mapped* const own = member.mapped() ? &*mapped++ : nullptr;
+    const kernels::Region* const changes = member.table->storage().changes.get();
+    if (changes == nullptr) continue;
+    if (own != nullptr) {
+      marks.emplace_back(kernels::MarkRows{own->rows(), changes->data<uint32_t>()});
+      continue;
+    }
+    for (const int32_t f : member.features) {
+      marks.emplace_back(kernels::MarkRows{batch_.features()[f].ids, changes->data<uint32_t>()});
+    }
+  }
+  return work_.backend().Run(marks);
+}
+
+absl::Status Slots::Admit() {
+  // Admission reads the candidates as they were, and a touch finds its slot inserted.
+  const bool update = purpose_ == Purpose::kUpdate;
+  Operations inserts;
+  Operations second;
+  Operations third;
+  for (size_t i = 0; i < mapped_.size(); ++i) {
+    const auto& [member, keys, candidates, cache, fresh_slots] = mapped_[i];
+    if (keys.directory == nullptr) continue;
+    const int64_t now = member->table->counters().step + (update ? 1 : 0);
+    inserts.emplace_back(kernels::InsertIds{keys.directory->view(), keys.missing, keys.missing_count,
+                                            mapped_[i].admission(purpose_),
+                                            put_back_.on_device + i});
+    second.emplace_back(Touch(keys, now, update));
+    if (candidates.directory == nullptr) continue;
+    second.emplace_back(InsertAll(candidates));
+    third.emplace_back(Touch(candidates, now, true));
+  }
+  if (inserts.empty()) return absl::OkStatus();
+  for (const Operations* operations : {&inserts, &second, &third}) {
+    ES_RETURN_IF_ERROR(work_.backend().Run(*operations));
+  }
+  ES_RETURN_IF_ERROR(work_.Read(put_back_));
+  for (size_t i = 0; i < mapped_.size(); ++i) {
+    if (mapped_[i].keys.directory == nullptr) continue;
+    const int64_t admitted = mapped_[i].keys.missing_count - put_back_.values[i];
+    mapped_[i].keys.directory->Inserted(admitted);
+    mapped_[i].member->table->counters().admitted += admitted;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Slots::Settle(bool admit) {
+  ES_RETURN_IF_ERROR(Fatal(MarkChanges()));
+  return admit ? Fatal(Admit()) : absl::OkStatus();
+}
+
+absl::Status Slots::Restore(Table& table, bool candidates, IndexView ids, const uint32_t* stamps,
+                            const uint32_t* uses, wire::Work& work) {
+  Storage& storage = table.storage();
+  Search search{candidates ? &*storage.candidates : &*storage.keys, ids};
+  ES_RETURN_IF_ERROR(FindAndLend({{{&table, &search}}}, work));
+  ES_RETURN_IF_ERROR(Fatal(work.backend().Run({{InsertAll(search)}})));
+  kernels::TouchSlots touch = Touch(search, 0, false);
+  touch.own_stamps = stamps;
+  touch.own_uses = uses;
+  return Fatal(work.backend().Run({{touch}}));
+}
+
+}  // namespace embedshard::server
