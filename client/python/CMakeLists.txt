@@ -14,14 +14,17 @@ find_package(nanobind CONFIG REQUIRED PATHS ${installed_nanobind})
 nanobind_add_module(embedshard_python NB_SUPPRESS_WARNINGS NB_DOMAIN embedshard
   arguments.cc
   arrays.cc
+  bind_files.cc
   bind_fleet.cc
+  bind_rows.cc
   bind_writer.cc
   definition.cc
   errors.cc
   features.cc
   gil.cc
   gpus.cc
-  module.cc)
+  module.cc
+  tensor_exchange.cc)
 target_compile_definitions(embedshard_python PRIVATE EMBEDSHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(embedshard_python PRIVATE
   embedshard_client embedshard_stager absl::cleanup absl::str_format absl::synchronization)

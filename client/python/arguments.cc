@@ -36,6 +36,12 @@ std::chrono::milliseconds ToDuration(nb::handle seconds, absl::string_view name)
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(value));
 }
 
+DType ToDType(nb::handle value, absl::string_view name) {
+  return ToChoice<DType>(
+      value, name,
+      {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}});
+}
+
 std::map<std::string, float> ToFloatsByTable(nb::handle mapping, absl::string_view name) {
   std::map<std::string, float> result;
   if (mapping.is_none()) return result;

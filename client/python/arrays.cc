@@ -1,5 +1,6 @@
 #include "client/python/arrays.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 
@@ -14,6 +15,7 @@ namespace {
 
 namespace nb = nanobind;
 using Code = nb::dlpack::dtype_code;
+using Tensor = nb::dlpack::dltensor;
 
 constexpr nb::dlpack::dtype TypeOf(Code code, uint8_t bits) {
   return {static_cast<uint8_t>(code), bits, 1};
@@ -38,104 +40,181 @@ DType FloatType(nb::dlpack::dtype type, const char* what) {
 }
 
 // Libraries give any stride to a dimension that has no second element. This makes those contiguous.
-ConstMatrixView MatrixOf(const nb::ndarray<nb::ro>& tensor, DType dtype) {
-  const auto rows = static_cast<int64_t>(tensor.shape(0));
-  const auto cols = static_cast<int64_t>(tensor.ndim() == 2 ? tensor.shape(1) : 1);
-  ConstMatrixView matrix{tensor.data(), dtype, rows, cols};
-  if (rows > 1 && cols > 0) matrix.row_stride = tensor.stride(0);
-  if (cols > 1 && rows > 0) matrix.col_stride = tensor.stride(1);
+MatrixView LayoutOf(const Tensor& tensor) {
+  MatrixView matrix{.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                    .rows = tensor.shape[0],
+                    .cols = tensor.ndim == 2 ? tensor.shape[1] : 1};
+  if (tensor.strides == nullptr) return matrix;
+  if (matrix.rows > 1 && matrix.cols > 0) matrix.row_stride = tensor.strides[0];
+  if (matrix.cols > 1 && matrix.rows > 0) matrix.col_stride = tensor.strides[1];
   return matrix;
 }
 
-}  // namespace
-
-Arrays::Arrays()
-    : module_(nb::module_::import_("embedshard._arrays")), export_(module_.attr("export")) {}
-
-const Arrays::Tensor& Arrays::Import(nb::handle array, const char* what, bool is_output,
-                                     size_t max_ndim) {
-  nb::object exported;
-  try {
-    exported = export_(array, is_output);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    throw BadInput(absl::StrCat(what, " cannot be used: ", nb::str(error.value()).c_str()));
+Array ArrayOf(const Tensor& tensor, const char* what, int max_ndim) {
+  if (tensor.ndim < 1 || tensor.ndim > max_ndim) {
+    throw BadInput(absl::StrFormat("%s has %d dimensions, want %d", what, tensor.ndim, max_ndim));
   }
-  nb::ndarray<> writable;
-  Tensor& tensor = tensors_.emplace_back();
-  if (!(is_output ? nb::try_cast(exported, writable, false)
-                  : nb::try_cast(exported, tensor, false))) {
-    throw BadInput(absl::StrFormat("%s cannot be used: want a%s array of numbers in native order",
-                                   what, is_output ? " writable" : "n"));
-  }
-  if (is_output) tensor = Tensor(writable);
-
-  if (tensor.ndim() < 1 || tensor.ndim() > max_ndim) {
-    throw BadInput(absl::StrFormat("%s has %d dimensions, want %d", what, tensor.ndim(), max_ndim));
-  }
-  const int device = tensor.device_type();
+  const int device = tensor.device.device_type;
   if (device != nb::device::cpu::value && device != nb::device::cuda_host::value &&
       device != nb::device::cuda::value) {
     throw BadInput(
         absl::StrFormat("%s is on DLPack's device type %d, want the CPU or CUDA", what, device));
   }
-  const auto address = reinterpret_cast<uintptr_t>(tensor.data());
-  if (tensor.nbytes() > 0 && (address == 0 || address % tensor.itemsize() != 0)) {
+  const Array array{.matrix = LayoutOf(tensor),
+                    .gpu = device == nb::device::cuda::value ? tensor.device.device_id : kHost,
+                    .wide = tensor.dtype.bits == 64};
+  const auto address = reinterpret_cast<uintptr_t>(array.matrix.data);
+  if (!array.empty() && (address == 0 || address % std::max(tensor.dtype.bits / 8, 1) != 0)) {
     throw BadInput(
         absl::StrFormat("%s is at address %#x, want memory aligned to one element", what, address));
   }
-  return tensor;
+  return array;
 }
 
-Stager* Arrays::StagerOf(const Tensor& tensor) {
-  if (tensor.device_type() != nb::device::cuda::value || tensor.size() == 0) return nullptr;
-  const int index = tensor.device_id();
-  auto gpu = gpus_.find(index);
-  if (gpu == gpus_.end()) {
-    const auto stream = nb::cast<uintptr_t>(module_.attr("stream")(index));
-    gpu = gpus_.emplace(index, Gpu{LeaseStager(index), stream}).first;
+// True if `export` has to convert it first.
+bool NeedsConverting(const Tensor& tensor) {
+  if (tensor.dtype == TypeOf(Code::Float, 64)) return true;
+  const bool integers = tensor.dtype.code == static_cast<uint8_t>(Code::Int) ||
+                        tensor.dtype.code == static_cast<uint8_t>(Code::UInt);
+  return integers && tensor.ndim == 1 && LayoutOf(tensor).row_stride != 1;
+}
+
+}  // namespace
+
+Arrays::Arrays() : module_(nb::module_::import_("embedshard._arrays")) {}
+
+Tensor Arrays::Export(nb::handle array, const char* what, bool is_output) {
+  const Tensor* const borrowed = exchange_.Borrow(array);
+  if (borrowed != nullptr && !NeedsConverting(*borrowed)) return *borrowed;
+
+  nb::object exported;
+  try {
+    exported = module_.attr("export")(array, is_output);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    throw BadInput(absl::StrCat(what, " cannot be used: ", nb::str(error.value()).c_str()));
   }
-  return gpu->second.stager.get();
+  nb::ndarray<> writable;
+  nb::ndarray<nb::ro>& held = exported_.emplace_back();
+  if (!(is_output ? nb::try_cast(exported, writable, false)
+                  : nb::try_cast(exported, held, false))) {
+    throw BadInput(absl::StrFormat("%s cannot be used: want a%s array of numbers in native order",
+                                   what, is_output ? " writable" : "n"));
+  }
+  if (is_output) held = nb::ndarray<nb::ro>(writable);
+  // NOLINTBEGIN(*-const-cast): DLPack's struct has no const, and only an output is written.
+  return {.data = const_cast<void*>(held.data()),
+          .device = {held.device_type(), held.device_id()},
+          .ndim = static_cast<int32_t>(held.ndim()),
+          .dtype = held.dtype(),
+          .shape = const_cast<int64_t*>(held.shape_ptr()),
+          .strides = const_cast<int64_t*>(held.stride_ptr())};
+  // NOLINTEND(*-const-cast)
+}
+
+Array Arrays::Import(nb::handle array, const char* what, Role role) {
+  const Tensor tensor = Export(array, what, role == Role::kOutput);
+  const bool is_vector = role == Role::kIndices || role == Role::kFloats;
+  Array result = ArrayOf(tensor, what, is_vector ? 1 : 2);
+  MatrixView& matrix = result.matrix;
+  // Libraries give an array of an empty list any type.
+  if (result.empty() && role != Role::kOutput) return result;
+  if (role != Role::kIndices) {
+    matrix.dtype = FloatType(tensor.dtype, what);
+  } else if (tensor.dtype != nb::dtype<int64_t>() && tensor.dtype != nb::dtype<int32_t>() &&
+             tensor.dtype != nb::dtype<uint64_t>()) {
+    throw WrongType(tensor.dtype, what, "int32, int64 or uint64");
+  }
+  if (result.empty()) return result;
+
+  const bool usable = !is_vector || (matrix.row_stride == 1 && matrix.dtype == DType::kFloat32);
+  only_gpu_ = usable && only_gpu_.value_or(result.gpu) == result.gpu ? result.gpu : kHost;
+  bytes_ += matrix.rows * matrix.cols * (tensor.dtype.bits / 8);
+  return result;
+}
+
+Array Arrays::ImportIndices(nb::handle array, const char* what) {
+  return Import(array, what, Role::kIndices);
+}
+
+Array Arrays::ImportFloats(nb::handle array, const char* what) {
+  return Import(array, what, Role::kFloats);
+}
+
+Array Arrays::ImportInput(nb::handle array, const char* what) {
+  return Import(array, what, Role::kInput);
+}
+
+Array Arrays::ImportOutput(nb::handle array, const char* what) {
+  const Array output = Import(array, what, Role::kOutput);
+  const MatrixView& matrix = output.matrix;
+  if (matrix.col_stride != 1 || std::abs(matrix.row_stride) < matrix.cols) {
+    throw BadInput(absl::StrFormat("%s has strides %d and %d, want contiguous, separate rows", what,
+                                   matrix.row_stride, matrix.col_stride));
+  }
+  return output;
+}
+
+int Arrays::BestGpu() const {
+  const int gpu = only_gpu_.value_or(kHost);
+  if (gpu == kHost) return kHost;
+  return bytes_ > nb::cast<int64_t>(module_.attr("STAGED_BYTES")) ? gpu : kHost;
+}
+
+Device Arrays::DeviceOf(int gpu) {
+  if (gpu == kHost) return {};
+  auto stream = streams_.find(gpu);
+  if (stream == streams_.end()) {
+    stream = streams_.emplace(gpu, nb::cast<uintptr_t>(module_.attr("stream")(gpu))).first;
+  }
+  return {gpu, stream->second};
+}
+
+Stager& Arrays::StagerOf(int gpu) {
+  auto stager = stagers_.find(gpu);
+  if (stager == stagers_.end()) {
+    DeviceOf(gpu);  // Run needs its stream.
+    stager = stagers_.emplace(gpu, LeaseStager(gpu)).first;
+  }
+  return *stager->second;
+}
+
+std::byte* Arrays::Allocate(int gpu, size_t bytes) {
+  kernels::Backend& backend = StagerOf(gpu).backend();
+  return gpu_copies_.emplace_back(ValueOf(backend.Allocate(bytes, kernels::Memory::kDevice)))
+      .data();
 }
 
 template <typename T>
-IndexView Arrays::IndicesOf(const Tensor& tensor) {
-  const ConstMatrixView layout = MatrixOf(tensor, DType::kFloat32);
-  const auto* data = static_cast<const T*>(tensor.data());
-  if (Stager* const stager = StagerOf(tensor)) {
+IndexView Arrays::IndicesOf(const Array& array, int gpu) {
+  const MatrixView& layout = array.matrix;
+  const auto* data = static_cast<const T*>(layout.data);
+  if (array.gpu != gpu) {
     const auto [first, count] = ExtentOf(layout);
-    data = static_cast<const T*>(ValueOf(stager->Input(data + first, count * sizeof(T)))) - first;
+    const void* const host = ValueOf(StagerOf(array.gpu).Input(data + first, count * sizeof(T)));
+    data = static_cast<const T*>(host) - first;
   }
   if (layout.row_stride == 1) return {data, layout.rows};
   std::vector<int64_t>& copy = index_copies_.emplace_back(layout.rows);
-  conversions_.emplace_back([&copy, data, stride = layout.row_stride] {
+  before_.emplace_back([&copy, data, stride = layout.row_stride] {
     for (int64_t i = 0; i < std::ssize(copy); ++i) copy[i] = data[i * stride];
   });
   return copy;
 }
 
-IndexView Arrays::Indices(nb::handle array, const char* what) {
-  const Tensor& tensor = Import(array, what, false, 1);
-  if (tensor.dtype() == nb::dtype<int64_t>()) return IndicesOf<int64_t>(tensor);
-  if (tensor.dtype() == nb::dtype<int32_t>()) return IndicesOf<int32_t>(tensor);
-  if (tensor.size() == 0) return {};  // Libraries make an array of an empty list a float one.
-  throw WrongType(tensor.dtype(), what, "int32 or int64");
+IndexView Arrays::Indices(const Array& array, int gpu) {
+  if (array.empty()) return {};
+  return array.wide ? IndicesOf<int64_t>(array, gpu) : IndicesOf<int32_t>(array, gpu);
 }
 
-ConstMatrixView Arrays::OnHost(const Tensor& tensor, const char* what) {
-  const DType dtype = tensor.size() == 0 ? DType::kFloat32 : FloatType(tensor.dtype(), what);
-  const ConstMatrixView matrix = MatrixOf(tensor, dtype);
-  Stager* const stager = StagerOf(tensor);
-  return stager == nullptr ? matrix : ValueOf(stager->Input(matrix));
-}
-
-std::span<const float> Arrays::Floats(nb::handle array, const char* what) {
-  const ConstMatrixView column = OnHost(Import(array, what, false, 1), what);
+std::span<const float> Arrays::Floats(const Array& array, int gpu) {
+  if (array.empty()) return {};
+  const ConstMatrixView column = Input(array, gpu);
   if (column.dtype == DType::kFloat32 && column.row_stride == 1) {
     return {static_cast<const float*>(column.data), static_cast<size_t>(column.rows)};
   }
   std::vector<float>& copy = float_copies_.emplace_back(column.rows);
-  conversions_.emplace_back([&copy, column] {
+  before_.emplace_back([&copy, column] {
     for (int64_t i = 0; i < column.rows; ++i) {
       copy[i] = kernels::LoadElement(column.data, column.dtype, i * column.row_stride);
     }
@@ -143,31 +222,51 @@ std::span<const float> Arrays::Floats(nb::handle array, const char* what) {
   return copy;
 }
 
-ConstMatrixView Arrays::Input(nb::handle array, const char* what) {
-  return OnHost(Import(array, what, false, 2), what);
+ConstMatrixView Arrays::Input(const Array& array, int gpu) {
+  ConstMatrixView view = array.matrix;
+  if (array.gpu == gpu || array.empty()) return view;
+  if (array.gpu != kHost) view = ValueOf(StagerOf(array.gpu).Input(view));
+  if (gpu == kHost) return view;
+
+  const Extent extent = ExtentOf(view);
+  const int64_t start = extent.first * SizeOf(view.dtype);
+  const size_t bytes = extent.count * SizeOf(view.dtype);
+  std::byte* const copy = Allocate(gpu, bytes);
+  before_.emplace_back([&backend = StagerOf(gpu).backend(),
+                        from = static_cast<const std::byte*>(view.data) + start, copy, bytes] {
+    Check(backend.Copy(from, copy, bytes));
+    Check(backend.Wait());
+  });
+  view.data = copy - start;
+  return view;
 }
 
-MatrixView Arrays::Output(nb::handle array, const char* what) {
-  const Tensor& tensor = Import(array, what, true, 2);
-  const auto [data, dtype, rows, cols, row_stride, col_stride] =
-      MatrixOf(tensor, FloatType(tensor.dtype(), what));
-  if (col_stride != 1 || std::abs(row_stride) < cols) {
-    throw BadInput(absl::StrFormat("%s has strides %d and %d, want contiguous, separate rows", what,
-                                   row_stride, col_stride));
+MatrixView Arrays::Output(const Array& array, int gpu) {
+  MatrixView view = array.matrix;
+  if (array.gpu == gpu || array.empty()) return view;
+  if (array.gpu != kHost) view = ValueOf(StagerOf(array.gpu).Output(view));
+  if (gpu == kHost) return view;
+
+  if (view.row_stride != view.cols) {
+    throw BadInput("an output that is not on the device of its ids must be contiguous");
   }
-  // NOLINTNEXTLINE(*-const-cast): Import has seen that it is writable.
-  const MatrixView matrix{const_cast<void*>(data), dtype, rows, cols, row_stride};
-  Stager* const stager = StagerOf(tensor);
-  return stager == nullptr ? matrix : ValueOf(stager->Output(matrix));
+  std::byte* const copy = Allocate(gpu, view.bytes());
+  after_.emplace_back([&backend = StagerOf(gpu).backend(), copy, view] {
+    Check(backend.Copy(copy, view.data, view.bytes()));
+    Check(backend.Wait());
+  });
+  view.data = copy;
+  return view;
 }
 
 absl::Status Arrays::Run(absl::FunctionRef<absl::Status()> work) {
   return WithoutGil([&] {
-    for (const auto& [index, gpu] : gpus_) Check(gpu.stager->Fetch(gpu.stream));
-    for (const std::function<void()>& convert : conversions_) convert();
+    for (const auto& [gpu, stager] : stagers_) Check(stager->Fetch(streams_.at(gpu)));
+    for (const std::function<void()>& copy : before_) copy();
     absl::Status status = work();
     if (!status.ok()) return status;
-    for (const auto& [index, gpu] : gpus_) Check(gpu.stager->Deliver());
+    for (const std::function<void()>& copy : after_) copy();
+    for (const auto& [gpu, stager] : stagers_) Check(stager->Deliver());
     return status;
   });
 }

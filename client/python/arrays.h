@@ -7,54 +7,81 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "client/python/gpus.h"
+#include "client/python/tensor_exchange.h"
+#include "client/table.h"
 #include "kernels/views.h"
 
 namespace embedshard::python {
 
-// The arrays of one call, as the host views that the C++ client takes. It keeps them alive. The
-// views may be used only inside Run. An array that does not fit is a Failure that names `what`.
+// A caller's array, where it lies. A vector counts as a matrix of one column.
+struct Array {
+  bool empty() const { return matrix.rows == 0 || matrix.cols == 0; }
+
+  MatrixView matrix;  // For integers, only its layout holds.
+  int gpu = kHost;
+  bool wide = true;  // For integers: int64, not int32.
+};
+
+// The arrays of one call, which it keeps alive. Import them, choose the device on which the C++
+// client works, and view each there. A view may be used only inside Run.
 class Arrays {
  public:
   Arrays();
 
-  IndexView Indices(nanobind::handle array, const char* what);
-  std::span<const float> Floats(nanobind::handle array, const char* what);
-  // A vector counts as a matrix of one column.
-  ConstMatrixView Input(nanobind::handle array, const char* what);
-  MatrixView Output(nanobind::handle array, const char* what);
+  // An array that does not fit is a Failure that names `what`.
+  Array ImportIndices(nanobind::handle array, const char* what);
+  Array ImportFloats(nanobind::handle array, const char* what);
+  Array ImportInput(nanobind::handle array, const char* what);
+  Array ImportOutput(nanobind::handle array, const char* what);
 
-  // Without the GIL: fetches the inputs that are on a GPU, does `work`, and delivers the outputs.
-  // Returns the status of `work`, and throws any other failure.
+  // The GPU that has all of those, if the client can use them as they are and they are large
+  // enough to repay its launches. Otherwise kHost.
+  int BestGpu() const;
+  Device DeviceOf(int gpu);  // With the caller's current stream.
+
+  // `gpu` is kHost or BestGpu().
+  IndexView Indices(const Array& array, int gpu);
+  std::span<const float> Floats(const Array& array, int gpu);
+  // On any device. An array that is elsewhere gets a stand-in.
+  ConstMatrixView Input(const Array& array, int gpu);
+  MatrixView Output(const Array& array, int gpu);
+
+  // Without the GIL: fills the inputs' stand-ins, does `work`, and delivers the outputs. Returns
+  // the status of `work`, and throws any other failure.
   absl::Status Run(absl::FunctionRef<absl::Status()> work);
 
  private:
-  using Tensor = nanobind::ndarray<nanobind::ro>;
+  enum class Role : uint8_t { kIndices, kFloats, kInput, kOutput };
 
-  struct Gpu {
-    StagerLease stager;
-    uintptr_t stream = 0;
-  };
-
-  const Tensor& Import(nanobind::handle array, const char* what, bool is_output, size_t max_ndim);
-  Stager* StagerOf(const Tensor& tensor);  // Null for host memory.
-  ConstMatrixView OnHost(const Tensor& tensor, const char* what);
+  nanobind::dlpack::dltensor Export(nanobind::handle array, const char* what, bool is_output);
+  Array Import(nanobind::handle array, const char* what, Role role);
+  Stager& StagerOf(int gpu);
+  std::byte* Allocate(int gpu, size_t bytes);
   template <typename T>
-  IndexView IndicesOf(const Tensor& tensor);
+  IndexView IndicesOf(const Array& array, int gpu);
 
   const nanobind::object module_;
-  const nanobind::object export_;
-  std::deque<Tensor> tensors_;
-  std::map<int, Gpu> gpus_;
-  // Vectors that are strided, or of another type than the client takes, are copied once fetched.
+  TensorExchange exchange_;
+  std::deque<nanobind::ndarray<nanobind::ro>> exported_;
+
+  std::optional<int> only_gpu_;  // Of the arrays so far; kHost if they must meet there.
+  int64_t bytes_ = 0;
+
+  Streams streams_;
+  std::map<int, StagerLease> stagers_;
   std::deque<std::vector<int64_t>> index_copies_;
   std::deque<std::vector<float>> float_copies_;
-  std::vector<std::function<void()>> conversions_;
+  std::vector<kernels::Buffer> gpu_copies_;
+  // Fill those copies once the stagers have fetched, and empty them before the stagers deliver.
+  std::vector<std::function<void()>> before_;
+  std::vector<std::function<void()>> after_;
 };
 
 }  // namespace embedshard::python

@@ -1,7 +1,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <optional>
+#include <chrono>
 #include <string>
 #include <vector>
 
@@ -9,7 +9,6 @@
 #include "client/python/arguments.h"
 #include "client/python/bindings.h"
 #include "client/python/definition.h"
-#include "client/python/features.h"
 #include "client/python/gil.h"
 
 namespace embedshard::python {
@@ -17,13 +16,23 @@ namespace {
 
 namespace nb = nanobind;
 
-Fleet Connect(nb::handle addresses, nb::handle timeout, nb::handle connect_timeout,
-              nb::handle cpu_threads) {
-  const FleetOptions options{.addresses = ToString(addresses, "addresses"),
-                             .connect_timeout = ToDuration(connect_timeout, "connect_timeout"),
-                             .timeout = ToDuration(timeout, "timeout"),
-                             .cpu_threads = ToInteger<int>(cpu_threads, "cpu_threads"),
-                             .interrupted = Interrupted};
+Fleet Connect(const nb::dict& given) {
+  const auto get = [&](const char* name) -> nb::object { return given[name]; };
+  const auto text = [&](const char* name) { return ToString(get(name), name); };
+  const auto duration = [&](const char* name) { return ToDuration(get(name), name); };
+  FleetOptions options{
+      .addresses = text("addresses"),
+      .credentials = {text("tls_ca_file"), text("tls_cert_file"), text("tls_key_file"),
+                      text("tls_server_name"), text("token_file")},
+      .connect_timeout = duration("connect_timeout"),
+      .timeout = duration("timeout"),
+      .retry_timeout = get("retry_timeout").equal(nb::int_(0)) ? std::chrono::milliseconds(0)
+                                                               : duration("retry_timeout"),
+      .connections = ToInteger<int>(get("connections"), "connections"),
+      .share_memory = nb::cast<bool>(get("share_memory")),
+      .cpu_threads = ToInteger<int>(get("cpu_threads"), "cpu_threads"),
+      .interrupted = Interrupted};
+  if (!get("wire_dtype").is_none()) options.wire_dtype = ToDType(get("wire_dtype"), "wire_dtype");
   return ValueOf(ResultWithoutGil([&] { return Fleet::Connect(options); }));
 }
 
@@ -43,106 +52,49 @@ void DropTable(const Fleet& fleet, nb::handle object) {
 }
 
 nb::list ListTables(const Fleet& fleet) {
-  nb::list definitions;
+  nb::list tables;
   for (const TableStatus& table : ValueOf(ResultWithoutGil([&] { return fleet.ListTables(); }))) {
-    definitions.append(FromDefinition(table.definition));
+    tables.append(nb::make_tuple(FromDefinition(table.definition), table.steps, table.rows,
+                                 table.memory_bytes, table.host_memory_bytes));
   }
-  return definitions;
+  return tables;
 }
 
-nb::list Lookup(const Fleet& fleet, nb::handle feature_list, nb::handle output_list, bool save) {
-  Arrays arrays;
-  const std::vector<Feature> features = ToFeatures(ToItems(feature_list, "features"), arrays);
-  const std::vector<MatrixView> outputs = ToOutputs(features, output_list, arrays);
-  std::vector<SavedFeature> saved;
-  Check(arrays.Run([&] { return fleet.Lookup(features, outputs, save ? &saved : nullptr); }));
-  nb::list result;
-  for (size_t i = 0; i < saved.size(); ++i) result.append(Saved{features[i].table, saved[i]});
-  return result;
-}
-
-void Update(const Fleet& fleet, nb::handle feature_list, nb::handle gradient_list, nb::handle lr) {
-  const UpdateOptions options{.lr = ToFloatsByTable(lr, "lr")};
-  const std::vector<nb::object> items = ToItems(feature_list, "features");
-  Arrays arrays;
-  if (!items.empty() && nb::isinstance<Saved>(items[0])) {
-    const SavedGradients part = ToSavedGradients(items, gradient_list, arrays);
-    CheckUpdate(arrays.Run([&] { return fleet.Update(part.features, part.gradients, options); }));
-  } else {
-    const std::vector<Feature> features = ToFeatures(items, arrays);
-    const std::vector<ConstMatrixView> gradients = ToGradients(features, gradient_list, arrays);
-    CheckUpdate(arrays.Run([&] { return fleet.Update(features, gradients, options); }));
-  }
-}
-
-void PerSampleWeightGradients(const Fleet& fleet, nb::handle feature, nb::handle gradient_array,
-                              nb::handle output_array) {
-  const Saved saved = ToSaved(feature);
-  Arrays arrays;
-  const ConstMatrixView gradient = arrays.Input(gradient_array, "the gradient");
-  const MatrixView output = arrays.Output(output_array, "the output");
-  if (output.dtype != DType::kFloat32 || output.cols != 1 || output.row_stride != 1) {
-    throw BadInput("the weights' gradients need a contiguous float32 vector as their output");
-  }
-  const std::span result(static_cast<float*>(output.data), output.rows);
-  Check(
-      arrays.Run([&] { return fleet.PerSampleWeightGradients(saved.feature, gradient, result); }));
-}
-
-// Calls move(ids, rows) with the arrays that `fields` has, each of which `convert` views.
-template <typename View, typename Move>
-void MoveRows(const Table& table, nb::handle id_array, const nb::dict& fields,
-              View (Arrays::*convert)(nb::handle, const char*), Move move) {
-  Arrays arrays;
-  const auto field = [&](const char* name) -> std::optional<View> {
-    const nb::object array = fields.get(name, nb::none());
-    if (array.is_none()) return std::nullopt;
-    return (arrays.*convert)(array, name);
-  };
-  IndexView ids;
-  BasicRows<View> rows;
-  try {
-    ids = arrays.Indices(id_array, "ids");
-    rows = {field("weights"), field("accumulator"), field("exp_avg"), field("exp_avg_sq")};
-  } catch (const Failure& failure) {
-    throw Failure(InTable(table.name(), failure.status));
-  }
-  Check(arrays.Run([&] { return move(ids, rows); }));
-}
-
-void Read(const Fleet& /*fleet*/, const Table& table, nb::handle id_array, const nb::dict& fields) {
-  MoveRows(table, id_array, fields, &Arrays::Output,
-           [&](IndexView ids, const Rows& rows) { return table.Read(ids, rows); });
-}
-
-void Write(const Fleet& /*fleet*/, const Table& table, nb::handle id_array,
-           const nb::dict& fields) {
-  MoveRows(table, id_array, fields, &Arrays::Input,
-           [&](IndexView ids, const ConstRows& rows) { return table.Write(ids, rows); });
+nb::dict GetStatistics(const Fleet& fleet) {
+  const Statistics totals = fleet.statistics();
+  nb::dict fields;
+  fields["sent_bytes"] = totals.sent_bytes;
+  fields["received_bytes"] = totals.received_bytes;
+  fields["shared_bytes"] = totals.shared_bytes;
+  fields["retries"] = totals.retries;
+  fields["route_seconds"] = totals.route_seconds;
+  fields["upload_seconds"] = totals.upload_seconds;
+  fields["call_seconds"] = totals.call_seconds;
+  fields["download_seconds"] = totals.download_seconds;
+  fields["combine_seconds"] = totals.combine_seconds;
+  fields["shard_queue_seconds"] = totals.shard_queue_seconds;
+  fields["shard_check_seconds"] = totals.shard_check_seconds;
+  fields["shard_kernel_seconds"] = totals.shard_kernel_seconds;
+  return fields;
 }
 
 }  // namespace
 
 void BindFleet(nb::module_& module) {
-  const nb::class_<Saved> saved(
-      module, "SavedFeature", nb::is_final(), nb::is_weak_referenceable(),
-      "What a lookup keeps of one feature for its update. It never changes.");
   nb::class_<Table>(module, "Table", nb::is_final()).def("definition", [](const Table& table) {
     return FromDefinition(table.definition());
   });
-  nb::class_<Fleet>(module, "Fleet", nb::is_final())
-      .def("addresses", &Fleet::addresses)
+  nb::class_<Fleet> fleet(module, "Fleet", nb::is_final());
+  fleet.def("addresses", &Fleet::addresses)
       .def("create_table", CreateTable)
       .def("open_table", OpenTable, Any())
       .def("drop_table", DropTable, Any())
       .def("list_tables", ListTables)
-      .def("lookup", Lookup, Any(), Any(), nb::arg())
-      .def("update", Update, Any(), Any(), Any())
-      .def("per_sample_weight_gradients", PerSampleWeightGradients, Any(), Any(), Any())
-      .def("read", Read, nb::arg(), Any(), nb::arg())
-      .def("write", Write, nb::arg(), Any(), nb::arg())
+      .def("statistics", GetStatistics)
       .def("non_finite_updates", &Fleet::non_finite_updates);
-  module.def("connect", Connect, Any(), Any(), Any(), Any());
+  BindRows(module, fleet);
+  BindFiles(fleet);
+  module.def("connect", Connect);
 }
 
 }  // namespace embedshard::python

@@ -51,10 +51,13 @@ nb::tuple OrFailStep(const Writer& writer, Call call) {
   return FromResult(result);
 }
 
-nb::tuple Send(const Writer& writer, bool stage, nb::handle features, nb::handle gradients,
-               nb::handle lr, nb::handle scale, nb::handle reduction, bool skip_non_finite) {
+enum class Verb : uint8_t { kStep, kBeginStep, kStage };
+
+template <Verb kVerb>
+nb::tuple Send(const Writer& writer, nb::handle features, nb::handle gradients, nb::handle lr,
+               nb::handle scale, nb::handle reduction, bool skip_non_finite) {
   return OrFailStep(writer, [&] {
-    const StepOptions options{
+    StepOptions options{
         .lr = ToFloatsByTable(lr, "lr"),
         .gradient_scale = ToFloatsByTable(scale, "gradient_scale"),
         .reduction = ToChoice<Reduction>(reduction, "reduction",
@@ -64,10 +67,16 @@ nb::tuple Send(const Writer& writer, bool stage, nb::handle features, nb::handle
         .skip_non_finite = skip_non_finite};
     Arrays arrays;
     const SavedGradients part = ToSavedGradients(ToItems(features, "features"), gradients, arrays);
-    absl::StatusOr<StepResult> result;
+    options.streams = part.streams;
+    absl::StatusOr<StepResult> result = StepResult();
     Check(arrays.Run([&] {
-      result = stage ? writer.Stage(part.features, part.gradients, options)
-                     : writer.Step(part.features, part.gradients, options);
+      if constexpr (kVerb == Verb::kBeginStep) {
+        const absl::Status begun = writer.BeginStep(part.features, part.gradients, options);
+        if (!begun.ok()) result = begun;
+      } else {
+        result = kVerb == Verb::kStage ? writer.Stage(part.features, part.gradients, options)
+                                       : writer.Step(part.features, part.gradients, options);
+      }
       return absl::OkStatus();
     }));
     return result;
@@ -84,6 +93,10 @@ nb::tuple Commit(const Writer& writer, nb::handle lr, nb::handle scale) {
 
 nb::tuple Idle(const Writer& writer) {
   return FromResult(ResultWithoutGil([&] { return writer.Idle(); }));
+}
+
+void Wait(const Writer& writer) {
+  CheckUpdate(WithoutGil([&] { return writer.Wait(); }));
 }
 
 void Skip(const Writer& writer) {
@@ -106,7 +119,10 @@ void Close(const Writer& writer) {
 
 void BindWriter(nb::module_& module) {
   nb::class_<Writer>(module, "Writer", nb::is_final())
-      .def("send", Send, nb::arg(), Any(), Any(), Any(), Any(), Any(), nb::arg())
+      .def("step", Send<Verb::kStep>, Any(), Any(), Any(), Any(), Any(), nb::arg())
+      .def("begin_step", Send<Verb::kBeginStep>, Any(), Any(), Any(), Any(), Any(), nb::arg())
+      .def("stage", Send<Verb::kStage>, Any(), Any(), Any(), Any(), Any(), nb::arg())
+      .def("wait", Wait)
       .def("commit", Commit, Any(), Any())
       .def("skip", Skip)
       .def("idle", Idle)

@@ -3,10 +3,16 @@
 
 #include <nanobind/nanobind.h>
 
+#include "client/fleet.h"
+
 namespace embedshard::python {
 
 void BindFleet(nanobind::module_& module);
 void BindWriter(nanobind::module_& module);
+
+// BindFleet calls these.
+void BindRows(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
+void BindFiles(nanobind::class_<Fleet>& fleet);
 
 // Lets None reach a function, which then refuses it by name as it does any other wrong value.
 inline auto Any() { return nanobind::arg().none(); }

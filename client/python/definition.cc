@@ -4,6 +4,7 @@
 
 #include <array>
 #include <charconv>
+#include <optional>
 #include <utility>
 
 #include "client/python/arguments.h"
@@ -96,19 +97,25 @@ nb::object FromInitializer(const Initializer& init) {
                                                                                Widen(init.second));
 }
 
+WhenFull ToWhenFull(nb::handle value) {
+  const auto choice = [](WhenFull when_full) { return std::pair{NameOf(when_full), when_full}; };
+  return ToChoice<WhenFull>(value, "when_full",
+                            {choice(WhenFull::kRefuse), choice(WhenFull::kEvictLeastRecent),
+                             choice(WhenFull::kEvictLeastFrequent)});
+}
+
+nb::object OrNone(std::optional<int64_t> value) { return value ? nb::cast(*value) : nb::none(); }
+
 }  // namespace
 
 TableDefinition ToDefinition(nb::handle definition) {
   const auto get = [definition](const char* name) { return nb::getattr(definition, name); };
   TableDefinition result{.name = ToString(get("name"), "a table's name")};
   try {
-    result.rows = ToInteger<int64_t>(get("rows"), "rows");
+    if (!get("rows").is_none()) result.rows = ToInteger<int64_t>(get("rows"), "rows");
     result.dim = ToInteger<int64_t>(get("dim"), "dim");
     result.optimizer = ToOptimizer(get("optimizer"));
-    result.dtype = ToChoice<DType>(get("dtype"), "dtype",
-                                   {{"float32", DType::kFloat32},
-                                    {"float16", DType::kFloat16},
-                                    {"bfloat16", DType::kBFloat16}});
+    result.dtype = ToDType(get("dtype"), "dtype");
     if (!get("padding_id").is_none()) {
       result.padding_id = ToInteger<int64_t>(get("padding_id"), "padding_id");
     }
@@ -117,6 +124,19 @@ TableDefinition ToDefinition(nb::handle definition) {
         {{"auto", Sharding::kAuto}, {"rows", Sharding::kRows}, {"table", Sharding::kTable}});
     result.init = ToInitializer(get("init"));
     result.seed = ToInteger<uint64_t>(get("seed"), "seed");
+    const Keys keys{
+        .capacity = get("capacity").is_none() ? 0 : ToInteger<int64_t>(get("capacity"), "capacity"),
+        .when_full = ToWhenFull(get("when_full")),
+        .admit_after = ToInteger<int64_t>(get("admit_after"), "admit_after"),
+        .time_to_live = ToInteger<int64_t>(get("time_to_live"), "time_to_live")};
+    if (!get("capacity").is_none()) {
+      result.keys = keys;
+    } else if (keys != Keys()) {
+      throw BadInput("when_full, admit_after and time_to_live need a capacity in place of rows");
+    }
+    if (!get("gpu_budget_bytes").is_none()) {
+      result.gpu_budget_bytes = ToInteger<int64_t>(get("gpu_budget_bytes"), "gpu_budget_bytes");
+    }
   } catch (const Failure& failure) {
     throw Failure(InTable(result.name, failure.status));
   }
@@ -124,12 +144,15 @@ TableDefinition ToDefinition(nb::handle definition) {
 }
 
 nb::object FromDefinition(const TableDefinition& definition) {
-  const nb::object padding_id =
-      definition.padding_id ? nb::cast(*definition.padding_id) : nb::none();
-  return Class("TableDefinition")(definition.name, definition.rows, definition.dim,
-                                  FromOptimizer(definition.optimizer), NameOf(definition.dtype),
-                                  padding_id, NameOf(definition.sharding),
-                                  FromInitializer(definition.init), definition.seed);
+  const Keys keys = definition.keys.value_or(Keys());
+  const nb::object most_rows = nb::cast(definition.most_rows());
+  const nb::object none = nb::none();
+  return Class("TableDefinition")(
+      definition.name, definition.keys ? none : most_rows, definition.dim,
+      FromOptimizer(definition.optimizer), NameOf(definition.dtype), OrNone(definition.padding_id),
+      NameOf(definition.sharding), FromInitializer(definition.init), definition.seed,
+      definition.keys ? most_rows : none, NameOf(keys.when_full), keys.admit_after,
+      keys.time_to_live, OrNone(definition.gpu_budget_bytes));
 }
 
 }  // namespace embedshard::python

@@ -1,5 +1,7 @@
 #include "client/python/features.h"
 
+#include <utility>
+
 #include "absl/strings/str_format.h"
 #include "client/python/arguments.h"
 
@@ -22,49 +24,91 @@ auto InFeatureOf(const Table& table, size_t index, Convert convert) {
 
 nb::handle Get(nb::handle feature, Field field) { return PyTuple_GET_ITEM(feature.ptr(), field); }
 
-Input ToInput(nb::handle feature, Arrays& arrays) {
-  Input input{
-      .ids = arrays.Indices(Get(feature, kIds), "ids"),
-      .scale_grad_by_freq = static_cast<bool>(nb::bool_(Get(feature, kByFrequency))),
-      .by_rows = static_cast<bool>(nb::bool_(Get(feature, kByRows))),
-  };
-  const bool has_offsets = !Get(feature, kOffsets).is_none();
-  if (has_offsets) {
-    input.offsets = arrays.Indices(Get(feature, kOffsets), "offsets");
+// A feature whose arrays are yet to be viewed.
+struct Imported {
+  Input input;
+  Array ids;
+  Array offsets;
+  Array weights;
+};
+
+Imported ImportFeature(nb::handle feature, Arrays& arrays) {
+  Imported result{.ids = arrays.ImportIndices(Get(feature, kIds), "ids")};
+  Input& input = result.input;
+  input.scale_grad_by_freq = static_cast<bool>(nb::bool_(Get(feature, kByFrequency)));
+  if (!Get(feature, kByRows).is_none()) {
+    input.by_rows = static_cast<bool>(nb::bool_(Get(feature, kByRows)));
+  }
+  if (!Get(feature, kOffsets).is_none()) {
+    result.offsets = arrays.ImportIndices(Get(feature, kOffsets), "offsets");
     input.pooling = ToChoice<Pooling>(
         Get(feature, kPooling), "pooling",
         {{"sum", Pooling::kSum}, {"mean", Pooling::kMean}, {"max", Pooling::kMax}});
   }
-  if (Get(feature, kWeights).is_none()) return input;
-  input.per_sample_weights = arrays.Floats(Get(feature, kWeights), "per_sample_weights");
-  if (input.per_sample_weights.empty() && !input.ids.empty()) {  // The client would see none.
-    throw BadInput(
-        absl::StrFormat("got 0 per_sample_weights, want one for each of %d ids", input.ids.size()));
+  if (Get(feature, kWeights).is_none()) return result;
+  result.weights = arrays.ImportFloats(Get(feature, kWeights), "per_sample_weights");
+  if (result.weights.empty() && !result.ids.empty()) {  // The client would see none.
+    throw BadInput(absl::StrFormat("got 0 per_sample_weights, want one for each of %d ids",
+                                   result.ids.matrix.rows));
   }
-  return input;
+  return result;
 }
 
-// Calls convert(array) on the one array that each feature has.
-template <typename Features, typename Convert>
-auto ToMatrices(const Features& features, nb::handle list, const char* name, Convert convert) {
-  const std::vector<nb::object> items = ToItems(list, name);
-  if (items.size() != features.size()) {
+// The one matrix that each feature has.
+struct Matrices {
+  const char* plural;
+  const char* each;
+  Array (Arrays::*import)(nb::handle, const char*);
+};
+constexpr Matrices kOutputs{"outputs", "the output", &Arrays::ImportOutput};
+constexpr Matrices kGradients{"gradients", "the gradient", &Arrays::ImportInput};
+
+std::vector<Array> ImportMatrices(std::span<const Table> tables, nb::handle list,
+                                  const Matrices& kind, Arrays& arrays) {
+  const std::vector<nb::object> items = ToItems(list, kind.plural);
+  if (items.size() != tables.size()) {
     throw BadInput(absl::StrFormat("got %d %s, want one for each of %d features", items.size(),
-                                   name, features.size()));
+                                   kind.plural, tables.size()));
   }
-  std::vector<decltype(convert(list))> matrices;
+  std::vector<Array> matrices;
   matrices.reserve(items.size());
   for (size_t i = 0; i < items.size(); ++i) {
-    matrices.push_back(InFeatureOf(features[i].table, i, [&] { return convert(items[i]); }));
+    matrices.push_back(
+        InFeatureOf(tables[i], i, [&] { return (arrays.*kind.import)(items[i], kind.each); }));
   }
   return matrices;
 }
 
-template <typename Features>
-std::vector<ConstMatrixView> GradientsOf(const Features& features, nb::handle gradients,
-                                         Arrays& arrays) {
-  return ToMatrices(features, gradients, "gradients",
-                    [&](nb::handle array) { return arrays.Input(array, "the gradient"); });
+// Calls view(matrix, gpu) once the device is chosen.
+template <typename View, typename MakeView>
+Batch<View> ToBatch(std::span<const nb::object> features, nb::handle list, const Matrices& kind,
+                    Arrays& arrays, MakeView view) {
+  std::vector<Table> tables;
+  std::vector<Imported> imports;
+  tables.reserve(features.size());
+  imports.reserve(features.size());
+  for (const nb::object& feature : features) {
+    if (!nb::isinstance<nb::tuple>(feature) || nb::len(feature) != kFields) {
+      throw Unwanted(feature, "a feature", "an embedshard.Feature");
+    }
+    const Table& table = tables.emplace_back(ToTable(Get(feature, kTable), "a feature's table"));
+    imports.push_back(
+        InFeatureOf(table, imports.size(), [&] { return ImportFeature(feature, arrays); }));
+  }
+  const std::vector<Array> matrices = ImportMatrices(tables, list, kind, arrays);
+
+  const int gpu = arrays.BestGpu();
+  Batch<View> batch{.device = arrays.DeviceOf(gpu)};
+  batch.features.reserve(features.size());
+  for (size_t i = 0; i < features.size(); ++i) {
+    auto& [input, ids, offsets, weights] = imports[i];
+    input.ids = arrays.Indices(ids, gpu);
+    input.offsets = arrays.Indices(offsets, gpu);
+    input.per_sample_weights = arrays.Floats(weights, gpu);
+    batch.features.push_back({std::move(tables[i]), input});
+    batch.matrices.push_back(view(matrices[i], gpu));
+  }
+  return batch;
 }
 
 }  // namespace
@@ -76,40 +120,49 @@ Saved ToSaved(nb::handle feature) {
   return nb::cast<Saved>(feature);
 }
 
-std::vector<Feature> ToFeatures(std::span<const nb::object> features, Arrays& arrays) {
-  std::vector<Feature> result;
-  result.reserve(features.size());
-  for (const nb::object& feature : features) {
-    if (!nb::isinstance<nb::tuple>(feature) || nb::len(feature) != kFields) {
-      throw Unwanted(feature, "a feature", "an embedshard.Feature");
-    }
-    const Table table = ToTable(Get(feature, kTable), "a feature's table");
-    result.push_back(
-        {table, InFeatureOf(table, result.size(), [&] { return ToInput(feature, arrays); })});
-  }
-  return result;
+Batch<MatrixView> ToLookup(std::span<const nb::object> features, nb::handle outputs,
+                           Arrays& arrays) {
+  return ToBatch<MatrixView>(
+      features, outputs, kOutputs, arrays,
+      [&](const Array& output, int gpu) { return arrays.Output(output, gpu); });
 }
 
-std::vector<MatrixView> ToOutputs(std::span<const Feature> features, nb::handle outputs,
+Batch<ConstMatrixView> ToUpdate(std::span<const nb::object> features, nb::handle gradients,
+                                Arrays& arrays) {
+  return ToBatch<ConstMatrixView>(
+      features, gradients, kGradients, arrays,
+      [&](const Array& gradient, int gpu) { return arrays.Input(gradient, gpu); });
+}
+
+Batch<DType> ToPrefetch(std::span<const nb::object> features, nb::handle outputs, Arrays& arrays) {
+  return ToBatch<DType>(features, outputs, kOutputs, arrays,
+                        [](const Array& output, int /*gpu*/) { return output.matrix.dtype; });
+}
+
+std::vector<MatrixView> ToOutputs(std::span<const Table> tables, nb::handle outputs, int gpu,
                                   Arrays& arrays) {
-  return ToMatrices(features, outputs, "outputs",
-                    [&](nb::handle array) { return arrays.Output(array, "the output"); });
-}
-
-std::vector<ConstMatrixView> ToGradients(std::span<const Feature> features, nb::handle gradients,
-                                         Arrays& arrays) {
-  return GradientsOf(features, gradients, arrays);
+  std::vector<MatrixView> views;
+  for (const Array& output : ImportMatrices(tables, outputs, kOutputs, arrays)) {
+    views.push_back(arrays.Output(output, gpu));
+  }
+  return views;
 }
 
 SavedGradients ToSavedGradients(std::span<const nb::object> features, nb::handle gradients,
                                 Arrays& arrays) {
-  std::vector<Saved> saved;
+  std::vector<Table> tables;
   SavedGradients result;
   for (const nb::object& feature : features) {
-    saved.push_back(ToSaved(feature));
-    result.features.push_back(saved.back().feature);
+    Saved saved = ToSaved(feature);
+    tables.push_back(std::move(saved.table));
+    result.features.push_back(std::move(saved.feature));
   }
-  result.gradients = GradientsOf(saved, gradients, arrays);
+  const std::vector<Array> matrices = ImportMatrices(tables, gradients, kGradients, arrays);
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const int gpu = GpuOf(result.features[i]);
+    result.gradients.push_back(arrays.Input(matrices[i], gpu));
+    result.streams[gpu] = arrays.DeviceOf(gpu).stream;
+  }
   return result;
 }
 

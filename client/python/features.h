@@ -17,19 +17,35 @@ struct Saved {
   SavedFeature feature;
 };
 
+// Features, and the output or the gradient of each, all on one device.
+template <typename View>
+struct Batch {
+  std::vector<Feature> features;
+  std::vector<View> matrices;
+  Device device;
+};
+
+// Each gradient is on the device where its feature was looked up.
 struct SavedGradients {
   std::vector<SavedFeature> features;
   std::vector<ConstMatrixView> gradients;
+  Streams streams;
 };
 
 Saved ToSaved(nanobind::handle feature);
 
 // From a list of embedshard.Feature.
-std::vector<Feature> ToFeatures(std::span<const nanobind::object> features, Arrays& arrays);
-std::vector<MatrixView> ToOutputs(std::span<const Feature> features, nanobind::handle outputs,
+Batch<MatrixView> ToLookup(std::span<const nanobind::object> features, nanobind::handle outputs,
+                           Arrays& arrays);
+Batch<ConstMatrixView> ToUpdate(std::span<const nanobind::object> features,
+                                nanobind::handle gradients, Arrays& arrays);
+
+// A lookup's two halves. The first only notes the outputs' types.
+Batch<DType> ToPrefetch(std::span<const nanobind::object> features, nanobind::handle outputs,
+                        Arrays& arrays);
+std::vector<MatrixView> ToOutputs(std::span<const Table> tables, nanobind::handle outputs, int gpu,
                                   Arrays& arrays);
-std::vector<ConstMatrixView> ToGradients(std::span<const Feature> features,
-                                         nanobind::handle gradients, Arrays& arrays);
+
 SavedGradients ToSavedGradients(std::span<const nanobind::object> features,
                                 nanobind::handle gradients, Arrays& arrays);
 

@@ -36,6 +36,22 @@ absl::Status WithoutGil(absl::FunctionRef<absl::Status()> work) {
   return status;
 }
 
+void WithGil(absl::FunctionRef<void()> call) {
+  Acquire();
+  const absl::Cleanup release = [] { Release(); };
+  try {
+    if (PyErr_Occurred() == nullptr) call();
+  } catch (nanobind::python_error& error) {
+    error.restore();
+  }
+}
+
+void DropWithoutGil(std::shared_ptr<void> object) {
+  Release();
+  object.reset();
+  Acquire();
+}
+
 bool Interrupted() {
   if (released == nullptr) return false;
   Acquire();

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -22,6 +24,12 @@ auto ResultWithoutGil(Work work) {
   }).IgnoreError();
   return result;
 }
+
+// From within such work, runs `call` with the GIL. If it raises, that interrupts the work.
+void WithGil(absl::FunctionRef<void()> call);
+
+// Drops a reference to something whose destructor may wait for the shards.
+void DropWithoutGil(std::shared_ptr<void> object);
 
 // For FleetOptions::interrupted. Runs Python's signal handlers; true if one has raised.
 bool Interrupted();

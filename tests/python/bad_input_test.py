@@ -47,7 +47,7 @@ BAD_CALLS = {
     "seed is -1": lambda t: define(t, seed=-1),
     "dtype is 'int8'": lambda t: define(t, dtype="int8"),
     "optimizer is 'sgd'": lambda t: define(t, optimizer="sgd"),
-    "all of rows, dim and optimizer": lambda t: t.fleet.table("t", dim=3),
+    "one of rows and capacity": lambda t: t.fleet.table("t", dim=3),
     "timeout is 0": lambda t: es.connect(t.fleet.addresses, timeout=0),
     "shards is 0": lambda t: es.local_fleet(0),
     "device is 'gpu'": lambda t: es.local_fleet(1, "gpu"),

@@ -5,6 +5,7 @@ Start from `connect` or `local_fleet`. The PyTorch modules are in `embedshard.to
 
 from embedshard._arrays import Array
 from embedshard._core import SavedFeature, __version__
+from embedshard._credentials import Credentials
 from embedshard._definition import (
     SGD,
     Adagrad,
@@ -18,8 +19,9 @@ from embedshard._definition import (
     Uniform,
 )
 from embedshard._errors import Error, InvalidArgumentError
-from embedshard._fleet import Fleet, connect
+from embedshard._fleet import Fleet, Prefetched, connect
 from embedshard._local_fleet import LocalFleet, local_fleet
+from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
 from embedshard._table import Feature, Pooling, Table
 from embedshard._writer import Reduction, StepResult, Writer, new_writer_id
 
@@ -28,7 +30,9 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Array",
+    "Checkpoint",
     "Constant",
+    "Credentials",
     "Error",
     "Feature",
     "Fleet",
@@ -38,12 +42,16 @@ __all__ = [
     "Normal",
     "Optimizer",
     "Pooling",
+    "Prefetched",
+    "Progress",
     "Reduction",
     "RowwiseAdagrad",
     "SavedFeature",
+    "Statistics",
     "StepResult",
     "Table",
     "TableDefinition",
+    "TableStatus",
     "Uniform",
     "Writer",
     "__version__",

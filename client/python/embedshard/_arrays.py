@@ -4,6 +4,7 @@ PyTorch is never imported here: a program that has a tensor has imported it alre
 """
 
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,10 @@ from embedshard._errors import InvalidArgumentError
 
 # A NumPy array or any tensor with `__dlpack__`. An input may also be a list.
 Array: TypeAlias = Any
+
+# A call whose arrays on a GPU have no more bytes than this, in all, copies them to the host. That
+# is quicker than the launches which would check and divide them where they are.
+STAGED_BYTES = 256 << 10
 
 _CUDA = 2  # DLPack's device type.
 _LEGACY_STREAM = 1  # DLPack's and CUDA's name for the default stream.
@@ -34,7 +39,7 @@ def export(array: Array, is_output: bool) -> object:
         # Many times faster than `__dlpack__`. The bindings wait for `stream` once a call instead.
         return torch.to_dlpack(array)
     if not is_output and isinstance(array, list | tuple | range):
-        array = np.asarray(array) if array else np.empty(0, np.int64)
+        array = _from_list(array)
     if isinstance(array, np.ndarray):
         return array.astype(np.float32) if array.dtype == np.float64 and not is_output else array
     if not hasattr(array, "__dlpack__"):
@@ -45,6 +50,16 @@ def export(array: Array, is_output: bool) -> object:
         return array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:  # Older libraries know no versions.
         return array.__dlpack__(**options)
+
+
+def _from_list(values: Sequence[Any]) -> Array:
+    if not values:
+        return np.empty(0, np.int64)
+    array = np.asarray(values)
+    # NumPy makes floats of a mix of signed and unsigned 64-bit ids.
+    if array.dtype == np.float64 and all(isinstance(value, int | np.integer) for value in values):
+        return np.array([int(value) % 2**64 for value in values], np.uint64)
+    return array
 
 
 def stream(gpu: int) -> int:

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 DType: TypeAlias = Literal["float32", "float16", "bfloat16"]
 Sharding: TypeAlias = Literal["auto", "rows", "table"]
+WhenFull: TypeAlias = Literal["refuse", "evict_least_recent", "evict_least_frequent"]
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class TableDefinition:
     """The arguments of `Fleet.table`. An existing table's `sharding` is never "auto"."""
 
     name: str
-    rows: int
+    rows: int | None
     dim: int
     optimizer: Optimizer
     dtype: DType = "float32"
@@ -93,3 +94,8 @@ class TableDefinition:
     sharding: Sharding = "auto"
     init: Initializer = DEFAULT_INIT
     seed: int = 0
+    capacity: int | None = None
+    when_full: WhenFull = "refuse"
+    admit_after: int = 1
+    time_to_live: int = 0
+    gpu_budget_bytes: int | None = None

@@ -1,11 +1,13 @@
 """The connection to a fleet of shards."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Self
 
 from embedshard import _core
 from embedshard._arrays import Array
 from embedshard._core import SavedFeature
+from embedshard._credentials import Credentials
 from embedshard._definition import (
     DEFAULT_INIT,
     DType,
@@ -13,9 +15,26 @@ from embedshard._definition import (
     Optimizer,
     Sharding,
     TableDefinition,
+    WhenFull,
 )
 from embedshard._errors import Error, InvalidArgumentError
+from embedshard._paths import text_of
+from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
 from embedshard._table import Feature, Table
+
+
+class Prefetched:
+    """A lookup that is under way, from `Fleet.prefetch`. Dropping it cancels it."""
+
+    def __init__(self, fleet: "Fleet", handle: _core.Prefetched, outputs: list[Array]) -> None:
+        self._fleet = fleet
+        self._handle = handle
+        self._outputs = outputs
+
+    def finish(self) -> list[SavedFeature]:
+        """Waits for the rows, writes the outputs, and returns what `update` needs. Call it once."""
+        _ = self._fleet._client  # Raises once the fleet is closed.
+        return self._handle.finish(self._outputs)
 
 
 class Fleet:
@@ -66,25 +85,44 @@ class Fleet:
         sharding: Sharding = "auto",
         init: Initializer = DEFAULT_INIT,
         seed: int = 0,
+        capacity: int | None = None,
+        when_full: WhenFull = "refuse",
+        admit_after: int = 1,
+        time_to_live: int = 0,
+        gpu_budget_bytes: int | None = None,
     ) -> Table:
         """Creates a table, or attaches to it if it exists with this definition.
 
         Many clients may do so at once. Given only a name, attaches to a table that exists.
+
+        Args:
+            rows: Ids are from 0 to one less than this.
+            capacity: In place of `rows`: any 64-bit value is an id, and this many may have rows.
+            when_full: What an update does that would pass the capacity.
+            admit_after: An id gets its row in the update that is this many to name it.
+            time_to_live: A row goes after this many updates without it. 0 means never.
+            gpu_budget_bytes: The GPU memory, over all shards, for the rows in recent use. The rest
+                wait in host memory.
         """
         options = (dtype, padding_id, sharding, init, seed)
-        if rows is not None and dim is not None and optimizer is not None:
-            definition = TableDefinition(name, rows, dim, optimizer, *options)
-            return Table(self, self._client.create_table(definition))
-        if (rows, dim, optimizer, *options) != _NO_DEFINITION:
+        keys = (capacity, when_full, admit_after, time_to_live)
+        if (rows is None) != (capacity is None) and dim is not None and optimizer is not None:
+            wanted = TableDefinition(name, rows, dim, optimizer, *options, *keys, gpu_budget_bytes)
+            return Table(self, self._client.create_table(wanted))
+        if (rows, dim, optimizer, *options, *keys, gpu_budget_bytes) != _NO_DEFINITION:
             raise InvalidArgumentError(
-                f"table '{name}': a definition needs all of rows, dim and optimizer; "
+                f"table '{name}': a definition needs dim, optimizer and one of rows and capacity; "
                 "to attach to the table as it is, give only its name"
             )
         return Table(self, self._client.open_table(name))
 
     def tables(self) -> dict[str, TableDefinition]:
         """Returns the fleet's tables by name."""
-        return {definition.name: definition for definition in self._client.list_tables()}
+        return {name: table.definition for name, table in self.status().items()}
+
+    def status(self) -> dict[str, TableStatus]:
+        """Returns each table's steps, rows in use and memory, by name."""
+        return {values[0].name: TableStatus(*values) for values in self._client.list_tables()}
 
     def drop(self, name: str) -> None:
         """Deletes a table. Handles to it fail from then on, even if its name is used again."""
@@ -97,9 +135,16 @@ class Fleet:
 
         An output is a matrix of any float type and row stride, such as some columns of a larger
         one. With `save`, returns what `update` needs of each feature; otherwise an empty list.
-        A saved feature has its own copy of the ids, and holds nothing on the shards.
+        A saved feature has its own copy of the ids.
         """
         return self._client.lookup(features, outputs, bool(save))
+
+    def prefetch(self, features: Sequence[Feature], outputs: Sequence[Array]) -> Prefetched:
+        """Begins such a lookup, and returns once the ids are copied. `finish` writes the outputs.
+
+        The rows have exactly those of this connection's updates that were begun before this call.
+        """
+        return Prefetched(self, self._client.prefetch(features, outputs), list(outputs))
 
     def update(
         self,
@@ -111,7 +156,7 @@ class Fleet:
         """Sums each row's gradients over all features, and takes one step on each of their tables.
 
         Gradients have any float type and strides. `lr` gives this step's learning rates by table
-        name; other tables use their optimizer's. The update is never retried.
+        name; other tables use their optimizer's. No retry applies the update twice.
         """
         self._client.update(features, gradients, lr)
 
@@ -124,33 +169,109 @@ class Fleet:
         """
         self._client.per_sample_weight_gradients(feature, gradient, output)
 
+    def save(
+        self,
+        name: str,
+        *,
+        incremental: bool = False,
+        keep: int = 0,
+        progress: Progress | None = None,
+    ) -> Checkpoint:
+        """Saves every table, in place of any checkpoint of this name.
+
+        Updates wait meanwhile, and lookups go on.
+
+        Args:
+            incremental: Writes only the rows that have changed since the last save or restore.
+            keep: Afterwards keeps only this many of the checkpoints whose names differ from this
+                one's in no more than a number at the end. 0 keeps all.
+        """
+        return Checkpoint(*self._client.save(name, bool(incremental), keep, progress))
+
+    def restore(self, name: str | None = None, *, progress: Progress | None = None) -> Checkpoint:
+        """Replaces all tables with a checkpoint's, by default the latest's.
+
+        Nothing changes unless it is whole and fits. Every writer ends. Handles to tables whose
+        definitions are as saved stay good, but other connections must call `refresh`.
+        """
+        return Checkpoint(*self._client.restore(name, progress))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Returns the checkpoints in the shards' directory, oldest first."""
+        return [Checkpoint(*values) for values in self._client.checkpoints()]
+
+    def delete_checkpoint(self, name: str) -> None:
+        """Deletes a checkpoint, and those of its files that no other needs."""
+        self._client.delete_checkpoint(name)
+
+    def refresh(self) -> None:
+        """Accepts the rows that the shards have now, after another client's restore."""
+        self._client.refresh()
+
+    def reset(self) -> None:
+        """As a restore of no tables: the way on after a loss, if there is no checkpoint."""
+        self._client.reset()
+
+    @property
+    def statistics(self) -> Statistics:
+        """The bytes and the time that this connection's calls have taken so far."""
+        return Statistics(**self._client.statistics())
+
     @property
     def non_finite_updates(self) -> int:
         """The updates that this client has refused for a NaN or an infinity."""
         return self._client.non_finite_updates()
 
 
-_NO_DEFINITION = (None, None, None, "float32", None, "auto", DEFAULT_INIT, 0)
+# The arguments of `Fleet.table` after the name, when none is given.
+_NO_DEFINITION = (None, None, None, *(field.default for field in fields(TableDefinition)[4:]))
 
 
 def connect(
     addresses: str | Sequence[str] | None = None,
     *,
+    credentials: Credentials | None = None,
     timeout: float = 60.0,
     connect_timeout: float = 10.0,
+    retry_timeout: float = 300.0,
+    wire_dtype: DType | None = None,
+    connections: int = 8,
+    share_memory: bool = True,
     cpu_threads: int = 0,
 ) -> Fleet:
     """Connects to a running fleet.
 
     Args:
-        addresses: Every shard's host:port in any order, as a list or with commas between. The
-            default is $EMBEDSHARD_ADDRESSES.
+        addresses: Every shard's host:port in any order, as a list or with commas between; or one
+            with "{i}" where a shard's index goes. The default is $EMBEDSHARD_ADDRESSES.
+        credentials: For TLS and tokens. The default is what the environment names.
         timeout: The deadline of each round trip, in seconds.
         connect_timeout: How long to wait for shards that are still starting.
+        retry_timeout: How long a call goes on trying a shard that is down, busy or silent, up to
+            half an hour. It should cover a shard's restart.
+        wire_dtype: Rounds float32 rows and gradients to this type on the wire.
+        connections: The most to each shard. Small batches use one.
+        share_memory: Uses the buffers that shards on this host offer.
         cpu_threads: The threads that gather and pool rows. 0 means one for each core.
     """
     if isinstance(addresses, Sequence) and not isinstance(addresses, str):
         addresses = ",".join(map(str, addresses))
         if not addresses:
             raise InvalidArgumentError("got an empty list of addresses, want one for each shard")
-    return Fleet(_core.connect(addresses or "", timeout, connect_timeout, cpu_threads))
+    if not isinstance(credentials, Credentials | None):
+        raise InvalidArgumentError(
+            f"got {type(credentials).__name__} for credentials, want an embedshard.Credentials"
+        )
+    files = vars(credentials or Credentials())
+    options: dict[str, object] = {
+        "addresses": addresses or "",
+        "timeout": timeout,
+        "connect_timeout": connect_timeout,
+        "retry_timeout": retry_timeout,
+        "wire_dtype": wire_dtype,
+        "connections": connections,
+        "share_memory": bool(share_memory),
+        "cpu_threads": cpu_threads,
+        **{name: "" if path is None else text_of(path, name) for name, path in files.items()},
+    }
+    return Fleet(_core.connect(options))

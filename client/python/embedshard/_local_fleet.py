@@ -5,24 +5,29 @@ import subprocess
 import tempfile
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
-from embedshard import _core, _programs
+from embedshard import _programs
 from embedshard._errors import Error, InvalidArgumentError
-from embedshard._fleet import Fleet
+from embedshard._fleet import Fleet, connect
+from embedshard._paths import Path, text_of
 
 _SECONDS_TO_STOP = 10
+_SECONDS_TO_SAVE_AND_STOP = 1800
 
 
 class _Server:
     """One shard's process, which ends by itself when this process does."""
 
-    def __init__(self, index: int, flags: Sequence[str]) -> None:
+    def __init__(self, index: int, flags: Sequence[str], seconds_to_stop: float) -> None:
         self._index = index
+        self._seconds_to_stop = seconds_to_stop
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # `_stop` closes it.
         command = [
             str(_programs.find("embedshard-server")),
             "--listen=127.0.0.1:0",
             "--metrics_listen=127.0.0.1:0",
+            "--share_memory",
             f"--parent_pid={os.getpid()}",
             f"--shard_index={index}",
             *flags,
@@ -54,7 +59,7 @@ class _Server:
 
     def reap(self) -> None:
         try:
-            self.process.communicate(timeout=_SECONDS_TO_STOP)
+            self.process.communicate(timeout=self._seconds_to_stop)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.communicate()
@@ -78,10 +83,10 @@ class LocalFleet(Fleet):
         processes: Each shard's process.
     """
 
-    def __init__(self, servers: Sequence[_Server], timeout: float, cpu_threads: int) -> None:
+    def __init__(self, servers: Sequence[_Server], options: dict[str, Any]) -> None:
         ready = [server.await_ready() for server in servers]
         addresses = ",".join(fields["listen"] for fields in ready)
-        super().__init__(_core.connect(addresses, timeout, 10.0, cpu_threads))
+        super().__init__(connect(addresses, **options)._client)
         self.metrics_urls = [f"http://{fields['metrics_listen']}/metrics" for fields in ready]
         self.processes = [server.process for server in servers]
         self._servers = servers
@@ -94,7 +99,7 @@ class LocalFleet(Fleet):
         return [server.log() for server in self._servers]
 
     def close(self) -> None:
-        """Stops the servers, which loses their tables."""
+        """Stops the servers, which loses their tables unless they have a `checkpoint_dir`."""
         super().close()
         self._stop()
 
@@ -102,10 +107,12 @@ class LocalFleet(Fleet):
 def local_fleet(
     shards: int = 2,
     device: str = "auto",
+    checkpoint_dir: Path | None = None,
     *,
-    timeout: float = 60.0,
+    retry_timeout: float = 2.0,
     cpu_threads: int = 0,
     server_flags: Sequence[str] = (),
+    **options: Any,
 ) -> LocalFleet:
     """Starts servers on free loopback ports, and connects to them.
 
@@ -114,9 +121,12 @@ def local_fleet(
     Args:
         shards: How many servers.
         device: Where they keep their tables: "cpu", "cuda:N", or "auto" for a GPU if there is one.
-        timeout: The deadline of each round trip, in seconds.
+        checkpoint_dir: Where `save` writes; it is made if need be. The servers also save there as
+            they stop, and a later fleet of as many shards starts with those tables.
+        retry_timeout: As for `connect`, but short: nothing restarts these servers.
         cpu_threads: Of each server, and of the client. 0 means one for each core.
         server_flags: More arguments for `embedshard-server`.
+        options: Any others of `connect`.
     """
     if not isinstance(shards, int) or shards < 1:
         raise InvalidArgumentError(f"shards is {shards!r}, want an integer of at least 1")
@@ -124,11 +134,16 @@ def local_fleet(
     if not (kind == "cuda" and index.isdigit() if colon else kind in ("auto", "cpu", "cuda")):
         raise InvalidArgumentError(f"device is {device!r}, want 'auto', 'cpu' or 'cuda:N'")
     flags = [f"--shard_count={shards}", f"--device={device}", f"--cpu_threads={cpu_threads}"]
+    seconds_to_stop = _SECONDS_TO_STOP
+    if checkpoint_dir is not None:
+        flags.append(f"--checkpoint_dir={text_of(checkpoint_dir, 'checkpoint_dir')}")
+        seconds_to_stop = _SECONDS_TO_SAVE_AND_STOP
+    options |= {"retry_timeout": retry_timeout, "cpu_threads": cpu_threads}
     servers: list[_Server] = []
     try:
         for shard in range(shards):
-            servers.append(_Server(shard, [*flags, *server_flags]))
-        return LocalFleet(servers, timeout, cpu_threads)
+            servers.append(_Server(shard, [*flags, *server_flags], seconds_to_stop))
+        return LocalFleet(servers, options)
     except BaseException:
         _stop(servers, os.getpid())
         raise

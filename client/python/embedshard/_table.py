@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from embedshard import _arrays, _core
 from embedshard._arrays import Array
 from embedshard._definition import Adagrad, Adam, RowwiseAdagrad, TableDefinition
+from embedshard._paths import Path, text_of
+from embedshard._reports import Progress
 
 if TYPE_CHECKING:
     from embedshard._fleet import Fleet
@@ -19,7 +24,9 @@ class Table:
 
     Attributes:
         fleet: The fleet that it came from.
-        definition: All that it was created with. `name`, `rows` and `dim` repeat three fields.
+        definition: All that it was created with. `name` and `dim` repeat two fields.
+        keyed: Whether any 64-bit value is an id.
+        rows: The most that it can have: its `rows`, or its `capacity` if it is keyed.
     """
 
     def __init__(self, fleet: Fleet, handle: _core.Table) -> None:
@@ -27,11 +34,13 @@ class Table:
         self.fleet = fleet
         self.definition: TableDefinition = handle.definition()
         self.name = self.definition.name
-        self.rows = self.definition.rows
+        self.keyed = self.definition.capacity is not None
+        self.rows = self.definition.rows or self.definition.capacity or 0
         self.dim = self.definition.dim
 
     def __repr__(self) -> str:
-        return f"Table({self.name!r}, rows={self.rows}, dim={self.dim})"
+        size = "capacity" if self.keyed else "rows"
+        return f"Table({self.name!r}, {size}={self.rows}, dim={self.dim})"
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a handle names the same rows."""
@@ -111,6 +120,26 @@ class Table:
         }
         self.fleet._client.write(self._handle, ids, fields)
 
+    def ids(self) -> NDArray[np.int64]:
+        """Returns the ids that have rows in a keyed table, ascending."""
+        return np.frombuffer(self.fleet._client.ids(self._handle), np.int64)
+
+    def export(self, path: Path, *, progress: Progress | None = None) -> None:
+        """Writes a safetensors file with the tensor "weight" and, if the table is keyed, "ids".
+
+        The file is whole or is not there. Other clients' updates may fall between its rows.
+        """
+        self.fleet._client.export_table(self._handle, text_of(path, "path"), progress)
+
+    def import_(
+        self, path: Path, *, tensor: str | None = None, progress: Progress | None = None
+    ) -> None:
+        """Stores the weights in a safetensors or .npy file. A keyed table needs "ids" beside them.
+
+        `tensor` names the weights, where a file has several matrices.
+        """
+        self.fleet._client.import_table(self._handle, text_of(path, "path"), tensor, progress)
+
 
 class Feature(NamedTuple):
     """A list of ids on a table, and how to pool their rows.
@@ -118,13 +147,14 @@ class Feature(NamedTuple):
     Its output, and its gradient, has one row for each bag, or for each id without `offsets`.
 
     Attributes:
-        ids: One-dimensional, int32 or int64.
+        ids: One-dimensional: int32, int64, or uint64, which counts as int64 of the same bits.
         offsets: B + 1 of them, likewise. Bag b is `ids[offsets[b]:offsets[b + 1]]`.
         pooling: Has no effect without `offsets`.
         per_sample_weights: With "sum", a factor for each id.
         scale_grad_by_freq: Divides a row's gradient by the times that its id is in `ids`.
-        by_rows: Fetches each distinct row once and pools in the client. That moves fewer bytes
-            when ids repeat, and `Fleet.per_sample_weight_gradients` needs it.
+        by_rows: True fetches each distinct row once and pools in the client, which
+            `Fleet.per_sample_weight_gradients` needs. False has the shards pool. None takes
+            whichever moves fewer bytes.
     """
 
     table: Table
@@ -133,4 +163,4 @@ class Feature(NamedTuple):
     pooling: Pooling = "mean"
     per_sample_weights: Array | None = None
     scale_grad_by_freq: bool = False
-    by_rows: bool = False
+    by_rows: bool | None = None

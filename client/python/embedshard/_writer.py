@@ -30,10 +30,10 @@ class StepResult(NamedTuple):
 class Writer:
     """One rank's handle. It takes one call at a time.
 
-    In each step every rank calls one of `step`, `stage`, `skip`, `idle` and `fail`. After a `stage`
-    that was not skipped, each calls `commit`, `skip` or `fail`. Errors with the codes
-    "INVALID_ARGUMENT" (this rank's input) and "ABORTED" (another's) change no row, and the writer
-    takes the next step. Any other ends it.
+    In each step every rank calls one of `step`, `begin_step`, `stage`, `skip`, `idle` and `fail`.
+    After a `stage` that was not skipped, each calls `commit`, `skip` or `fail`. Errors with the
+    codes "INVALID_ARGUMENT" (this rank's input), "ABORTED" (another's) and "RESOURCE_EXHAUSTED"
+    change no row, and the writer takes the next step. Any other ends it.
 
     Args:
         tables: All that it may update. It closes any earlier writer of `job` that has one of them.
@@ -106,7 +106,30 @@ class Writer:
         means `skip` instead of an error.
         """
         options = (lr, gradient_scale, reduction, bool(skip_non_finite))
-        return StepResult(*self._open.send(False, features, gradients, *options))
+        return StepResult(*self._open.step(features, gradients, *options))
+
+    def begin_step(
+        self,
+        features: Sequence[SavedFeature],
+        gradients: Sequence[Array],
+        *,
+        lr: Mapping[str, float] | None = None,
+        gradient_scale: Mapping[str, float] | None = None,
+        reduction: Reduction = "mean",
+        skip_non_finite: bool = False,
+    ) -> None:
+        """As `step`, but returns once the gradients are copied, and sends them in the background.
+
+        The fleet's later lookups wait for the step. Its failure is raised once: by the first of
+        those, or by this writer's next call, which then does nothing else. Each rank needs a
+        connection of its own.
+        """
+        options = (lr, gradient_scale, reduction, bool(skip_non_finite))
+        self._open.begin_step(features, gradients, *options)
+
+    def wait(self) -> None:
+        """Waits for the step that has been begun, if there is one."""
+        self._open.wait()
 
     def stage(
         self,
@@ -120,7 +143,7 @@ class Writer:
     ) -> StepResult:
         """As `step`, but the shards only hold the update, and say what its norm is."""
         options = (lr, gradient_scale, reduction, bool(skip_non_finite))
-        return StepResult(*self._open.send(True, features, gradients, *options))
+        return StepResult(*self._open.stage(features, gradients, *options))
 
     def commit(
         self,

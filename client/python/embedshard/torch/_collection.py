@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from embedshard import InvalidArgumentError
-from embedshard.torch._lookup import Request, lookup
+from embedshard.torch._lookup import Prefetched, Request, lookup
 from embedshard.torch._modules import EmbeddingBag, TableModule
 
 
@@ -46,19 +46,29 @@ class EmbeddingBagCollection(nn.Module):
         Args:
             features: A mapping from any of the names to the arguments of that module: a tensor, or
                 a tuple such as `(ids, offsets)`. Or a `KeyedJaggedTensor` that has all the names.
+                Or what `prefetch` has returned.
         """
+        if isinstance(features, Prefetched):
+            return features._finish(self)
+        requests = self._requests(features)
+        return dict(zip(requests, lookup(list(requests.values())), strict=True))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def prefetch(self, features: Any) -> Prefetched:
+        """Begins the lookup. Its rows have the steps that were taken before this call, no later."""
+        return Prefetched(self, self._requests(features))
+
+    def _requests(self, features: Any) -> dict[str, Request]:
         if isinstance(features, Mapping):
-            requests = {
+            return {
                 name: self[name]._request(*(args if isinstance(args, tuple | list) else (args,)))
                 for name, args in features.items()
             }
-        elif all(hasattr(features, method) for method in ("keys", "values", "offsets")):
-            requests = self._jagged_requests(features)
-        else:
-            raise InvalidArgumentError(
-                f"got {type(features).__name__}, want a dict of features or a KeyedJaggedTensor"
-            )
-        return dict(zip(requests, lookup(list(requests.values())), strict=True))
+        if all(hasattr(features, method) for method in ("keys", "values", "offsets")):
+            return self._jagged_requests(features)
+        raise InvalidArgumentError(
+            f"got {type(features).__name__}, want a dict of features or a KeyedJaggedTensor"
+        )
 
     def _jagged_requests(self, jagged: Any) -> dict[str, Request]:
         if hasattr(jagged, "variable_stride_per_key") and jagged.variable_stride_per_key():
@@ -66,15 +76,16 @@ class EmbeddingBagCollection(nn.Module):
         places = {key: place for place, key in enumerate(jagged.keys())}
         if missing := [name for name in self._modules if name not in places]:
             raise InvalidArgumentError(f"the KeyedJaggedTensor lacks the features {missing}")
-        ids, offsets = jagged.values(), jagged.offsets().cpu()
+        ids, offsets = jagged.values(), jagged.offsets()
         weights = jagged.weights_or_none() if hasattr(jagged, "weights_or_none") else None
         batch, extra = divmod(len(offsets) - 1, max(len(places), 1))
-        if extra or batch < 0 or offsets[0] != 0 or offsets[-1] != len(ids):
+        steps = torch.arange(len(places) + 1, device=offsets.device) * batch
+        bounds = [] if extra or batch < 0 else offsets[steps].tolist()
+        if not bounds or bounds[0] != 0 or bounds[-1] != len(ids):
             raise InvalidArgumentError(
                 f"the KeyedJaggedTensor's {len(offsets)} offsets do not fit its {len(places)} keys "
                 f"and {len(ids)} values"
             )
-        bounds = offsets[torch.arange(len(places) + 1, device="cpu") * batch].tolist()
         requests = {}
         for name in self._modules:
             module, place = self[name], places[name]

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from embedshard import Feature
+from embedshard import Feature, InvalidArgumentError, SavedFeature
 from embedshard.torch._pending import Pending, drop_cleared, mark
 
 _ALIGNMENT = 64  # Of each output, in bytes.
@@ -22,18 +22,55 @@ class Request(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Prefetched:
+    """A lookup that is under way, from a module's `prefetch`. Pass it to that module, once."""
+
+    def __init__(self, module: object, requests: dict[str, Request]) -> None:
+        self._module = module
+        self._requests = requests
+        self._fetching: Callable[[], list[SavedFeature]] | None = list
+        self._outputs: list[Tensor] = []
+        if listed := list(requests.values()):
+            self._outputs, matrices = _allocate(listed)
+            fleet = listed[0].pending.table.fleet
+            self._fetching = fleet.prefetch([r.feature for r in listed], matrices).finish
+
+    def _finish(self, module: object) -> dict[str, Tensor]:
+        if module is not self._module:
+            raise InvalidArgumentError("got a lookup that another module has prefetched")
+        finish, outputs = self._fetching, self._outputs
+        if finish is None:
+            raise InvalidArgumentError("the prefetched lookup has been used before")
+        self._fetching, self._outputs = None, []
+        results = _outputs_of(list(self._requests.values()), lambda _: (outputs, finish()))
+        return dict(zip(self._requests, results, strict=True))
+
+
+# Returns the outputs and, if told to save them, the features.
+_Fetch: TypeAlias = Callable[[bool], tuple[list[Tensor], list[SavedFeature]]]
+
+
 def lookup(requests: Sequence[Request]) -> list[Tensor]:
     """Returns each request's output, in its flag's type and on the device of the first's ids."""
+
+    def fetch(save: bool) -> tuple[list[Tensor], list[SavedFeature]]:
+        outputs, matrices = _allocate(requests)
+        fleet = requests[0].pending.table.fleet
+        return outputs, fleet.lookup([request.feature for request in requests], matrices, save=save)
+
+    return _outputs_of(requests, fetch)
+
+
+def _outputs_of(requests: Sequence[Request], fetch: _Fetch) -> list[Tensor]:
     if not requests:
         return []
     pendings = list(dict.fromkeys(request.pending for request in requests))
     inputs = [pending.flag for pending in pendings]
     inputs += [w for r in requests if (w := r.feature.per_sample_weights) is not None]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        outputs = _Lookup.apply((requests, pendings), *inputs)
+        outputs = _Lookup.apply((requests, pendings, fetch), *inputs)
     else:
-        outputs, matrices = _allocate(requests)
-        pendings[0].table.fleet.lookup([request.feature for request in requests], matrices)
+        outputs, _ = fetch(False)
     return [
         output.double() if request.pending.flag.dtype is torch.float64 else output
         for request, output in zip(requests, outputs, strict=True)
@@ -99,12 +136,10 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Sequence[Request], list[Pending]], *inputs: Tensor
+        ctx: Any, call: tuple[Sequence[Request], list[Pending], _Fetch], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        requests, ctx.pendings = call
-        outputs, matrices = _allocate(requests)
-        fleet = ctx.pendings[0].table.fleet
-        saved = fleet.lookup([request.feature for request in requests], matrices, save=True)
+        requests, ctx.pendings, fetch = call
+        outputs, saved = fetch(True)
         ctx.features, ctx.weighted, constant = [], [], []
         for index, (request, feature) in enumerate(zip(requests, saved, strict=True)):
             ctx.features.append((request.pending, feature))

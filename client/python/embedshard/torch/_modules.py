@@ -1,15 +1,17 @@
 """`Embedding` and `EmbeddingBag`, called as their namesakes in `torch.nn` are."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from embedshard import Error, Feature, InvalidArgumentError, Pooling, Table
-from embedshard.torch._lookup import Request, lookup
+from embedshard.torch._lookup import Prefetched, Request, lookup
 from embedshard.torch._pending import Pending
 
 _UPLOAD_VALUES = 1 << 24  # Bounds the host memory that an upload from a GPU takes.
+_INDEX_TYPES = (torch.int64, torch.int32, torch.uint64)
 
 
 class NoWeightError(Error, AttributeError):
@@ -17,11 +19,16 @@ class NoWeightError(Error, AttributeError):
 
 
 def upload(table: Table, weight: Tensor) -> None:
-    """Replaces all of a table's weights."""
+    """Replaces the weights of the ids from 0 on."""
     step = max(1, _UPLOAD_VALUES // table.dim)
-    for start in range(0, table.rows, step):
+    for start in range(0, len(weight), step):
         rows = weight.detach()[start : start + step]
         table.write(torch.arange(start, start + len(rows), device="cpu"), weights=rows)
+
+
+@functools.lru_cache(maxsize=256)
+def _even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(bags + 1, device=device) * length
 
 
 def new_pending(table: Table, dtype: torch.dtype, device: torch.device) -> Pending:
@@ -95,11 +102,21 @@ class TableModule(nn.Module):
         if weight is None:
             return
         shape, errors = (self.table.rows, self.table.dim), rest[-1]
+        if self.table.keyed and isinstance(weight, Tensor) and weight.dim() == 2:
+            shape = (min(len(weight), self.table.rows), self.table.dim)
         if not isinstance(weight, Tensor) or weight.is_meta or weight.shape != shape:
             got = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
             errors.append(f"{prefix}weight is {got}, want a tensor with data, of shape {shape}")
         else:
             upload(self.table, weight)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def prefetch(self, *args: Any, **kwargs: Any) -> Prefetched:
+        """Begins a call with these arguments. To finish it, call the module with the result.
+
+        Its rows have the steps that were taken before this call, and no later one.
+        """
+        return Prefetched(self, {"": self._request(*args, **kwargs)})
 
     def _request(self, *args: Any, **kwargs: Any) -> Request:
         """Takes the arguments of `forward`."""
@@ -109,9 +126,9 @@ class TableModule(nn.Module):
         return InvalidArgumentError(f"table '{self.table.name}': {problem}")
 
     def _check_indices(self, tensor: object, what: str) -> None:
-        if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int64, torch.int32):
+        if not isinstance(tensor, Tensor) or tensor.dtype not in _INDEX_TYPES:
             got = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise self._refuse(f"got {got} for {what}, want an int32 or int64 tensor")
+            raise self._refuse(f"got {got} for {what}, want an int32, int64 or uint64 tensor")
 
 
 class Embedding(TableModule):
@@ -122,8 +139,10 @@ class Embedding(TableModule):
 
     # A graph break: Inductor may overwrite a gradient that an operator of its graph keeps.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | Prefetched) -> Tensor:
         """Returns a row for each id. The ids have any shape."""
+        if isinstance(input, Prefetched):
+            return input._finish(self)[""]
         return lookup([self._request(input)])[0]
 
     def _request(self, input: Tensor) -> Request:
@@ -156,9 +175,16 @@ class EmbeddingBag(TableModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+        self,
+        input: Tensor | Prefetched,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
     ) -> Tensor:
         """Returns a pooled row for each bag: each row of 2-D ids, or each range of 1-D ids."""
+        if isinstance(input, Prefetched):
+            if offsets is not None or per_sample_weights is not None:
+                raise self._refuse("a prefetched lookup has its offsets and weights already")
+            return input._finish(self)[""]
         return lookup([self._request(input, offsets, per_sample_weights)])[0]
 
     def _request(
@@ -176,7 +202,7 @@ class EmbeddingBag(TableModule):
                 weights = None if weights is None else weights.values()
                 return self._bags(input.values(), input.offsets(), weights)  # type: ignore[attr-defined]
             bags, length = input.shape
-            offsets = torch.arange(bags + 1, device="cpu") * length
+            offsets = _even_offsets(bags, length, input.device)
             weights = None if weights is None else weights.reshape(-1)
             return self._bags(input.reshape(-1), offsets, weights)
         if input.dim() != 1 or offsets is None:
@@ -193,12 +219,15 @@ class EmbeddingBag(TableModule):
 
     def _bags(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Request:
         """The offsets include the last."""
-        by_rows = False
+        if offsets.device != ids.device:  # Arrays on two devices would all go through the host.
+            offsets = offsets.to(ids.device)
+        by_rows = None
         if weights is not None:
             if self.mode != "sum":
                 raise self._refuse(f"per_sample_weights needs mode 'sum', not {self.mode!r}")
             weights = weights.float().contiguous()
-            by_rows = weights.requires_grad and torch.is_grad_enabled()
+            if weights.requires_grad and torch.is_grad_enabled():
+                by_rows = True
         feature = Feature(
             self.table, ids, offsets, self.mode, weights, self.scale_grad_by_freq, by_rows
         )

@@ -1,6 +1,7 @@
 """Moves a model's embeddings to a fleet."""
 
-from typing import Any, Literal, cast
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,21 @@ from embedshard.torch._survey import Include, Local, survey
 # that a launch which dies meanwhile does not leave it to pass for complete.
 _UPLOADING = "#uploading"
 
+TableOptions: TypeAlias = Mapping[str, Any] | Callable[[str, nn.Module], Mapping[str, Any]] | None
+_TABLE_OPTIONS = {
+    "optimizer",
+    "dtype",
+    "sharding",
+    "init",
+    "seed",
+    "capacity",
+    "when_full",
+    "admit_after",
+    "time_to_live",
+    "gpu_budget_bytes",
+}
+_LEFT_AS_THEY_ARE = ("sharding", "init", "seed", "gpu_budget_bytes")
+
 
 def offload(
     model: nn.Module,
@@ -25,10 +41,12 @@ def offload(
     include: Include = None,
     if_exists: Literal["attach", "replace", "error"] = "attach",
     *,
+    table_options: TableOptions = None,
     process_group: "dist.ProcessGroup | None" = None,
     synchronous: bool = True,
     reduction: Literal["mean", "sum"] = "mean",
     max_staleness: int | None = None,
+    pipelined: bool = False,
     job: str = "",
     timeout: float | None = None,
     accept_half_step: bool = False,
@@ -37,13 +55,15 @@ def offload(
 
     Every rank must call it, before DDP and before making the dense optimizer. Rank 0 uploads the
     weights of the tables that it creates. A module on the meta device gets N(0, 1) from the shards.
-    The keyword-only options are those of `Optimizer`.
+    The options from `process_group` on are those of `Optimizer`.
 
     Args:
         optimizer: The tables' update rule.
         prefix: A table's name is this, then its module's path.
         include: The paths to convert, or a function of a path and its module. The default is all.
         if_exists: Whether to keep a table of that name, to start it afresh, or to raise.
+        table_options: More arguments for `Fleet.table`, or a function of a path and its module that
+            returns them. A `capacity` makes the table keyed; the module's rows go to ids 0 and on.
     """
     check_options(synchronous, reduction, max_staleness)
     if if_exists not in ("attach", "replace", "error"):
@@ -56,17 +76,14 @@ def offload(
     def find() -> dict[str, dict[str, Any]]:
         for group in survey(model, include):
             groups[prefix + (group[0][0].replace("_orig_mod.", "") or "embedding")] = group
-        return {name: _definition(group[0][1], optimizer) for name, group in groups.items()}
-
-    def create() -> None:
-        if ranks.rank == 0:
-            _create(fleet, {n: group[0][1] for n, group in groups.items()}, optimizer, if_exists)
+        return {name: _definition(*g[0], optimizer, table_options) for name, g in groups.items()}
 
     definitions = ranks.gather(find)
     for rank, other in enumerate(definitions):
         if other != definitions[0]:
             raise es.InvalidArgumentError(f"rank {rank}'s embeddings differ from rank 0's")
-    ranks.gather(create)
+    modules = {name: group[0][1] for name, group in groups.items()}
+    ranks.on_first(lambda: _create(fleet, modules, definitions[0], if_exists))
 
     tables = {name: fleet.table(name) for name in groups}
     for name, group in groups.items():
@@ -77,24 +94,42 @@ def offload(
         synchronous,
         reduction,
         max_staleness,
+        pipelined=pipelined,
         job=job,
         timeout=timeout,
         accept_half_step=accept_half_step,
     )
 
 
-def _definition(module: Local, optimizer: es.Optimizer) -> dict[str, Any]:
+def _definition(
+    path: str, module: Local, optimizer: es.Optimizer, table_options: TableOptions
+) -> dict[str, Any]:
+    given = table_options(path, module) if callable(table_options) else table_options
+    options = dict(given or {})
+    if unknown := options.keys() - _TABLE_OPTIONS:
+        raise es.InvalidArgumentError(
+            f"got the table_options {sorted(unknown)}, want any of {sorted(_TABLE_OPTIONS)}"
+        )
+    rows, capacity = module.weight.shape[0], options.get("capacity")
+    if isinstance(capacity, int) and capacity < rows and not module.weight.is_meta:
+        raise es.InvalidArgumentError(
+            f"cannot offload '{path}': its {rows} rows do not fit a capacity of {capacity}"
+        )
     return {
-        "rows": module.weight.shape[0],
+        "rows": rows if capacity is None else None,
         "dim": module.weight.shape[1],
         "optimizer": optimizer,
         "dtype": str(module.weight.dtype).removeprefix("torch."),
         "padding_id": module.padding_idx,
+        **options,
     }
 
 
 def _create(
-    fleet: es.Fleet, modules: dict[str, Local], optimizer: es.Optimizer, if_exists: str
+    fleet: es.Fleet,
+    modules: dict[str, Local],
+    definitions: dict[str, dict[str, Any]],
+    if_exists: str,
 ) -> None:
     existing = fleet.tables()
     complete = [name for name in modules if name in existing and name + _UPLOADING not in existing]
@@ -103,10 +138,9 @@ def _create(
         error.code = "ALREADY_EXISTS"
         raise error
     attached = complete if if_exists == "attach" else []
-    for name in attached:  # Raises if the definitions differ in anything that the module fixes.
-        old = existing[name]
-        definition = _definition(modules[name], optimizer)
-        fleet.table(name, **definition, sharding=old.sharding, init=old.init, seed=old.seed)
+    for name in attached:  # Raises if the definitions differ in anything that the caller fixes.
+        free = {key: getattr(existing[name], key) for key in _LEFT_AS_THEY_ARE}
+        fleet.table(name, **free | definitions[name])
 
     for name, module in modules.items():
         if name in attached:
@@ -114,7 +148,7 @@ def _create(
         fleet.table(name + _UPLOADING, rows=1, dim=1, optimizer=es.SGD())
         if name in existing:
             fleet.drop(name)
-        table = fleet.table(name, **_definition(module, optimizer), init=es.Normal(0, 1))
+        table = fleet.table(name, **{"init": es.Normal(0, 1), **definitions[name]})
         if not module.weight.is_meta:
             upload(table, module.weight)
         elif module.padding_idx is not None:

@@ -1,22 +1,36 @@
 """The optimizer that sends a model's pending gradients to the fleet."""
 
+import contextlib
 import math
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from embedshard import Error, InvalidArgumentError, Reduction, StepResult, Writer, new_writer_id
+from embedshard import (
+    Checkpoint,
+    Error,
+    InvalidArgumentError,
+    Progress,
+    Reduction,
+    StepResult,
+    Writer,
+    new_writer_id,
+)
+from embedshard._errors import make_error
 from embedshard.torch._lookup import after_backward
 from embedshard.torch._modules import TableModule
 from embedshard.torch._pending import Pending, drop_cleared
 from embedshard.torch._probes import Probes
 from embedshard.torch._ranks import Ranks
+from embedshard.torch._restore import restore
+
+T = TypeVar("T")
 
 
 def pendings_of(model: nn.Module) -> list[Pending]:
@@ -48,6 +62,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             update of its own, which is not divided by anything.
         reduction: Whether the ranks' gradients are averaged, as DDP does, or summed.
         max_staleness: If not synchronous, how many steps a rank may be ahead of the slowest.
+        pipelined: `step` returns once it has copied the gradients. The next lookup still sees the
+            update, and raises if it has failed.
         job: A new optimizer ends any earlier one of the same job that shares a table with it.
         timeout: How many seconds a rank waits for the others. The default is the fleet's.
         accept_half_step: Goes on even if an earlier launch died between two shards of one update.
@@ -64,6 +80,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         reduction: Literal["mean", "sum"] = "mean",
         max_staleness: int | None = None,
         *,
+        pipelined: bool = False,
         job: str = "",
         timeout: float | None = None,
         accept_half_step: bool = False,
@@ -90,6 +107,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
         self._ranks = Ranks(process_group)
         self._independent = not synchronous and self._ranks.size > 1
+        self._pipelined = pipelined
         self._reduction: Reduction = reduction
         self._writer_options: dict[str, Any] = {
             "job": job,
@@ -129,12 +147,82 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             raise InvalidArgumentError("dense parameters need an optimizer of their own")
         super().add_param_group(param_group)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Returns each table's group, with the "step" that the fleet has reached on it.
+
+        Asynchronous ranks never are at one step, and record none.
+        """
+        state = super().state_dict()
+        if not self._independent:
+            steps = self._steps()
+            for group in state["param_groups"]:
+                group["step"] = steps[group["table"]]
+        return state
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the learning rates, of the same tables in the same order."""
-        names = [group.get("table") for group in state_dict["param_groups"]]
+        """Restores the learning rates, of the same tables in the same order.
+
+        Raises if a group has a "step" and its table is at another.
+        """
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        names = [group.get("table") for group in groups]
         if names != list(self._tables):
             raise InvalidArgumentError(f"got the state of {names}, want {list(self._tables)}")
-        super().load_state_dict(state_dict)
+        for group, (name, step) in zip(groups, self._steps().items(), strict=True):
+            if (saved := group.pop("step", step)) != step:
+                raise InvalidArgumentError(
+                    f"table '{name}' is at step {step}, but the optimizer's state is of step "
+                    f"{saved}; first restore the checkpoint that was saved with it"
+                )
+        super().load_state_dict(state_dict | {"param_groups": groups})
+
+    def _steps(self) -> dict[str, int]:
+        status = self._fleet.status()
+        if missing := [name for name in self._tables if name not in status]:
+            raise make_error("NOT_FOUND", f"the fleet no longer has the tables {missing}")
+        return {name: max(status[name].steps) for name in self._tables}
+
+    def wait(self) -> None:
+        """Waits for a pipelined step, and raises if it has failed."""
+        self._writer.wait()
+
+    def save(
+        self,
+        name: str,
+        *,
+        incremental: bool = False,
+        keep: int = 0,
+        progress: Progress | None = None,
+    ) -> Checkpoint:
+        """As `Fleet.save`, but every rank must call it, between steps. Rank 0 saves."""
+
+        def arrive() -> None:
+            if self._writer.staged:
+                raise InvalidArgumentError("cannot save between clip_grad_norm_() and step()")
+            self.wait()
+
+        self._ranks.gather(arrive)
+        return self._ranks.on_first(
+            lambda: self._fleet.save(name, incremental=incremental, keep=keep, progress=progress)
+        )
+
+    def restore(self, name: str | None = None, *, progress: Progress | None = None) -> Checkpoint:
+        """As `Fleet.restore`, but every rank must call it. Drops the pending gradients.
+
+        Training can then go on, even after an error that had ended it.
+        """
+
+        def arrive() -> None:
+            with contextlib.suppress(Error):  # The restore undoes whatever has failed.
+                self.wait()
+            with contextlib.suppress(Error):
+                self._unstage()
+            self.zero_grad()
+
+        self._ranks.gather(arrive)
+        checkpoint = restore(self._fleet, name, self._ranks.group, progress=progress)
+        self._open_writer()
+        return checkpoint
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -183,14 +271,13 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         elif self._staged is not None:
             self._writer.commit(lr=self._rates(), gradient_scale=self._since_staging(scales))
         else:
-            self._send(self._writer.step, scales, skip_non_finite=scaled)
+            send = self._writer.begin_step if self._pipelined else self._writer.step
+            self._send(send, scales, skip_non_finite=scaled)
 
     def _rates(self) -> dict[str, float]:
         return {group["table"]: float(group["lr"]) for group in self.param_groups}
 
-    def _send(
-        self, call: Callable[..., StepResult], scales: dict[str, float], skip_non_finite: bool
-    ) -> StepResult:
+    def _send(self, call: Callable[..., T], scales: dict[str, float], skip_non_finite: bool) -> T:
         entries = [(p, entry) for p in self._pendings for entry in p.entries.values()]
         try:
             for pending, entry in entries:

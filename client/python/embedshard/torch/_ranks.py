@@ -1,7 +1,7 @@
 """The trainers of one job."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -39,3 +39,7 @@ class Ranks:
             if code is not None:
                 raise make_error(code, f"rank {rank}: {message}")
         return [result for result, *_ in outcomes]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Does `work` on rank 0 alone. Every rank gets its result, or its failure."""
+        return cast(T, self.gather(work if self.rank == 0 else lambda: None)[0])

@@ -1,0 +1,97 @@
+// Checkpoints, and files of one table's weights.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+
+#include <string>
+
+#include "client/fleet.h"
+#include "client/python/arguments.h"
+#include "client/python/bindings.h"
+#include "client/python/gil.h"
+
+namespace embedshard::python {
+namespace {
+
+namespace nb = nanobind;
+
+Progress ToProgress(nb::handle function) {
+  if (function.is_none()) return nullptr;
+  if (PyCallable_Check(function.ptr()) == 0) {
+    throw Unwanted(function, "progress", "a function of the bytes done and their total");
+  }
+  return [function](int64_t done, int64_t total) { WithGil([&] { function(done, total); }); };
+}
+
+nb::tuple FromCheckpoint(const Checkpoint& checkpoint) {
+  const std::string& damage = checkpoint.damage;  // It may quote any bytes.
+  return nb::make_tuple(
+      checkpoint.name, checkpoint.time, checkpoint.shard_count, checkpoint.bytes,
+      checkpoint.written_bytes, checkpoint.increments, checkpoint.steps,
+      nb::steal(PyUnicode_DecodeUTF8(damage.data(), std::ssize(damage), "replace")));
+}
+
+nb::tuple Save(const Fleet& fleet, nb::handle object, bool incremental, nb::handle keep,
+               nb::handle progress) {
+  const std::string name = ToString(object, "a checkpoint's name");
+  const SaveOptions options{incremental, ToInteger<int>(keep, "keep"), ToProgress(progress)};
+  return FromCheckpoint(ValueOf(ResultWithoutGil([&] { return fleet.Save(name, options); })));
+}
+
+nb::tuple Restore(const Fleet& fleet, nb::handle object, nb::handle function) {
+  const std::string name = object.is_none() ? "" : ToString(object, "a checkpoint's name");
+  if (name.empty() && !object.is_none()) {
+    throw Unwanted(object, "a checkpoint's name", "a name, or None for the latest");
+  }
+  const Progress progress = ToProgress(function);
+  return FromCheckpoint(ValueOf(ResultWithoutGil([&] { return fleet.Restore(name, progress); })));
+}
+
+nb::list Checkpoints(const Fleet& fleet) {
+  nb::list result;
+  for (const Checkpoint& saved : ValueOf(ResultWithoutGil([&] { return fleet.Checkpoints(); }))) {
+    result.append(FromCheckpoint(saved));
+  }
+  return result;
+}
+
+void DeleteCheckpoint(const Fleet& fleet, nb::handle object) {
+  const std::string name = ToString(object, "a checkpoint's name");
+  Check(WithoutGil([&] { return fleet.DeleteCheckpoint(name); }));
+}
+
+void Refresh(const Fleet& fleet) {
+  Check(WithoutGil([&] { return fleet.Refresh(); }));
+}
+
+void Reset(const Fleet& fleet) {
+  Check(WithoutGil([&] { return fleet.Reset(); }));
+}
+
+void Export(const Fleet& /*fleet*/, const Table& table, nb::handle object, nb::handle function) {
+  const std::string path = ToString(object, "path");
+  const Progress progress = ToProgress(function);
+  Check(WithoutGil([&] { return table.Export(path, progress); }));
+}
+
+void Import(const Fleet& /*fleet*/, const Table& table, nb::handle object, nb::handle name,
+            nb::handle function) {
+  const std::string path = ToString(object, "path");
+  const std::string tensor = name.is_none() ? "" : ToString(name, "tensor");
+  const Progress progress = ToProgress(function);
+  Check(WithoutGil([&] { return table.Import(path, tensor, progress); }));
+}
+
+}  // namespace
+
+void BindFiles(nb::class_<Fleet>& fleet) {
+  fleet.def("save", Save, Any(), nb::arg(), Any(), Any())
+      .def("restore", Restore, Any(), Any())
+      .def("checkpoints", Checkpoints)
+      .def("delete_checkpoint", DeleteCheckpoint, Any())
+      .def("refresh", Refresh)
+      .def("reset", Reset)
+      .def("export_table", Export, nb::arg(), Any(), Any())
+      .def("import_table", Import, nb::arg(), Any(), Any(), Any());
+}
+
+}  // namespace embedshard::python
