@@ -27,9 +27,14 @@ template <typename Reply>
 using Replies = std::vector<absl::StatusOr<Reply>>;
 
 Checkpoint CheckpointOf(const v1::CheckpointInfo& info) {
-  return {info.name(),          info.time(),       info.shard_count(),
-          info.bytes(),         info.written_bytes(), info.increments(),
-          {info.steps().begin(), info.steps().end()}, info.damage()};
+  return {info.name(),
+          info.time(),
+          info.shard_count(),
+          info.bytes(),
+          info.written_bytes(),
+          info.increments(),
+          {info.steps().begin(), info.steps().end()},
+          info.damage()};
 }
 
 const v1::Progress& ProgressOf(const v1::Progress& progress) { return progress; }
@@ -38,7 +43,8 @@ const v1::Progress& ProgressOf(const auto& reply) { return reply.progress(); }
 // Pauses the fleet for as long as it lives.
 class Lease {
  public:
-  explicit Lease(Session& session) : session_(session), interrupted_(session.options().interrupted) {}
+  explicit Lease(Session& session)
+      : session_(session), interrupted_(session.options().interrupted) {}
 
   // A shard that this does not reach resumes by itself.
   ~Lease() {
@@ -47,7 +53,8 @@ class Lease {
     request.set_committed(committed_);
     const std::function<bool()> never;
     Trip trip = session_.TripTo("Checkpoints/Resume");
-    trip.retry_timeout = std::min<std::chrono::milliseconds>(trip.retry_timeout, std::chrono::seconds(1));
+    trip.retry_timeout =
+        std::min<std::chrono::milliseconds>(trip.retry_timeout, std::chrono::seconds(1));
     trip.interrupted = &never;
     session_.transport().Ask<v1::ResumeResponse>(trip, Requests(session_.shard_count(), &request));
   }
@@ -59,7 +66,8 @@ class Lease {
   absl::StatusOr<Replies<v1::PauseResponse>> Take() {
     v1::PauseRequest request;
     request.set_lease(id_);
-    ES_RETURN_IF_ERROR(session_.CallOne<v1::PauseResponse>(0, "Checkpoints/Pause", request).status());
+    ES_RETURN_IF_ERROR(
+        session_.CallOne<v1::PauseResponse>(0, "Checkpoints/Pause", request).status());
     return Pause(request, Clock::time_point::max());
   }
 
@@ -174,10 +182,10 @@ absl::StatusOr<Checkpoint> SaveOnce(Session& session, const std::string& name,
   }
   Lease lease(session);
   ES_ASSIGN_OR_RETURN(Replies<v1::PauseResponse> paused, lease.Take());
-  ES_ASSIGN_OR_RETURN(paused, lease.CatchUp(paused));
-  // With the lease no restore can begin, and none must have come before it unseen.
+  // With the lease no restore can begin, and an earlier one must have reached every shard.
   ES_RETURN_IF_ERROR(session.Refresh(/*restores=*/false));
   ES_RETURN_IF_ERROR(session.CheckWhole());
+  ES_ASSIGN_OR_RETURN(paused, lease.CatchUp(paused));
   const uint64_t base = paused[0]->base();
   incremental &= std::ranges::any_of(existing.checkpoints(), [&](const v1::CheckpointInfo& info) {
     return base != 0 && info.id() == base && info.increments() < kMostIncrements;
@@ -194,8 +202,8 @@ absl::StatusOr<Checkpoint> SaveOnce(Session& session, const std::string& name,
   request.set_lease(lease.id());
   request.set_id(NewInstance());
   request.set_incremental(incremental);
-  ES_ASSIGN_OR_RETURN(const auto saved,
-                      lease.Pursue<v1::SaveResponse>("Checkpoints/Save", request, options.progress));
+  ES_ASSIGN_OR_RETURN(const auto saved, lease.Pursue<v1::SaveResponse>("Checkpoints/Save", request,
+                                                                       options.progress));
   v1::CommitRequest commit;
   commit.set_lease(lease.id());
   commit.set_base(base);
@@ -205,7 +213,9 @@ absl::StatusOr<Checkpoint> SaveOnce(Session& session, const std::string& name,
   commit.mutable_manifest()->set_shard_count(session.shard_count());
   ES_RETURN_IF_ERROR(MergeTables(saved, commit));
   const auto info = session.CallOne<v1::CheckpointInfo>(0, "Checkpoints/Commit", commit);
-  if (incremental && absl::IsFailedPrecondition(info.status())) {
+  // The base, or a file of it, is gone.
+  if (incremental &&
+      (absl::IsFailedPrecondition(info.status()) || absl::IsDataLoss(info.status()))) {
     incremental = false;
     return absl::AbortedError(info.status().message());
   }
@@ -237,8 +247,8 @@ absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const std::string& name
     if (!progress) return nullptr;
     return [=](int64_t done, int64_t total) { progress(halves * total + done, 2 * total); };
   };
-  ES_ASSIGN_OR_RETURN(const auto verified, lease.Pursue<v1::VerifyResponse>("Checkpoints/Verify",
-                                                                            verify, report_from(0)));
+  ES_ASSIGN_OR_RETURN(const auto verified, lease.Pursue<v1::VerifyResponse>(
+                                               "Checkpoints/Verify", verify, report_from(0)));
   for (const auto& reply : verified) {
     if (reply->checkpoint().id() == verified[0]->checkpoint().id()) continue;
     return absl::FailedPreconditionError(
@@ -265,7 +275,8 @@ absl::StatusOr<Checkpoint> Replace(Session& session, const std::string& name,
 absl::StatusOr<Checkpoint> Save(Session& session, const std::string& name,
                                 const SaveOptions& options) {
   ES_RETURN_IF_ERROR(CheckCheckpointName(name));
-  if (options.keep < 0) return absl::InvalidArgumentError("keep is negative, want 0 for all, or more");
+  if (options.keep < 0)
+    return absl::InvalidArgumentError("keep is negative, want 0 for all, or more");
   ES_RETURN_IF_ERROR(session.CatchUp());
   bool incremental = options.incremental;
   return WhileLeasesEnd([&] { return SaveOnce(session, name, options, incremental); });
@@ -291,7 +302,8 @@ absl::Status Reset(Session& session) { return Replace(session, "", nullptr).stat
 absl::StatusOr<std::vector<Checkpoint>> ListCheckpoints(Session& session) {
   ES_ASSIGN_OR_RETURN(const v1::ListCheckpointsResponse reply, List(session));
   std::vector<Checkpoint> checkpoints;
-  for (const v1::CheckpointInfo& info : reply.checkpoints()) checkpoints.push_back(CheckpointOf(info));
+  for (const v1::CheckpointInfo& info : reply.checkpoints())
+    checkpoints.push_back(CheckpointOf(info));
   return checkpoints;
 }
 

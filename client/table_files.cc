@@ -38,7 +38,8 @@ absl::Status Failed(const char* doing, const std::string& path) {
 }
 
 absl::Status InFile(const std::string& path, const absl::Status& status) {
-  return status.ok() ? status : absl::Status(status.code(), absl::StrCat(path, ": ", status.message()));
+  return status.ok() ? status
+                     : absl::Status(status.code(), absl::StrCat(path, ": ", status.message()));
 }
 
 bool Append(const Descriptor& file, const void* data, size_t bytes) {
@@ -58,7 +59,7 @@ struct MappedWeights {
 
 absl::StatusOr<MappedWeights> MapWeights(const std::string& path, const std::string& tensor) {
   const Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat status {};
+  struct stat status{};
   if (!descriptor || fstat(descriptor.get(), &status) != 0) return Failed("read", path);
   const size_t bytes = status.st_size;
   if (!S_ISREG(status.st_mode) || bytes == 0) {
@@ -67,7 +68,8 @@ absl::StatusOr<MappedWeights> MapWeights(const std::string& path, const std::str
   void* const data = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, descriptor.get(), 0);
   if (data == MAP_FAILED) return Failed("read", path);
   kernels::Buffer mapping(data, bytes, [bytes](void* mapped) { munmap(mapped, bytes); });
-  const absl::StatusOr<WeightsFile> file = WeightsFile::Parse({mapping.data<char>(), bytes}, tensor);
+  const absl::StatusOr<WeightsFile> file =
+      WeightsFile::Parse({mapping.data<char>(), bytes}, tensor);
   ES_RETURN_IF_ERROR(InFile(path, file.status()));
   return MappedWeights{std::move(mapping), *file};
 }
@@ -110,6 +112,10 @@ absl::Status InPieces(const Table& table, int64_t rows, int64_t done, int64_t to
 
 absl::Status Export(const Table& table, const std::string& path, const Progress& progress) {
   const TableDefinition& definition = table.definition();
+  // The rename would replace a device or a pipe.
+  if (struct stat status{}; stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
+    return absl::InvalidArgumentError(path + " is a folder, a pipe or a device; want a file");
+  }
   const std::string unfinished = absl::StrFormat("%s.%016x.unfinished", path, NewInstance());
   const Descriptor file(open(unfinished.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) return Failed("write", path);
@@ -135,7 +141,8 @@ absl::Status Export(const Table& table, const std::string& path, const Progress&
       std::iota(ids.begin(), ids.end(), first);
     }
     const MatrixView weights{room.data(), definition.dtype, count, definition.dim};
-    ES_RETURN_IF_ERROR(table.Read(IndexView(ids).Slice(definition.keys ? first : 0, count), {weights}));
+    ES_RETURN_IF_ERROR(
+        table.Read(IndexView(ids).Slice(definition.keys ? first : 0, count), {weights}));
     return Append(file, weights.data, weights.bytes()) ? absl::OkStatus() : Failed("write", path);
   }));
   if (fsync(file.get()) != 0 || rename(unfinished.c_str(), path.c_str()) != 0) {
@@ -158,10 +165,12 @@ absl::Status Import(const Table& table, const std::string& path, const std::stri
     file.ReadRows(first, values);
     return ConstMatrixView{values.data(), DType::kFloat32, count, definition.dim};
   };
-  ES_RETURN_IF_ERROR(InPieces(table, rows, 0, 2 * rows, progress, [&](int64_t first, int64_t count) {
-    const absl::Status good = CheckValues(RowField::kWeights, read(first, count), definition.dtype);
-    return InFile(first == 0 ? path : absl::StrCat(path, ", counting from row ", first), good);
-  }));
+  ES_RETURN_IF_ERROR(
+      InPieces(table, rows, 0, 2 * rows, progress, [&](int64_t first, int64_t count) {
+        const absl::Status good =
+            CheckValues(RowField::kWeights, read(first, count), definition.dtype);
+        return InFile(first == 0 ? path : absl::StrCat(path, ", counting from row ", first), good);
+      }));
   std::vector<int64_t> ids;
   return InPieces(table, rows, rows, 2 * rows, progress, [&](int64_t first, int64_t count) {
     ids.resize(count);

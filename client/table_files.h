@@ -14,6 +14,7 @@ absl::Status Import(const Table& table, const std::string& path, const std::stri
                     const Progress& progress);
 
 // The rows or capacity, dim and type of a table that would just hold the file's weights.
-absl::StatusOr<TableDefinition> DefinitionForFile(const std::string& path, const std::string& tensor);
+absl::StatusOr<TableDefinition> DefinitionForFile(const std::string& path,
+                                                  const std::string& tensor);
 
 }  // namespace embedshard::client

@@ -33,6 +33,17 @@ std::string ValueOf(const std::string& header, const std::string& key, const cha
   return header.substr(at + key.size(), header.find_first_of(end, at) - at - key.size());
 }
 
+const char* WhatItIsInstead(std::string_view bytes) {
+  if (bytes.starts_with("PK")) {
+    return "it is a zip archive, as .npz and torch.save make; want a safetensors or .npy file";
+  }
+  if (bytes.starts_with("\x1f\x8b")) return "it is compressed; run gunzip on it";
+  if (bytes.starts_with("version https://git-lfs")) {
+    return "it is a Git LFS pointer; run `git lfs pull` to fetch the file";
+  }
+  return "it is neither a safetensors nor a .npy file, or is cut short";
+}
+
 }  // namespace
 
 absl::Status WeightsFile::ParseNpy(std::string_view bytes) {
@@ -47,14 +58,16 @@ absl::Status WeightsFile::ParseNpy(std::string_view bytes) {
   const std::string type = ValueOf(header, "descr:", ",}");
   const std::string kind = type.empty() ? "" : type.substr(1);
   if ((kind != "f2" && kind != "f4" && kind != "f8") || (type[0] != '<' && type[0] != '>')) {
-    return absl::InvalidArgumentError(absl::StrCat("its type is '", absl::CHexEscape(type.substr(0, 40)),
+    return absl::InvalidArgumentError(absl::StrCat("its type is '",
+                                                   absl::CHexEscape(type.substr(0, 40)),
                                                    "', want float16, float32 or float64"));
   }
   if (kind != "f8") dtype_ = kind == "f4" ? DType::kFloat32 : DType::kFloat16;
   big_endian_ = type[0] == '>';
   by_columns_ = ValueOf(header, "fortran_order:", ",}") == "True";
 
-  const std::string shape = ValueOf(header, "shape:(", ")");
+  std::string shape = ValueOf(header, "shape:(", ")");
+  std::erase(shape, 'L');  // As Python 2 wrote its long integers.
   const std::vector<std::string> sizes = absl::StrSplit(shape, ',', absl::SkipEmpty());
   if (sizes.size() != 2 || !absl::SimpleAtoi(sizes[0], &rows_) ||
       !absl::SimpleAtoi(sizes[1], &cols_) || rows_ < 0 || cols_ < 1) {
@@ -63,8 +76,12 @@ absl::Status WeightsFile::ParseNpy(std::string_view bytes) {
   }
   bytes.remove_prefix(start + length);
   data_ = bytes.data();
-  if (std::ssize(bytes) / (dtype_ ? SizeOf(*dtype_) : 8) / cols_ >= rows_) return absl::OkStatus();
-  return absl::InvalidArgumentError("it has been cut short");
+  const int64_t width = dtype_ ? SizeOf(*dtype_) : 8;
+  if (std::ssize(bytes) / width / cols_ < rows_) {
+    return absl::InvalidArgumentError("it has been cut short");
+  }
+  if (std::ssize(bytes) == rows_ * cols_ * width) return absl::OkStatus();
+  return absl::InvalidArgumentError("it has bytes after its array; has it been copied as text?");
 }
 
 absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::string& tensor) {
@@ -79,7 +96,8 @@ absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::st
     if (matrices.size() <= 20) absl::StrAppend(&names, " '", absl::CHexEscape(entry.name), "'");
   }
   auto chosen = std::ranges::find_if(matrices, [&](const safetensors::Entry* entry) {
-    return tensor.empty() ? entry->name == "weight" || entry->name == "weights" : entry->name == tensor;
+    return tensor.empty() ? entry->name == "weight" || entry->name == "weights"
+                          : entry->name == tensor;
   });
   if (tensor.empty() && matrices.size() == 1) chosen = matrices.begin();
   if (chosen == matrices.end()) {
@@ -109,10 +127,7 @@ absl::StatusOr<WeightsFile> WeightsFile::Parse(std::string_view bytes, const std
     if (!tensor.empty()) return absl::InvalidArgumentError("a .npy file has no names for tensors");
     ES_RETURN_IF_ERROR(file.ParseNpy(bytes));
   } else if (!safetensors::HeaderBytes(bytes, std::ssize(bytes)).ok()) {
-    return absl::InvalidArgumentError(
-        bytes.starts_with("PK") ? "it is a zip archive, as .npz and torch.save make; want a "
-                                  "safetensors or .npy file"
-                                : "it is neither a safetensors nor a .npy file, or is cut short");
+    return absl::InvalidArgumentError(WhatItIsInstead(bytes));
   } else {
     ES_RETURN_IF_ERROR(file.ParseSafetensors(bytes, tensor));
   }
@@ -121,7 +136,9 @@ absl::StatusOr<WeightsFile> WeightsFile::Parse(std::string_view bytes, const std
 
 void WeightsFile::ReadIds(int64_t first, std::span<int64_t> to) const {
   for (int64_t row = first; int64_t& id : to) {
-    id = ids_ == nullptr ? row : wide_ids_ ? Load<int64_t>(ids_ + 8 * row) : Load<int32_t>(ids_ + 4 * row);
+    id = ids_ == nullptr ? row
+         : wide_ids_     ? Load<int64_t>(ids_ + 8 * row)
+                         : Load<int32_t>(ids_ + 4 * row);
     ++row;
   }
 }

@@ -1,5 +1,6 @@
 #include "proto/safetensors.h"
 
+#include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -112,11 +113,14 @@ absl::StatusOr<std::vector<Entry>> ParseHeader(std::string_view start, int64_t f
                                   /*allow_exceptions=*/false);
   if (!object.is_object()) return absl::InvalidArgumentError("its header is not a JSON object");
   std::vector<Entry> entries;
+  int64_t end = data_start;
   for (const auto& [name, value] : object.items()) {
     if (name == "__metadata__") continue;
     ES_ASSIGN_OR_RETURN(entries.emplace_back(), ParseEntry(name, value, data_start, file_bytes));
+    end = std::max(end, entries.back().offset + entries.back().bytes);
   }
-  return entries;
+  if (end == file_bytes) return entries;
+  return absl::InvalidArgumentError("it has bytes after its tensors; has it been copied as text?");
 }
 
 }  // namespace embedshard::safetensors

@@ -65,6 +65,8 @@ absl::Status Checkpointer::Pursue(std::optional<Task>& task,
 absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResponse& reply) {
   ES_RETURN_IF_ERROR(CheckEnabled());
   const Lock lock(mutex_);
+  // A repeat that the network has held up would stop updates until the lease ran out.
+  if (request.lease() == returned_) return absl::AbortedError("the lease has ended");
   if (lease_ && lease_->id != request.lease()) {
     return absl::UnavailableError("another client is saving or restoring");
   }
@@ -139,7 +141,8 @@ absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyRe
     if (!request.name().empty()) {
       ES_ASSIGN_OR_RETURN(manifest, store_.Read(request.name()));
     }
-    lease_->loader = std::make_unique<Loader>(std::move(manifest), request.current(), shard_, store_);
+    lease_->loader =
+        std::make_unique<Loader>(std::move(manifest), request.current(), shard_, store_);
   }
   Loader& loader = *lease_->loader;
   *reply.mutable_checkpoint() = InfoOf(loader.manifest());
@@ -198,6 +201,7 @@ void Checkpointer::SetBase(uint64_t id) {
 absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeResponse& /*reply*/) {
   const Lock lock(mutex_);
   if (!lease_ || lease_->id != request.lease()) return absl::OkStatus();
+  returned_ = request.lease();
   const bool saved = lease_->saving.has_value();
   if (request.committed() && HasSucceeded(lease_->saving)) {
     SetBase(lease_->save_id);
@@ -205,7 +209,8 @@ absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeRe
   }
   EndLease();
   // Updates go on meanwhile, and no other save can begin.
-  if (const absl::Status swept = saved && shard_.id().index == 0 ? store_.Sweep() : absl::OkStatus();
+  if (const absl::Status swept =
+          saved && shard_.id().index == 0 ? store_.Sweep() : absl::OkStatus();
       !swept.ok()) {
     Log(Level::kWarning, "could not delete files that no checkpoint needs", swept);
   }

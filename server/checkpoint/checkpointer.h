@@ -38,7 +38,8 @@ class Checkpointer {
   absl::Status Handle(const v1::VerifyRequest& request, v1::VerifyResponse& reply);
   absl::Status Handle(const v1::LoadRequest& request, v1::Progress& reply);
   absl::Status Handle(const v1::ResumeRequest& request, v1::ResumeResponse& reply);
-  absl::Status Handle(const v1::ListCheckpointsRequest& request, v1::ListCheckpointsResponse& reply);
+  absl::Status Handle(const v1::ListCheckpointsRequest& request,
+                      v1::ListCheckpointsResponse& reply);
   absl::Status Handle(const v1::DeleteCheckpointRequest& request,
                       v1::DeleteCheckpointResponse& reply);
 
@@ -91,6 +92,7 @@ class Checkpointer {
   std::atomic<Clock::duration> paused_before_;
   std::mutex mutex_;  // Calls under a lease take turns.
   std::optional<Lease> lease_ ABSL_GUARDED_BY(mutex_);
+  uint64_t returned_ ABSL_GUARDED_BY(mutex_) = 0;  // The last lease that its client has ended.
 };
 
 }  // namespace embedshard::server

@@ -102,7 +102,8 @@ class PosixFileSystem final : public FileSystem {
   }
 
   absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& path) override {
-    auto file = std::make_shared<Descriptor>(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    auto file =
+        std::make_shared<Descriptor>(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
     if (!*file) return Failed("write", path);
     // A file system that has no locks is used without.
     if (flock(file->get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return file;

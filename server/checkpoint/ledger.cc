@@ -114,7 +114,8 @@ absl::Status Ledger::LoadGroup(const v1::Ledger::Group& message, Shard& shard, G
   Tickets none(0);
   Timing timing;
   absl::StatusOr<UpdateJob> job = Decode(request, payload, none, shard, timing);
-  if (absl::IsNotFound(job.status())) return absl::OkStatus();  // Its commit fails, as it would have.
+  if (absl::IsNotFound(job.status()))
+    return absl::OkStatus();  // Its commit fails, as it would have.
   ES_RETURN_IF_ERROR(job.status());
   ES_RETURN_IF_ERROR(shard.Stage(*job, nullptr, timing));
   group.staged_ = *std::move(job);

@@ -34,6 +34,14 @@ std::shared_ptr<Table> TableFor(const v1::SavedTable& saved,
   return std::make_shared<Table>(definition, instance, shard.id(), !shard.backend().is_host());
 }
 
+// How many of an indexed table's ids are on this shard. Its last row may be spare.
+int64_t IdsOf(const Table& table) {
+  const int64_t rows = table.local_rows();
+  if (rows == 0) return 0;
+  const int64_t last = table.layout().placement.IdOf(table.part(), rows - 1);
+  return last < table.definition().rows ? rows : rows - 1;
+}
+
 absl::Status Require(int64_t wanted, int64_t available, const char* what) {
   if (wanted <= available) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -138,7 +146,8 @@ absl::Status Loader::CheckFit() const {
   Table::Bytes wanted;
   for (const Target& target : targets_) {
     const Table::Bytes bytes = target.table->BytesFor(target.keys, target.candidates);
-    ES_RETURN_IF_ERROR(Require(target.table->local_rows(), target.table->most_local_rows(), "rows"));
+    ES_RETURN_IF_ERROR(
+        Require(target.table->local_rows(), target.table->most_local_rows(), "rows"));
     wanted = {wanted.device + bytes.device, wanted.host + bytes.host};
   }
   Table::Bytes available{shard_.usage().free_bytes, kernels::FreeHostBytes()};
@@ -155,10 +164,16 @@ absl::Status Loader::Verify(Pacer& pacer) {
   for (Target& target : targets_) target.keys = 0;
   ES_RETURN_IF_ERROR(CheckFit());  // Before hours of reading.
   ES_RETURN_IF_ERROR(ForEachFile(pacer, [](const Source& source, auto& /*part*/, auto& own) {
-    if (source.file->kind() == v1::SavedFile::KEYS) source.target->keys += std::ssize(own);
-    if (source.file->kind() == v1::SavedFile::CANDIDATES) source.target->candidates += std::ssize(own);
+    Target& target = *source.target;
+    if (source.file->kind() == v1::SavedFile::ROWS) target.rows += std::ssize(own);
+    if (source.file->kind() == v1::SavedFile::KEYS) target.keys += std::ssize(own);
+    if (source.file->kind() == v1::SavedFile::CANDIDATES) target.candidates += std::ssize(own);
     return absl::OkStatus();
   }));
+  for (const Target& target : targets_) {
+    if (target.rows >= (target.table->keyed() ? target.keys : IdsOf(*target.table))) continue;
+    return InTable(target.table->name(), absl::DataLossError("the checkpoint lacks rows of it"));
+  }
   return CheckFit();
 }
 
@@ -221,9 +236,8 @@ absl::Status Loader::Put(const Source& source, const PartFile& part,
 
 absl::Status Loader::Load(Pacer& pacer) {
   ES_RETURN_IF_ERROR(CreateTables());
-  return ForEachFile(pacer, [this](auto& source, auto& part, auto& own) {
-    return Put(source, part, own);
-  });
+  return ForEachFile(
+      pacer, [this](auto& source, auto& part, auto& own) { return Put(source, part, own); });
 }
 
 }  // namespace embedshard::server

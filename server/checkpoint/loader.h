@@ -36,6 +36,7 @@ class Loader {
     // What this shard's files hold for it. Before Verify, at most this.
     int64_t keys = 0;
     int64_t candidates = 0;
+    int64_t rows = 0;  // Counted by Verify, with those that increments repeat.
   };
   struct Source {
     Target* target;

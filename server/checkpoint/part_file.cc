@@ -42,7 +42,8 @@ PartFile::PartFile(const TableDefinition& table, std::span<const safetensors::En
   auto tensor = tensors.rbegin();
   for (const RowField field : FieldsOf(table)) {
     const FieldShape shape = *ShapeOf(field, table);
-    fields.push_back({field, {file + (tensor++)->offset, shape.dtype, std::ssize(ids), shape.width}});
+    fields.push_back(
+        {field, {file + (tensor++)->offset, shape.dtype, std::ssize(ids), shape.width}});
   }
 }
 

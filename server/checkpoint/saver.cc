@@ -45,8 +45,8 @@ class Saver {
     if (rows == 0) return;
     series_.push_back(series);
     files_ += (rows + series.RowsInAFile() - 1) / series.RowsInAFile();
-    buffer_bytes_ = std::max(buffer_bytes_,
-                             kHeaderRoom + std::min(rows, series.RowsInAFile()) * series.RowBytes());
+    buffer_bytes_ = std::max(
+        buffer_bytes_, kHeaderRoom + std::min(rows, series.RowsInAFile()) * series.RowBytes());
     pacer_.total_bytes += rows * series.RowBytes();
   }
 
@@ -77,8 +77,8 @@ class Saver {
       if (next.listing.next == 0) series_.pop_front();
       if (next.listing.ids.empty()) continue;
       next.file = series.saved->add_files();
-      next.file->set_path(absl::StrFormat("%s/shard-%d-%06d.safetensors", folder_,
-                                          shard_.id().index, written_++));
+      next.file->set_path(
+          absl::StrFormat("%s/shard-%d-%06d.safetensors", folder_, shard_.id().index, written_++));
       return next;
     }
     return std::nullopt;
@@ -91,7 +91,8 @@ class Saver {
     auto* const rows = memory->buffer.data<int64_t>();
     const kernels::Placement placement = table->layout().placement;
     std::ranges::transform(part.ids, rows, [&](int64_t id) { return placement.RowOf(id); });
-    RowsJob job{{.tables = {table}, .features = {{.ids = {rows, std::ssize(part.ids)}}}}, part.fields};
+    RowsJob job{{.tables = {table}, .features = {{.ids = {rows, std::ssize(part.ids)}}}},
+                part.fields};
     Timing timing;
     return shard_.Read(job, timing);
   }

@@ -64,10 +64,10 @@ absl::Status ShardFolder::Resume(const v1::ShardState& state) {
 void ShardFolder::NeedRestore(const std::string& why) {
   const std::vector<Store::Entry> entries = store_.List().value_or(std::vector<Store::Entry>());
   const bool any = !entries.empty() && entries.back().manifest.ok();
-  const std::string message = absl::StrCat(
-      "the shard needs a restore, as ", why, "; ",
-      any ? absl::StrCat("restore checkpoint '", entries.back().name, "'")
-          : "there is no checkpoint, so `embedshard reset` is the way to start again");
+  const std::string message =
+      absl::StrCat("the shard needs a restore, as ", why, "; ",
+                   any ? absl::StrCat("restore checkpoint '", entries.back().name, "'")
+                       : "there is no checkpoint, so `embedshard reset` is the way to start again");
   Log(Level::kError, message);
   shard_.ChangeStanding([&](Standing& standing) { standing.needs_restore = message; });
 }
@@ -77,15 +77,17 @@ absl::Status ShardFolder::Start() {
   ES_RETURN_IF_ERROR(files.MakeFolder(store_.PathOf(folder_)));
   const absl::StatusOr<std::shared_ptr<void>> lock = files.Lock(PathOf("lock"));
   if (absl::IsUnavailable(lock.status())) {
-    return absl::UnavailableError(absl::StrCat(
-        lock.status().message(), "; a fleet needs a --checkpoint_dir of its own, and each of its "
-                                 "shards its own --shard_index"));
+    return absl::UnavailableError(
+        absl::StrCat(lock.status().message(),
+                     "; a fleet needs a --checkpoint_dir of its own, and each of its "
+                     "shards its own --shard_index"));
   }
   ES_ASSIGN_OR_RETURN(lock_, absl::StatusOr<std::shared_ptr<void>>(lock));
   ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
   if (!entries.empty() && entries.back().manifest.ok()) {
-    shard_.ChangeStanding(
-        [&](Standing& standing) { standing.last_checkpoint_time = entries.back().manifest->time(); });
+    shard_.ChangeStanding([&](Standing& standing) {
+      standing.last_checkpoint_time = entries.back().manifest->time();
+    });
   }
 
   const absl::StatusOr<v1::ShardState> state = ReadState();

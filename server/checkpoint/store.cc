@@ -39,7 +39,8 @@ absl::Status AddBase(const v1::CommitRequest& request, const std::vector<Store::
     return absl::FailedPreconditionError("the checkpoint that the increment builds on is gone");
   }
   manifest.set_increments(base->manifest->increments() + 1);
-  for (const std::string& name : std::set(request.increments().begin(), request.increments().end())) {
+  for (const std::string& name :
+       std::set(request.increments().begin(), request.increments().end())) {
     const auto table = FindTable(*manifest.mutable_tables(), name);
     const auto earlier = FindTable(base->manifest->tables(), name);
     if (table == manifest.mutable_tables()->end()) continue;

@@ -1,0 +1,437 @@
+// A shard in this process, on a file system in memory that fails at each operation in turn.
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <optional>
+#include <set>
+
+#include "kernels/status_macros.h"
+#include "server/checkpoint/checkpointer.h"
+#include "server/checkpoint/manifest.h"
+#include "tests/harness/status_matchers.h"
+
+namespace embedshard::server {
+namespace {
+
+using harness::ValueOf;
+
+constexpr char kRoot[] = "root";
+
+// Which of the changes to folders that have not been synced outlast a crash.
+enum class Kept : uint8_t { kAll, kNone, kAtTheTop, kBelowTheTop };
+
+class Disk final : public FileSystem {
+ public:
+  Disk() = default;
+  // What a crash of `before` leaves.
+  Disk(const Disk& before, Kept kept) {
+    const auto survives = [&](const std::string& path) {
+      const bool top = ParentOf(path) == kRoot;
+      return kept == Kept::kAll || kept == (top ? Kept::kAtTheTop : Kept::kBelowTheTop);
+    };
+    Tree left;
+    for (const auto& entry : before.live_) {
+      if (survives(entry.first)) left.insert(entry);
+    }
+    for (const auto& entry : before.synced_) {
+      if (!survives(entry.first)) left.insert(entry);
+    }
+    for (const auto& entry : left) {
+      if (live_.contains(ParentOf(entry.first))) live_.insert(entry);
+    }
+    synced_ = live_;
+  }
+
+  // After so many more operations all fail; or, if the disk is only `full`, those that need room.
+  void FailAfter(int operations, bool full) {
+    left_ = operations;
+    full_ = full;
+  }
+  bool failed() const { return left_ < 0; }
+  void Mend() { left_ = INT32_MAX; }
+
+  absl::Status MakeFolder(const std::string& path) override {
+    return Do(true, [&] {
+      for (std::string at = path; !at.empty(); at = ParentOf(at)) live_.try_emplace(at);
+      return absl::OkStatus();
+    });
+  }
+  absl::Status SyncFolder(const std::string& path) override {
+    return Do(false, [&] {
+      std::erase_if(synced_, [&](const auto& entry) { return ParentOf(entry.first) == path; });
+      for (const auto& entry : live_) {
+        if (ParentOf(entry.first) == path) synced_.insert(entry);
+      }
+      return Find(path);
+    });
+  }
+  absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
+    std::vector<std::string> names;
+    ES_RETURN_IF_ERROR(Do(false, [&] {
+      for (const auto& [path, bytes] : live_) {
+        if (ParentOf(path) == folder) names.push_back(path.substr(folder.size() + 1));
+      }
+      return Find(folder);
+    }));
+    return names;
+  }
+  // In two operations, so that a failure can leave half.
+  absl::Status Write(const std::string& path, std::string_view bytes) override {
+    for (const size_t size : {bytes.size() / 2, bytes.size()}) {
+      ES_RETURN_IF_ERROR(Do(true, [&] {
+        ES_RETURN_IF_ERROR(Find(ParentOf(path)));
+        live_[path] = bytes.substr(0, size);
+        return absl::OkStatus();
+      }));
+    }
+    return absl::OkStatus();
+  }
+  absl::StatusOr<int64_t> Size(const std::string& path) override {
+    int64_t size = 0;
+    ES_RETURN_IF_ERROR(Do(false, [&] {
+      if (live_.contains(path)) size = std::ssize(live_[path]);
+      return Find(path);
+    }));
+    return size;
+  }
+  absl::Status Read(const std::string& path, std::span<char> bytes) override {
+    return Do(false, [&] {
+      if (live_.contains(path)) live_[path].copy(bytes.data(), bytes.size());
+      return Find(path);
+    });
+  }
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    return Do(true, [&] {
+      ES_RETURN_IF_ERROR(Find(from));
+      live_[to] = live_[from];
+      live_.erase(from);
+      return absl::OkStatus();
+    });
+  }
+  absl::Status Remove(const std::string& path) override {
+    return Do(false, [&] {
+      std::erase_if(live_,
+                    [&](auto& entry) { return (entry.first + "/").starts_with(path + "/"); });
+      return absl::OkStatus();
+    });
+  }
+  absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& /*path*/) override {
+    return nullptr;
+  }
+
+ private:
+  using Tree = std::map<std::string, std::string>;  // Files and folders, by path.
+
+  static std::string ParentOf(const std::string& path) {
+    return path == kRoot ? "" : path.substr(0, path.rfind('/'));
+  }
+  absl::Status Find(const std::string& path) const {
+    return live_.contains(path) ? absl::OkStatus() : absl::NotFoundError(path);
+  }
+  absl::Status Do(bool needs_room, absl::FunctionRef<absl::Status()> operation) {
+    const std::lock_guard lock(mutex_);
+    if (--left_ >= 0 || (full_ && !needs_room)) return operation();
+    return full_ ? absl::ResourceExhaustedError("full") : absl::FailedPreconditionError("crashed");
+  }
+
+  std::mutex mutex_;
+  Tree live_ = {{kRoot, ""}};
+  Tree synced_;
+  int left_ = INT32_MAX;
+  bool full_ = false;
+};
+
+using Values = std::vector<float>;
+
+// A shard of its own fleet, with one indexed table and one keyed.
+class Machine {
+ public:
+  explicit Machine(Disk& disk) : checkpointer_(kRoot, disk, shard_, writers_, gate_) {}
+
+  Checkpointer* operator->() { return &checkpointer_; }
+  absl::Status current() const { return shard_.CheckCurrent(0); }
+
+  // Starts on an empty disk.
+  void Create() {
+    EXPECT_OK(checkpointer_.LoadState());
+    EXPECT_OK(checkpointer_.NoteServing());
+    EXPECT_OK(shard_.Create({.name = "a", .rows = kRows, .dim = 1}, 1, timing_));
+    EXPECT_OK(shard_.Create({.name = "b", .dim = 1, .keys = Keys{.capacity = kRows}}, 2, timing_));
+  }
+
+  // Changes one row of each table, and returns all.
+  Values Change(int64_t id) {
+    auto value = static_cast<float>(id + 1);
+    for (const std::shared_ptr<Table>& table : shard_.Tables()) {
+      RowsJob job = JobFor(table, &id, &value, 1);
+      EXPECT_OK(shard_.Write(job, timing_));
+    }
+    return Read();
+  }
+
+  Values Read() {
+    std::vector<int64_t> ids(kRows);
+    std::iota(ids.begin(), ids.end(), 0);
+    Values values;
+    for (const std::shared_ptr<Table>& table : shard_.Tables()) {
+      values.resize(values.size() + kRows);
+      RowsJob job = JobFor(table, ids.data(), &values[values.size() - kRows], kRows);
+      EXPECT_OK(shard_.Read(job, timing_));
+    }
+    return values;
+  }
+
+  absl::Status Save(const std::string& name, bool incremental = false, int keep = 0) {
+    return UnderLease([&](uint64_t base) {
+      v1::SaveRequest save;
+      save.set_id(lease_);
+      save.set_incremental(incremental);
+      v1::SaveResponse saved;
+      while (!saved.progress().done()) ES_RETURN_IF_ERROR(Call(save, saved));
+      v1::CommitRequest commit;
+      commit.set_base(base);
+      commit.set_keep(keep);
+      *commit.mutable_increments() = saved.increments();
+      commit.mutable_manifest()->set_name(name);
+      commit.mutable_manifest()->set_id(lease_);
+      *commit.mutable_manifest()->mutable_tables() = saved.tables();
+      v1::CheckpointInfo info;
+      return Call(commit, info);
+    });
+  }
+
+  absl::Status Restore(const std::string& name) {
+    return UnderLease([&](uint64_t /*base*/) {
+      v1::VerifyRequest verify;
+      verify.set_name(name);
+      for (v1::VerifyResponse reply; !reply.progress().done();)
+        ES_RETURN_IF_ERROR(Call(verify, reply));
+      v1::LoadRequest load;
+      load.set_epoch(lease_);
+      for (v1::Progress reply; !reply.done();) ES_RETURN_IF_ERROR(Call(load, reply));
+      return absl::OkStatus();
+    });
+  }
+
+  std::set<std::string> Names() {
+    v1::ListCheckpointsResponse reply;
+    EXPECT_OK(checkpointer_.Handle(v1::ListCheckpointsRequest(), reply));
+    std::set<std::string> names;
+    for (const v1::CheckpointInfo& info : reply.checkpoints()) names.insert(info.name());
+    return names;
+  }
+
+  // Makes a call under the latest lease.
+  absl::Status Call(auto request, auto& reply) {
+    request.set_lease(lease_);
+    return checkpointer_.Handle(request, reply);
+  }
+
+ private:
+  static constexpr int64_t kRows = 8;
+
+  static RowsJob JobFor(const std::shared_ptr<Table>& table, int64_t* ids, float* values,
+                        int64_t count) {
+    return {{.tables = {table}, .features = {{.ids = {ids, count}}}},
+            {{RowField::kWeights, {values, DType::kFloat32, count, 1}}}};
+  }
+
+  absl::Status UnderLease(absl::FunctionRef<absl::Status(uint64_t base)> work) {
+    static uint64_t leases = 0;
+    lease_ = ++leases;
+    v1::PauseResponse paused;
+    ES_RETURN_IF_ERROR(Call(v1::PauseRequest(), paused));
+    absl::Status status = work(paused.base());
+    v1::ResumeRequest resume;
+    resume.set_committed(status.ok());
+    v1::ResumeResponse resumed;
+    EXPECT_OK(Call(resume, resumed));
+    return status;
+  }
+
+  Shard shard_{{}, ValueOf(kernels::OpenBackend("cpu", 1)), {}, [](const absl::Status&) {}};
+  Writers writers_{shard_};
+  Gate gate_;
+  Checkpointer checkpointer_;
+  Timing timing_;
+  uint64_t lease_ = 0;
+};
+
+// Calls `attempt` with a disk, and the operation at which it is to fail, until none does.
+void AtEveryOperation(absl::FunctionRef<void(Disk&, int)> attempt) {
+  for (int operation = 0; !testing::Test::HasFailure(); ++operation) {
+    SCOPED_TRACE(operation);
+    Disk disk;
+    attempt(disk, operation);
+    if (disk.failed()) continue;
+    EXPECT_GT(operation, 5);
+    return;
+  }
+}
+
+// Calls `check` with a machine that has started on each thing that a crash could leave.
+void AfterEachCrash(const Disk& disk, absl::FunctionRef<void(Machine&)> check) {
+  for (const Kept kept : {Kept::kAll, Kept::kNone, Kept::kAtTheTop, Kept::kBelowTheTop}) {
+    SCOPED_TRACE(static_cast<int>(kept));
+    Disk left(disk, kept);
+    Machine machine(left);
+    ASSERT_OK(machine->LoadState());
+    check(machine);
+  }
+}
+
+TEST(CrashTest, ACrashInASaveLeavesEveryCheckpointWholeAndAtLeastOne) {
+  // The first replaces a checkpoint, and the others delete two.
+  for (const auto& [name, incremental, keep] :
+       {std::tuple("c2", false, 0), std::tuple("c3", false, 1), std::tuple("c3", true, 1)}) {
+    AtEveryOperation([&](Disk& disk, int operation) {
+      Machine machine(disk);
+      machine.Create();
+      std::map<std::string, Values> earlier;
+      for (const char* own : {"c1", "c2"}) {
+        earlier[own] = machine.Change(std::ssize(earlier));
+        ASSERT_OK(machine.Save(own, incremental));
+      }
+      const Values latest = machine.Change(2);
+      disk.FailAfter(operation, /*full=*/false);
+      const bool acknowledged = machine.Save(name, incremental, keep).ok();
+
+      AfterEachCrash(disk, [&](Machine& after) {
+        EXPECT_FAILS(after.current(), kDataLoss, "restore checkpoint 'c");
+        bool has_latest = false;
+        for (const std::string& found : after.Names()) {
+          ASSERT_OK(after.Restore(found));
+          if (found == name && after.Read() == latest) {
+            has_latest = true;
+          } else {
+            EXPECT_EQ(after.Read(), earlier[found]) << found;
+          }
+        }
+        EXPECT_TRUE(has_latest || (!acknowledged && after.Names().size() == 2));
+      });
+    });
+  }
+}
+
+TEST(CrashTest, AFullDiskLosesNothingAndLeavesNothing) {
+  AtEveryOperation([&](Disk& disk, int operation) {
+    Machine machine(disk);
+    machine.Create();
+    const Values first = machine.Change(0);
+    ASSERT_OK(machine.Save("first"));
+    machine.Change(1);
+    disk.FailAfter(operation, /*full=*/true);
+    const absl::Status saved = machine.Save("second", /*incremental=*/true);
+    EXPECT_TRUE(saved.ok() || absl::IsResourceExhausted(saved)) << saved;
+    const bool failed = disk.failed();
+    disk.Mend();
+    EXPECT_EQ(machine.Names().size(), saved.ok() ? 2 : 1);
+    EXPECT_EQ(ValueOf(disk.List("root/parts")).size(), machine.Names().size());
+
+    // This one must hold the change that the failed one did not.
+    const Values third = machine.Change(2);
+    ASSERT_OK(machine.Save("third", /*incremental=*/true));
+    ASSERT_OK(machine.Restore("first"));
+    EXPECT_EQ(machine.Read(), first);
+    ASSERT_OK(machine.Restore("third"));
+    EXPECT_EQ(machine.Read(), third);
+    if (failed) disk.FailAfter(-1, /*full=*/true);
+  });
+}
+
+TEST(CrashTest, ACrashWhileStoppingOrStartingKeepsTheRowsOrSaysThatTheyAreLost) {
+  AtEveryOperation([&](Disk& disk, int operation) {
+    Machine first(disk);
+    first.Create();
+    Values rows = first.Change(0);
+    disk.FailAfter(operation, /*full=*/false);
+    bool stopped = first->SaveState().ok();
+    const bool kept = stopped && disk.failed();
+    Machine second(disk);
+    if (second->LoadState().ok()) {
+      rows = second.Change(1);
+      stopped = second->SaveState().ok();
+    } else {
+      stopped = kept;
+    }
+    AfterEachCrash(disk, [&](Machine& after) {
+      if (stopped || after.current().ok()) {
+        EXPECT_EQ(after.Read(), rows);
+      } else {
+        EXPECT_FAILS(after.current(), kDataLoss, "needs a restore");
+      }
+    });
+  });
+}
+
+TEST(CrashTest, AFailedRestoreKeepsTheRowsOrSaysThatTheyAreLost) {
+  AtEveryOperation([&](Disk& disk, int operation) {
+    Machine machine(disk);
+    machine.Create();
+    const Values saved = machine.Change(0);
+    ASSERT_OK(machine.Save("c"));
+    const Values later = machine.Change(1);
+    disk.FailAfter(operation, /*full=*/false);
+    const bool restored = machine.Restore("c").ok();
+    if (restored || machine.current().ok()) {
+      EXPECT_EQ(machine.Read(), restored ? saved : later);
+    } else {
+      EXPECT_FAILS(machine.current(), kDataLoss, "restore checkpoint 'c'");
+    }
+    AfterEachCrash(disk, [&](Machine& after) {
+      ASSERT_OK(after.Restore("c"));
+      EXPECT_EQ(after.Read(), saved);
+    });
+  });
+}
+
+TEST(LeaseTest, OneClientAtATimePausesAShardAndNotForEver) {
+  Disk disk;
+  Machine machine(disk);
+  machine.Create();
+  ASSERT_OK(machine.Save("c"));
+  v1::PauseResponse paused;
+  EXPECT_FAILS(machine.Call(v1::PauseRequest(), paused), kAborted, "ended");  // A late repeat.
+
+  v1::PauseRequest other;
+  other.set_lease(UINT64_MAX);
+  ASSERT_OK(machine->Handle(other, paused));
+  EXPECT_FAILS(machine.Save("d"), kUnavailable, "another client");
+  machine->Expire(Clock::now() + std::chrono::seconds(16));
+  EXPECT_FALSE(machine->paused());
+  EXPECT_OK(machine.Save("d"));
+  EXPECT_FAILS(machine.Save("../d"), kInvalidArgument, "checkpoint name");
+  EXPECT_FAILS(machine.Restore("../c"), kInvalidArgument, "checkpoint name");
+}
+
+TEST(ManifestTest, OneWithAGoodChecksumMustStillMakeSense) {
+  Disk disk;
+  Machine machine(disk);
+  machine.Create();
+  ASSERT_OK(machine.Save("c"));
+  const Values rows = machine.Change(0);
+  const std::string path = "root/c.manifest.json";
+  const v1::Manifest good = ValueOf(DecodeManifest(ValueOf(disk.ReadAll(path))));
+  const auto restore = [&](absl::FunctionRef<void(v1::Manifest&, v1::SavedFile&)> change) {
+    v1::Manifest manifest = good;
+    change(manifest, *manifest.mutable_tables(0)->mutable_files(0));
+    EXPECT_OK(disk.Write(path, EncodeManifest(manifest)));
+    return machine.Restore("c");
+  };
+  EXPECT_FAILS(restore([](auto& all, auto&) { all.set_format_version(2); }), kFailedPrecondition,
+               "version 2");
+  EXPECT_FAILS(restore([](auto&, auto& file) { file.set_path("parts/../../x"); }), kDataLoss,
+               "not well formed");
+  EXPECT_FAILS(restore([](auto&, auto& file) { file.set_rows(7); }), kDataLoss, "'ids'");
+  EXPECT_FAILS(restore([](auto& all, auto&) { all.mutable_tables(0)->clear_files(); }), kDataLoss,
+               "lacks rows");
+  EXPECT_FAILS(
+      restore([](auto& all, auto&) { all.mutable_tables(0)->mutable_definition()->set_rows(4); }),
+      kDataLoss, "is damaged");
+  EXPECT_EQ(machine.Read(), rows);
+}
+
+}  // namespace
+}  // namespace embedshard::server
