@@ -75,10 +75,10 @@ void Update(const Fleet& fleet, nb::handle features, nb::handle gradients, nb::h
   if (!items.empty() && nb::isinstance<Saved>(items[0])) {
     const SavedGradients part = ToSavedGradients(items, gradients, arrays);
     options.streams = part.streams;
-    CheckUpdate(arrays.Run([&] { return fleet.Update(part.features, part.gradients, options); }));
+    Check(arrays.Run([&] { return fleet.Update(part.features, part.gradients, options); }));
   } else {
     const Batch<ConstMatrixView> batch = ToUpdate(items, gradients, arrays);
-    CheckUpdate(arrays.Run(
+    Check(arrays.Run(
         [&] { return fleet.Update(batch.features, batch.matrices, options, batch.device); }));
   }
 }

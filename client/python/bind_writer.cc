@@ -33,7 +33,7 @@ Writer Open(const Fleet& fleet, const nb::dict& given) {
 }
 
 nb::tuple FromResult(const absl::StatusOr<StepResult>& result) {
-  CheckUpdate(result.status());
+  Check(result.status());
   return nb::make_tuple(result->skipped, result->squared_norms);
 }
 
@@ -45,7 +45,7 @@ nb::tuple OrFailStep(const Writer& writer, Call call) {
     result = call();
   } catch (const Failure& failure) {
     const std::string reason(failure.status.message());
-    CheckUpdate(WithoutGil([&] { return writer.Fail(reason); }));
+    Check(WithoutGil([&] { return writer.Fail(reason); }));
     throw;
   }
   return FromResult(result);
@@ -96,7 +96,7 @@ nb::tuple Idle(const Writer& writer) {
 }
 
 void Wait(const Writer& writer) {
-  CheckUpdate(WithoutGil([&] { return writer.Wait(); }));
+  Check(WithoutGil([&] { return writer.Wait(); }));
 }
 
 void Skip(const Writer& writer) {

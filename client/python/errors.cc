@@ -17,15 +17,11 @@ void Raise(const Failure& failure) {
   const nb::object error =
       nb::module_::import_("embedshard._errors")
           .attr("make_error")(absl::StatusCodeToString(failure.status.code()).c_str(), message,
-                              failure.may_have_been_applied);
+                              MayHaveBeenApplied(failure.status));
   PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 
 }  // namespace
-
-void CheckUpdate(const absl::Status& status) {
-  if (!status.ok()) throw Failure(status, MayHaveBeenApplied(status));
-}
 
 void RegisterErrors() {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {

@@ -12,11 +12,9 @@ namespace embedshard::python {
 
 // Reaches Python as an embedshard.Error.
 struct Failure : std::exception {
-  explicit Failure(absl::Status cause, bool applied = false)
-      : status(std::move(cause)), may_have_been_applied(applied) {}
+  explicit Failure(absl::Status cause) : status(std::move(cause)) {}
 
   absl::Status status;
-  bool may_have_been_applied;
 };
 
 inline Failure BadInput(const std::string& message) {
@@ -26,9 +24,6 @@ inline Failure BadInput(const std::string& message) {
 inline void Check(const absl::Status& status) {
   if (!status.ok()) throw Failure(status);
 }
-
-// For the result of a call that updates rows.
-void CheckUpdate(const absl::Status& status);
 
 template <typename T>
 T ValueOf(absl::StatusOr<T> result) {

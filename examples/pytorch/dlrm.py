@@ -1,8 +1,10 @@
 """Trains a DLRM on Criteo-format clicks: a label, 13 integers and 26 categories to a line."""
 
 import math
+import re
 import zlib
 from array import array
+from functools import partial
 from pathlib import Path
 
 import embedshard as es
@@ -21,14 +23,15 @@ COLUMNS = [
     *(f"c{n + 1}" for n in range(CATEGORIES)),
 ]
 MISSING = {"", "na", "n/a", "nan", "null", "none"}
+KEYED = {"capacity": 10_000_000, "when_full": "evict_least_recent", "init": es.Uniform(-0.01, 0.01)}
 
 
 class Dlrm(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
         super().__init__()
         # Once the trainer has offloaded them, all 26 take one round trip.
         self.tables = es.torch.EmbeddingBagCollection(
-            {name: nn.Embedding(ROWS, DIM) for name in COLUMNS[-CATEGORIES:]}
+            {name: nn.Embedding(rows, DIM) for name in COLUMNS[-CATEGORIES:]}
         )
         for weight in self.tables.parameters():
             nn.init.uniform_(weight, -0.01, 0.01)
@@ -59,8 +62,16 @@ def row_of(field: str) -> int:
     return 1 + zlib.crc32(field.encode(errors="surrogateescape")) % (ROWS - 1)
 
 
-def read(path: Path) -> Data:
-    counts, ids, labels = array("f"), array("i"), array("f")
+def key_of(field: str) -> int:
+    if field.lower() in MISSING:
+        return -1
+    if not re.fullmatch("[0-9a-fA-F]{1,16}", field):
+        raise ValueError(f"got '{field}', want up to 16 hexadecimal digits")
+    return int.from_bytes(bytes.fromhex(field.zfill(16)), signed=True)
+
+
+def read(path: Path, keyed: bool = False) -> Data:
+    counts, ids, labels = array("f"), array("q" if keyed else "i"), array("f")
     lines = read_columns(path, [(name,) for name in COLUMNS])
     for place, fields in tqdm(lines, "reading", unit=" lines", delay=2):
         try:
@@ -68,14 +79,14 @@ def read(path: Path) -> Data:
                 raise ValueError(f"the label is '{fields[0]}', want 0 or 1")
             labels.append(float(fields[0]))
             counts.extend(map(log_count, fields[1 : 1 + INTEGERS]))
-            ids.extend(map(row_of, fields[1 + INTEGERS :]))
+            ids.extend(map(key_of if keyed else row_of, fields[1 + INTEGERS :]))
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
     if not labels:
         raise ValueError(f"{path} has no clicks")
     return (
         torch.frombuffer(counts, dtype=torch.float32).view(-1, INTEGERS),
-        torch.frombuffer(ids, dtype=torch.int32).view(-1, CATEGORIES),
+        torch.frombuffer(ids, dtype=torch.int64 if keyed else torch.int32).view(-1, CATEGORIES),
         torch.frombuffer(labels, dtype=torch.float32),
     )
 
@@ -95,9 +106,13 @@ def auc(scores: Tensor, labels: Tensor) -> float:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, epochs=1)
-    data = load(arguments.file, read, generate)
-    if result := train(Dlrm(), data, F.binary_cross_entropy_with_logits, arguments):
+    arguments = parse_arguments(
+        __doc__, epochs=1, keyed="use each category's hexadecimal value as its id, with no hashing"
+    )
+    data = load(arguments.file, partial(read, keyed=arguments.keyed), generate)
+    # A keyed table starts with no rows.
+    model, options = (Dlrm(0), KEYED) if arguments.keyed else (Dlrm(ROWS), None)
+    if result := train(model, data, F.binary_cross_entropy_with_logits, arguments, options):
         print(f"AUC {auc(*result):.4f}, log loss {F.binary_cross_entropy_with_logits(*result):.4f}")
 
 

@@ -3,15 +3,18 @@
 import argparse
 import contextlib
 import csv
+import math
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import embedshard as es
 import embedshard.torch
 import torch
 import torch.distributed as dist
+from resume import Saver
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join
 from tqdm import tqdm
@@ -19,7 +22,8 @@ from tqdm import tqdm
 Data = tuple[Tensor, ...]  # The model's inputs, then the targets. One row for each example.
 
 
-def parse_arguments(description: str, epochs: int) -> argparse.Namespace:
+def parse_arguments(description: str, epochs: int, **switches: str) -> argparse.Namespace:
+    """`switches` are the example's own, each with its help."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("file", nargs="?", type=Path, help="the default is generated data")
     parser.add_argument(
@@ -30,9 +34,20 @@ def parse_arguments(description: str, epochs: int) -> argparse.Namespace:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--batch-size", type=int, default=256, help="of each rank")
+    parser.add_argument(
+        "--checkpoint-dir",
+        "--checkpoint_dir",
+        type=Path,
+        help="save here, and resume from here, which replaces all of the fleet's tables",
+    )
+    parser.add_argument(
+        "--checkpoint-every", "--checkpoint_every", type=int, default=1000, help="steps"
+    )
+    for name, text in switches.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
     arguments = parser.parse_args()
-    if arguments.batch_size < 1 or arguments.epochs < 0:
-        parser.error("--batch-size must be at least 1, and --epochs at least 0")
+    if min(arguments.batch_size, arguments.checkpoint_every) < 1 or arguments.epochs < 0:
+        parser.error("want --batch-size and --checkpoint-every from 1, and --epochs from 0")
     return arguments
 
 
@@ -47,49 +62,77 @@ def load(file: Path | None, read: Callable[[Path], Data], generate: Callable[[],
     return data
 
 
+def choose_device(name: str) -> tuple[torch.device, str]:
+    """Returns this rank's device, and the back end for the process group."""
+    device = torch.device(name)
+    if device.type != "cuda" or device.index is not None:
+        return device, "gloo"
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    torch.cuda.set_device(device)
+    shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus
+    return device, "gloo" if shared else "nccl"  # NCCL cannot share a GPU.
+
+
 def train(
     model: nn.Module,
     data: Data,
     loss: Callable[[Tensor, Tensor], Tensor],
     arguments: argparse.Namespace,
+    table_options: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor] | None:
     """Trains on four fifths of the data. Rank 0 returns the rest's predictions and targets."""
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    device, backend = torch.device(arguments.device), "gloo"
-    if device.type == "cuda" and device.index is None:
-        gpus = torch.cuda.device_count()
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        torch.cuda.set_device(device)
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus:  # NCCL cannot share a GPU.
-            backend = "nccl"
+    device, backend = choose_device(arguments.device)
+    job, directory = type(model).__name__, arguments.checkpoint_dir
 
     with contextlib.ExitStack() as stack:
         addresses = [arguments.addresses]
         if rank == 0 and not arguments.addresses:
-            addresses = [stack.enter_context(es.local_fleet(2, str(device))).addresses]
+            addresses = [stack.enter_context(es.local_fleet(2, str(device), directory)).addresses]
         if world > 1:
             dist.init_process_group(backend)
             stack.callback(dist.destroy_process_group)
             dist.broadcast_object_list(addresses)
         fleet = stack.enter_context(es.connect(addresses[0]))
 
-        prefix = f"{type(model).__name__}/"
-        rule = es.RowwiseAdagrad(lr=0.02)
-        sparse = es.torch.offload(model.to(device), fleet, rule, prefix, if_exists="replace")
+        saver = None if directory is None else Saver(directory, job)
+        saved = None if saver is None else saver.restore_fleet(fleet)
+        sparse = es.torch.offload(
+            model.to(device),
+            fleet,
+            es.RowwiseAdagrad(lr=0.02),
+            f"{job}/",
+            if_exists="replace" if saved is None else "attach",
+            table_options=table_options,
+        )
         dense = torch.optim.Adam(model.parameters(), lr=0.003)
+        stateful: dict[str, Any] = {"model": model, "dense": dense, "sparse": sparse}
+        done = 0
+        if saved is not None:
+            for name, part in stateful.items():
+                part.load_state_dict(saved[name])
+            done = saved["step"]
+            if rank == 0:
+                print(f"resuming after step {done}")
         ddp = nn.parallel.DistributedDataParallel(model) if world > 1 else None
 
         split = len(data[-1]) * 4 // 5
         for epoch in range(arguments.epochs):
             order = torch.randperm(split, generator=torch.Generator().manual_seed(epoch))
-            batches = torch.split(order, arguments.batch_size)[rank::world]
+            batches = torch.split(order, arguments.batch_size)
+            start = epoch * math.ceil(len(batches) / world)
+            last_full = start + len(batches) // world  # In a later step, some rank has no batch.
+            steps = [(n, own) for n, own in enumerate(batches[rank::world], start + 1) if n > done]
             with contextlib.nullcontext() if ddp is None else Join([ddp, sparse]):
-                for batch in tqdm(batches, f"epoch {epoch + 1}", disable=rank > 0):
+                for step, batch in tqdm(steps, f"epoch {epoch + 1}", disable=rank > 0):
                     *inputs, targets = (column[batch].to(device) for column in data)
                     loss((ddp or model)(*inputs), targets).backward()  # type: ignore[no-untyped-call]
                     dense.step()
                     sparse.step()
                     model.zero_grad()
+                    if saver and step % arguments.checkpoint_every == 0 and step <= last_full:
+                        saver.save(sparse, step, {n: p.state_dict() for n, p in stateful.items()})
 
         if rank > 0:
             return None

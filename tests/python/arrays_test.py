@@ -11,7 +11,7 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "cuda", pytest.param("cuda", id="cuda-direct")])
 def device(request):
     return request.param
 
@@ -62,8 +62,11 @@ def test_numpy_arrays_may_be_reversed_or_read_only(table):
 def test_features_fill_their_columns_of_one_matrix(table, device, dtype):
     ids = torch.tensor([1, 2, 3], device=device)
     weights = torch.tensor([2, 9, 1, 9, -1], dtype=dtype, device=device)[::2]
+    if dtype is torch.float32:  # Weights of another type or stride go through the host.
+        weights = weights.contiguous()
     out = torch.full((2, 10), -7, dtype=dtype, device=device)
-    features = [es.Feature(table, ids[:2]), es.Feature(table, ids, [0, 1, 3], "sum", weights)]
+    offsets = torch.tensor([0, 1, 3], device=device)
+    features = [es.Feature(table, ids[:2]), es.Feature(table, ids, offsets, "sum", weights)]
     assert table.fleet.lookup(features, [out[:, 1:5], out[:, 6:]]) == []
     assert out.tolist() == [
         [-7, 4, 5, 6, 7, -7, 8, 10, 12, 14],
@@ -82,26 +85,47 @@ def test_gradients_of_any_layout_count_as_their_values(table, device, dtype):
         base[5].expand(2, 4),
         torch._neg_view(base[:8].view(2, 4)),
     ]
-    table.fleet.update([es.Feature(table, [6, 1])] * len(gradients), gradients)
+    ids = torch.tensor([6, 1], device=device)
+    table.fleet.update([es.Feature(table, ids)] * len(gradients), gradients)
     expected = WEIGHTS[[6, 1]] - sum(gradient.float().cpu() for gradient in gradients)
     assert table.lookup([6, 1]).tolist() == expected.tolist()
 
 
-def test_a_saved_feature_keeps_its_own_ids_and_rows(table, device):
-    ids = torch.tensor([1, 2], device=device)
-    feature = es.Feature(table, ids, [0, 2], "sum", [1.0, 2.0], by_rows=True)
-    gradient = torch.ones(1, 4, device=device)
-    saved = table.fleet.lookup([feature], [torch.empty_like(gradient)], save=True)
+@pytest.mark.parametrize("gradient_on_host", [False, True])
+def test_a_saved_feature_keeps_its_own_ids_and_rows(table, device, gradient_on_host):
+    ids, offsets, weights = (torch.tensor(x, device=device) for x in ([1, 2], [0, 2], [1.0, 2.0]))
+    feature = es.Feature(table, ids, offsets, "sum", weights, by_rows=True)
+    gradient = torch.ones(1, 4, device="cpu" if gradient_on_host else device)
+    saved = table.fleet.lookup([feature], [torch.empty(1, 4, device=device)], save=True)
     ids.zero_()
     table.fleet.update(saved, [gradient])
     assert table.lookup([0, 1, 2])[:, 0].tolist() == [0, 3, 6]
-    result = torch.empty(2, device=device)
+    result = gradient.new_empty(2)
     table.fleet.per_sample_weight_gradients(saved[0], gradient, result)
     assert result.tolist() == [22, 38]
 
 
+def test_a_prefetch_has_the_ids_and_the_rows_of_its_start(table, device):
+    ids, out = torch.tensor([1, 2], device=device), torch.zeros(2, 4, device=device)
+    ahead = table.fleet.prefetch([es.Feature(table, ids)], [out])
+    table.fleet.prefetch([es.Feature(table, ids)], [out])  # Dropped at once.
+    ids.zero_()
+    with es.Writer(table.fleet, [table]) as writer:
+        saved = table.fleet.lookup([es.Feature(table, [1])], [torch.empty(1, 4)], save=True)
+        writer.step(saved, [torch.ones(1, 4)])
+        saved = ahead.finish()
+        assert out[:, 0].tolist() == [4, 8]
+        writer.begin_step(saved, [out])
+        out.zero_()
+        assert table.lookup([1, 2])[:, 0].tolist() == [-1, 0]
+        writer.wait()
+    with pytest.raises(es.Error, match="finished before"):
+        ahead.finish()
+
+
+@pytest.mark.parametrize("path", ["cuda", "cuda-direct"])
 @pytest.mark.parametrize("side_stream", [False, True])
-def test_calls_follow_the_current_cuda_stream(table, side_stream):
+def test_calls_follow_the_current_stream(table, side_stream, path):
     ids = torch.zeros(2, dtype=torch.long, device="cuda")
     out = torch.zeros(2, 4, device="cuda")
     for _ in range(2):  # The first time allocates and loads kernels, which wait for the GPU.
@@ -113,9 +137,9 @@ def test_calls_follow_the_current_cuda_stream(table, side_stream):
             assert table.lookup(ids)[:, 0].tolist() == [12, 12]
             torch.cuda._sleep(200_000_000)
             out.fill_(-1)
-            table.fleet.lookup([es.Feature(table, [1, 2])], [out])
+            table.fleet.lookup([es.Feature(table, ids - 2)], [out])
         torch.cuda.synchronize()
-        assert out[:, 0].tolist() == [4, 8]
+        assert out[:, 0].tolist() == [4, 4]
 
 
 def test_batches_grow_on_cuda_shards(cuda_fleet):

@@ -17,6 +17,13 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True)
+def path_of_gpu_arrays(request, monkeypatch):
+    """Tests' batches are small, so they go through the host unless named "cuda-direct"."""
+    if "cuda-direct" in request.node.name:
+        monkeypatch.setattr(es._arrays, "STAGED_BYTES", 0)
+
+
 def emptied(fleet):
     yield fleet
     for name in fleet.tables():
@@ -45,3 +52,18 @@ def fleet(shared_cpu_fleet):
 def cuda_fleet(shared_gpu_fleet):
     """Two GPU shards with no tables."""
     yield from emptied(shared_gpu_fleet)
+
+
+@pytest.fixture(scope="session")
+def shared_saving_fleet(tmp_path_factory):
+    with es.local_fleet(2, "cpu", tmp_path_factory.mktemp("saved"), cpu_threads=2) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def saving_fleet(shared_saving_fleet):
+    """Two CPU shards with no tables, and an empty directory for checkpoints."""
+    yield shared_saving_fleet
+    shared_saving_fleet.reset()
+    for checkpoint in shared_saving_fleet.checkpoints():
+        shared_saving_fleet.delete_checkpoint(checkpoint.name)

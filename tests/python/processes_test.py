@@ -65,7 +65,7 @@ def test_servers_outlive_their_thread_but_not_their_killed_parent():
 
 
 def test_an_update_that_times_out_may_have_been_applied():
-    with es.local_fleet(1, "cpu", timeout=1) as fleet:
+    with es.local_fleet(1, "cpu", timeout=1, retry_timeout=0) as fleet:
         table = fleet.table("t", rows=4, dim=1, optimizer=es.SGD())
         fleet.processes[0].send_signal(signal.SIGSTOP)
         os.waitpid(fleet.processes[0].pid, os.WUNTRACED)

@@ -24,6 +24,8 @@ from twins import Model, Side, assert_close, assert_same_weights, batch, plain_s
 RANK = int(os.environ["RANK"])
 FLEET = es.connect(sys.argv[1], cpu_threads=1, timeout=30)
 DEVICE, FOLDER = sys.argv[2], Path(sys.argv[3])
+if RANK == 1:  # The ranks' CUDA tensors take different paths.
+    es._arrays.STAGED_BYTES = 0
 
 
 def twins(name, rule=None, ddp_options=None, **options):
@@ -171,6 +173,29 @@ def asynchronous_ranks_wait_only_for_the_staleness_bound():
         assert step(sparse) == 7
         with pytest.raises(es.Error, match=r"rank\D*1"):
             step(sparse)
+
+
+def pipelined_ranks_resume_bit_identically():
+    keyed = {"capacity": 100, "sharding": "rows"}
+    _, ours, ddp = twins("resume", es.Adam(lr=0.1), pipelined=True, table_options=keyed)
+
+    def train(steps):
+        for step in steps:
+            ddp(*own(step)).backward()
+            ours.step()
+
+    train(range(2))
+    assert ours.sparse.save("step-2").steps["resume/users"] == 2
+    dense, sparse = copy.deepcopy((ours.model.state_dict(), ours.sparse.state_dict()))
+    train(range(2, 4))
+    undisturbed = rows_of(ours.model.users)
+    ours.sparse.restore("step-2")
+    ours.model.load_state_dict(dense)
+    ours.sparse.load_state_dict(sparse)
+    train(range(2, 4))
+    assert torch.equal(rows_of(ours.model.users), undisturbed)
+    with pytest.raises(es.Error, match="absent"):
+        ours.sparse.restore("absent")
 
 
 def a_refusal_on_rank_0_raises_on_all():

@@ -3,8 +3,11 @@
 import gzip
 import importlib
 import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import embedshard as es
 import pytest
 import torch
 from launch import launch
@@ -22,6 +25,26 @@ def test_dlrm_learns_generated_clicks(monkeypatch, device, ranks):
     monkeypatch.delenv("EMBEDSHARD_ADDRESSES", raising=False)
     auc, _ = numbers(launch(EXAMPLES / "dlrm.py", f"--device={device}", ranks=ranks))
     assert auc > 0.7  # Without the tables it would be 0.5.
+
+
+def test_keyed_dlrm_recovers_unattended_from_a_killed_shard(tmp_path):
+    with es.local_fleet(2, "cpu", tmp_path) as fleet, ThreadPoolExecutor(1) as pool:
+        args = ["--device=cpu", "--keyed", f"--addresses={fleet.addresses}"]
+        args += [f"--checkpoint_dir={tmp_path}", "--checkpoint_every=5"]
+        job = pool.submit(launch, EXAMPLES / "dlrm.py", *args, ranks=2, restarts=1)
+        while not (tmp_path / "Dlrm.pt").exists():
+            assert not wait([job], 0.01).done, job.result()
+        victim = fleet.processes[1]
+        victim.kill()
+        victim.wait()
+        command = [*victim.args, f"--listen={fleet.addresses.split(',')[1]}"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as replacement:
+            try:
+                output = job.result()
+            finally:
+                replacement.terminate()
+    assert "resuming after step" in output
+    assert numbers(output)[0] > 0.7
 
 
 def test_two_towers_learn_generated_ratings(fleet):
@@ -58,13 +81,16 @@ def test_clicks_are_read_and_a_bad_line_is_named(example, tmp_path):
     counts, ids, labels = example("dlrm").read(tmp_path / "file")
     assert counts.expm1().round().tolist() == [[3] + [0] * 12]
     assert (ids > 0).tolist() == [[True] + [False] * 25] and labels.tolist() == [1]
+    _, keys, _ = example("dlrm").read(tmp_path / "file", keyed=True)
+    assert keys.tolist() == [[0x68FD1E64] + [-1] * 25]
     for bad in (line[2:], "2" + line[1:], line.replace("-1", "x")):
         (tmp_path / "file").write_text(line + bad)
         with pytest.raises(ValueError, match="line 2"):
             example("dlrm").read(tmp_path / "file")
 
 
-def test_the_guide_runs_as_printed():
+def test_the_guide_runs_as_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     guide = ROOT / "docs/pytorch.md"
     names = {}
     try:

@@ -139,3 +139,33 @@ def test_a_16_bit_module_keeps_its_type_and_trains(fleet, dtype):
     sparse.step()
     assert model(IDS).dtype is dtype
     assert rows_of(model)[:, 0].tolist() == [1, 0.5, 1, 1, 1]
+
+
+@on_both_devices
+def test_a_keyed_table_keeps_the_weights_and_takes_any_id(request, device):
+    def options(path, module):
+        return {"capacity": 100, "init": es.Constant(3)} if path == "users" else {}
+
+    fleet = fleet_on(request, device)
+    plain, ours = make_twins(fleet, device, table_options=options)
+    for side in (plain, ours):
+        side.model(*batch(0, device)).backward()
+        side.step()
+    users = ours.model.users
+    assert users.table.keyed and not ours.model.tags.table.keyed
+    assert_close(users.table.lookup(torch.arange(12)), plain.model.users.weight)
+    users(torch.tensor([[2**64 - 1]], dtype=torch.uint64, device=device)).sum().backward()
+    ours.sparse.step()
+    assert_close(users(torch.tensor([-1, -2], device=device))[:, 0], torch.tensor([2.9, 3]))
+    ours.model.load_state_dict(plain.model.state_dict())
+    make_twins(fleet, device, table_options=options)  # Attaches.
+    assert users.table.ids().tolist() == list(range(-1, 12))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"dim": 3}, "table_options"), ({"capacity": 10}, "'users'.*12 rows")]
+)
+def test_bad_table_options_create_nothing(fleet, options, message):
+    with pytest.raises(ValueError, match=message):
+        make_twins(fleet, table_options=options)
+    assert fleet.tables() == {}

@@ -184,7 +184,8 @@ def test_loop_matches_plain_pytorch(request, device, loop):
     assert not torch.equal(rows_of(ours.model.users), before)
 
 
-def test_cuda_lookups_and_updates_follow_a_side_stream(cuda_fleet):
+@pytest.mark.parametrize("path", ["cuda", "cuda-direct"])
+def test_lookups_and_updates_follow_a_side_stream(cuda_fleet, path):
     plain, ours = make_twins(cuda_fleet, "cuda")
     batches = [batch(seed, "cuda") for seed in range(3)]
     torch.cuda.synchronize()

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+import embedshard as es
+import pytest
 from launch import launch
-from twins import fleet_on, on_both_devices
 
 SCENARIOS = [
     "equals_one_process_on_the_joined_batch",
@@ -14,17 +15,18 @@ SCENARIOS = [
     "uneven_batches_work_under_join",
     "a_16_bit_allreduce_under_join_loses_no_step",
     "asynchronous_ranks_wait_only_for_the_staleness_bound",
+    "pipelined_ranks_resume_bit_identically",
     "a_refusal_on_rank_0_raises_on_all",
     "a_dead_rank_is_named",
 ]
 AFTER_RESTART = "the_restarted_job_goes_on"
 
 
-@on_both_devices
-def test_every_scenario_passes_on_both_ranks(request, device, tmp_path):
-    script, addresses = Path(__file__).with_name("ranks.py"), fleet_on(request, device).addresses
-    args = addresses, device, tmp_path, ",".join(SCENARIOS), AFTER_RESTART
-    launch(script, *args, ranks=2, restarts=1)
+@pytest.mark.parametrize(("device", "shards_on"), [("cpu", "cpu"), ("cuda", "cuda:0")])
+def test_every_scenario_passes_on_both_ranks(device, shards_on, tmp_path):
+    with es.local_fleet(2, shards_on, tmp_path / "checkpoints", cpu_threads=2) as fleet:
+        args = fleet.addresses, device, tmp_path, ",".join(SCENARIOS), AFTER_RESTART
+        launch(Path(__file__).with_name("ranks.py"), *args, ranks=2, restarts=1)
     files = [f"{name}.{rank}" for name in [*SCENARIOS, AFTER_RESTART] for rank in range(2)]
     files.remove("a_dead_rank_is_named.1")
     outcomes = {file: (tmp_path / file).read_text() for file in files}

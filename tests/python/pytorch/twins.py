@@ -8,8 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-# Runs a test with CPU shards and tensors, and again with GPU shards and CUDA tensors.
-on_both_devices = pytest.mark.parametrize("device", ["cpu", "cuda"])
+# Runs a test with CPU shards and tensors, and again with GPU shards and CUDA tensors on both paths.
+on_both_devices = pytest.mark.parametrize(
+    "device", ["cpu", "cuda", pytest.param("cuda", id="cuda-direct")]
+)
 
 
 def fleet_on(request, device):
