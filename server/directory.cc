@@ -47,7 +47,9 @@ int64_t Directory::AmpleSlots(int64_t missing) const {
   const int64_t least = LeastSlots(missing);
   if (least == slots_) return least;
   const int64_t wanted = std::max(least + missing, slots_ + std::max(slots_ / 4, kSmallestGrowth));
-  const int64_t useful = std::max(limit_, live()) + missing + missing / 4;
+  // Slots past the limit serve only a call's missing ids, so they wait until one needs them.
+  const int64_t useful =
+      least <= limit_ ? limit_ : std::max(limit_, live()) + missing + missing / 4;
   return std::max(least, std::min({wanted, useful, kMaxSlots}));
 }
 

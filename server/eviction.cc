@@ -24,7 +24,8 @@ struct Removal {
 // A radix selection of the rank that is `wanted` from the bottom.
 class Selection {
  public:
-  Selection(Removal& removal) : removal_(&removal), wanted_(removal.count) {  // NOLINT(*-explicit-*)
+  Selection(Removal& removal)
+      : removal_(&removal), wanted_(removal.count) {  // NOLINT(*-explicit-*)
     removal.release.ranked = true;
     pass_ = {.directory = removal.directory->view(), .ranking = removal.release.ranking};
     StartWord(pass_.ranking.by_frequency ? 0 : 1);
@@ -140,7 +141,8 @@ absl::Status TrimKeys(std::span<const std::shared_ptr<Table>> tables, wire::Work
     if (OfRows(removal)) removal.table->counters().expired += removal.count;
   }
 
-  for (Removal& removal : all) removal.count = removal.directory->live() - removal.directory->limit();
+  for (Removal& removal : all)
+    removal.count = removal.directory->live() - removal.directory->limit();
   std::erase_if(all, [](const Removal& removal) {
     return removal.count <= 0 || (OfRows(removal) && removal.table->definition().may_refuse());
   });

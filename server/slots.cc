@@ -1,5 +1,6 @@
 #include "server/slots.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -216,9 +217,12 @@ absl::Status Slots::FillSlots() {
   kernels::Carving carving;
   for (Mapped& mapped : mapped_) {
     mapped.fresh_slots = mapped.keys.missing.slots;
-    if (mapped.cache.directory != nullptr) carving.Add(mapped.fresh_slots, mapped.keys.missing_count);
+    if (mapped.cache.directory != nullptr)
+      carving.Add(mapped.fresh_slots, mapped.keys.missing_count);
   }
   ES_RETURN_IF_ERROR(work_.Borrow(carving));
+  const auto lacks_ids = [](const Mapped& mapped) { return mapped.keys.missing_count > 0; };
+  if (std::ranges::none_of(mapped_, lacks_ids)) return absl::OkStatus();
   if (changes()) {
     ES_ASSIGN_OR_RETURN(put_back_, work_.NewCounters(mapped_.size()));
   }
@@ -317,18 +321,19 @@ absl::Status Slots::Admit() {
     const auto& [member, keys, candidates, cache, fresh_slots] = mapped_[i];
     if (keys.directory == nullptr) continue;
     const int64_t now = member->table->counters().step + (update ? 1 : 0);
-    inserts.emplace_back(kernels::InsertIds{keys.directory->view(), keys.missing, keys.missing_count,
-                                            mapped_[i].admission(purpose_),
-                                            put_back_.on_device + i});
     second.emplace_back(Touch(keys, now, update));
+    if (keys.missing_count == 0) continue;
+    inserts.emplace_back(kernels::InsertIds{keys.directory->view(), keys.missing,
+                                            keys.missing_count, mapped_[i].admission(purpose_),
+                                            put_back_.on_device + i});
     if (candidates.directory == nullptr) continue;
     second.emplace_back(InsertAll(candidates));
     third.emplace_back(Touch(candidates, now, true));
   }
-  if (inserts.empty()) return absl::OkStatus();
   for (const Operations* operations : {&inserts, &second, &third}) {
     ES_RETURN_IF_ERROR(work_.backend().Run(*operations));
   }
+  if (inserts.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(work_.Read(put_back_));
   for (size_t i = 0; i < mapped_.size(); ++i) {
     if (mapped_[i].keys.directory == nullptr) continue;

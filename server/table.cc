@@ -62,14 +62,15 @@ Table::Bytes Table::BytesFor(int64_t keys, int64_t candidates) const {
 
 absl::Status Table::Allocate(kernels::Backend& backend, bool initialize) {
   if (local_rows_ > most_local_rows()) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "a shard would hold %d rows, want at most %d; use more shards", local_rows_, most_local_rows()));
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a shard would hold %d rows, want at most %d; use more shards", local_rows_,
+                        most_local_rows()));
   }
   storage_.reset(
       new Storage{RowArrays(definition_, backend, cached() ? Memory::kStaging : Memory::kDevice)});
   if (cached()) {
     storage_->cache.reset(new Cache{Directory(backend, *cache_rows_),
-                                  RowArrays(definition_, backend, Memory::kDevice)});
+                                    RowArrays(definition_, backend, Memory::kDevice)});
     ES_RETURN_IF_ERROR(GrowCache(kFirstSlots, backend));
   }
   if (keyed()) {

@@ -8,3 +8,8 @@ target_link_libraries(kernel_benchmark PRIVATE
 # The benchmark's own comparison with float64, on workloads that a CPU does quickly.
 add_test(NAME KernelBenchmark.ResultsMatchTheReference
   COMMAND kernel_benchmark --device=cpu --workloads=sequence,group55,dim-17 --repeats=0)
+
+add_executable(keyed_benchmark keyed_benchmark.cc workloads.cc)
+target_link_libraries(keyed_benchmark PRIVATE embedshard_shard absl::flags absl::flags_parse)
+add_test(NAME KeyedBenchmark.KeyedTablesMatchIndexedOnes
+  COMMAND keyed_benchmark --device=cpu --shrink=200 --repeats=1)
