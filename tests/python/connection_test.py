@@ -25,15 +25,15 @@ def test_statistics_show_which_way_the_rows_came(table):
     for share_memory in (True, False):
         with es.connect(table.fleet.addresses, share_memory=share_memory, connections=2) as fleet:
             results.append(fleet.table("t").lookup(IDS))
-            assert (fleet.statistics.shared_bytes >= BYTES) == share_memory
-            assert (fleet.statistics.received_bytes >= BYTES) != share_memory
+            assert (fleet.statistics().shared_bytes >= BYTES) == share_memory
+            assert (fleet.statistics().received_bytes >= BYTES) != share_memory
     assert np.array_equal(*results)
 
 
 def test_a_16_bit_wire_rounds_and_halves_the_rows(table):
     with es.connect(table.fleet.addresses, share_memory=False, wire_dtype="float16") as fleet:
         assert np.array_equal(fleet.table("t").lookup(IDS), table.lookup(IDS).astype(np.float16))
-        assert fleet.statistics.received_bytes == BYTES // 2
+        assert fleet.statistics().received_bytes == BYTES // 2
 
 
 def test_repeated_ids_go_by_rows_unless_told_not_to(table):
@@ -41,7 +41,7 @@ def test_repeated_ids_go_by_rows_unless_told_not_to(table):
     for by_rows in (None, False):
         with es.connect(table.fleet.addresses, share_memory=False) as fleet:
             fleet.lookup([es.Feature(fleet.table("t"), IDS % 4, by_rows=by_rows)], [output])
-            received[by_rows] = fleet.statistics.received_bytes
+            received[by_rows] = fleet.statistics().received_bytes
         assert np.array_equal(output, table.lookup(IDS % 4))
     assert received == {None: 4 * 64 * 4, False: BYTES}
 

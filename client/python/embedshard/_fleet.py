@@ -212,9 +212,8 @@ class Fleet:
         """As a restore of no tables: the way on after a loss, if there is no checkpoint."""
         self._client.reset()
 
-    @property
     def statistics(self) -> Statistics:
-        """The bytes and the time that this connection's calls have taken so far."""
+        """Returns the bytes and the time that this connection's calls have taken so far."""
         return Statistics(**self._client.statistics())
 
     @property
