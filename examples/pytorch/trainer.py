@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import csv
-import math
 import os
 import sys
 from collections.abc import Callable
@@ -16,7 +15,6 @@ import torch
 import torch.distributed as dist
 from resume import Saver
 from torch import Tensor, nn
-from torch.distributed.algorithms.join import Join
 from tqdm import tqdm
 
 Data = tuple[Tensor, ...]  # The model's inputs, then the targets. One row for each example.
@@ -120,19 +118,19 @@ def train(
         split = len(data[-1]) * 4 // 5
         for epoch in range(arguments.epochs):
             order = torch.randperm(split, generator=torch.Generator().manual_seed(epoch))
-            batches = torch.split(order, arguments.batch_size)
-            start = epoch * math.ceil(len(batches) / world)
-            last_full = start + len(batches) // world  # In a later step, some rank has no batch.
-            steps = [(n, own) for n, own in enumerate(batches[rank::world], start + 1) if n > done]
-            with contextlib.nullcontext() if ddp is None else Join([ddp, sparse]):
-                for step, batch in tqdm(steps, f"epoch {epoch + 1}", disable=rank > 0):
-                    *inputs, targets = (column[batch].to(device) for column in data)
-                    loss((ddp or model)(*inputs), targets).backward()  # type: ignore[no-untyped-call]
-                    dense.step()
-                    sparse.step()
-                    model.zero_grad()
-                    if saver and step % arguments.checkpoint_every == 0 and step <= last_full:
-                        saver.save(sparse, step, {n: p.state_dict() for n, p in stateful.items()})
+            # Every rank takes every step, or their dense optimizers' states would drift apart.
+            batches = [
+                b for b in torch.split(order, arguments.batch_size * world) if len(b) >= world
+            ]
+            steps = [(n, b) for n, b in enumerate(batches, epoch * len(batches) + 1) if n > done]
+            for step, batch in tqdm(steps, f"epoch {epoch + 1}", disable=rank > 0):
+                *inputs, targets = (column[batch[rank::world]].to(device) for column in data)
+                loss((ddp or model)(*inputs), targets).backward()  # type: ignore[no-untyped-call]
+                dense.step()
+                sparse.step()
+                model.zero_grad()
+                if saver is not None and step % arguments.checkpoint_every == 0:
+                    saver.save(sparse, step, {n: part.state_dict() for n, part in stateful.items()})
 
         if rank > 0:
             return None
