@@ -22,41 +22,69 @@ TableState ThreeShards(Sharding sharding) {
   return {.definition = definition, .layout = TableLayout::Of(definition, 3), .shard_count = 3};
 }
 
-TEST(SplitTest, UnpooledIdsKeepTheirOrderAndPlacesPaddingIncluded) {
-  const Split split = SplitInput(ThreeShards(Sharding::kRows), {Ids{Id(1, 5), Id(0, 9), Id(1, 2)}});
-  EXPECT_FALSE(split.partial_sums());
-  EXPECT_THAT(split.shares[0].ids, ElementsAre(Id(0, 9)));
-  EXPECT_THAT(split.shares[1].ids, ElementsAre(Id(1, 5), Id(1, 2)));
-  EXPECT_THAT(split.shares[1].places, ElementsAre(0, 2));
-  EXPECT_THAT(split.shares[2].ids, IsEmpty());
+Ids Values(IndexView view) {
+  Ids values(view.size());
+  for (int64_t i = 0; i < view.size(); ++i) values[i] = view[i];
+  return values;
 }
 
-TEST(SplitTest, AShardGetsOnlyItsBagsWithTheirWholeSizesLessPadding) {
+class SplitTest : public testing::Test {
+ public:
+  Split Divided(Sharding sharding, const kernels::Feature& feature) {
+    const TableState table = ThreeShards(sharding);
+    Split split;
+    wire::Work work(pools_);
+    EXPECT_OK(Divide(std::array{Divisible{&table, feature, &split}}, work, memory_));
+    return split;
+  }
+
+ private:
+  const std::unique_ptr<kernels::Backend> cpu_ = harness::ValueOf(kernels::OpenBackend("cpu", 1));
+  wire::Pools pools_{*cpu_};
+  std::vector<kernels::Loan> memory_;
+};
+
+TEST_F(SplitTest, UnpooledIdsKeepTheirOrderAndPlacesPaddingIncluded) {
+  const Ids ids = {Id(1, 5), Id(0, 9), Id(1, 2)};
+  const Split split = Divided(Sharding::kRows, {.ids = ids});
+  EXPECT_FALSE(split.partial_sums());
+  EXPECT_THAT(Values(split.shares[0].feature.ids), ElementsAre(Id(0, 9)));
+  EXPECT_THAT(Values(split.shares[1].feature.ids), ElementsAre(Id(1, 5), Id(1, 2)));
+  EXPECT_THAT(Values(split.shares[1].places), ElementsAre(0, 2));
+  EXPECT_THAT(Values(split.shares[2].feature.ids), IsEmpty());
+}
+
+TEST_F(SplitTest, AShardGetsOnlyItsBagsWithTheirWholeSizesLessPadding) {
   const Ids ids = {Id(0, 1), Id(1, 1), Id(0, 9), Id(0, 2), Id(1, 3)};
+  const Ids offsets = {0, 0, 4, 5};
   const Split split =
-      SplitInput(ThreeShards(Sharding::kRows), {ids, Ids{0, 0, 4, 5}, Pooling::kMean});
+      Divided(Sharding::kRows, {.pooling = Pooling::kMean, .ids = ids, .offsets = offsets});
   EXPECT_TRUE(split.partial_sums());
-  EXPECT_THAT(split.shares[0].ids, ElementsAre(Id(0, 1), Id(0, 2)));
-  EXPECT_THAT(split.shares[0].offsets, ElementsAre(0, 2));
-  EXPECT_THAT(split.shares[0].places, ElementsAre(1));
-  EXPECT_THAT(split.shares[0].mean_counts, ElementsAre(3));
-  EXPECT_THAT(split.shares[1].offsets, ElementsAre(0, 1, 2));
-  EXPECT_THAT(split.shares[1].places, ElementsAre(1, 2));
-  EXPECT_THAT(split.shares[1].mean_counts, ElementsAre(3, 1));
+  EXPECT_THAT(Values(split.shares[0].feature.ids), ElementsAre(Id(0, 1), Id(0, 2)));
+  EXPECT_THAT(Values(split.shares[0].feature.offsets), ElementsAre(0, 2));
+  EXPECT_THAT(Values(split.shares[0].places), ElementsAre(1));
+  EXPECT_THAT(std::span(split.shares[0].feature.mean_counts, split.shares[0].rows()),
+              ElementsAre(3));
+  EXPECT_THAT(Values(split.shares[1].feature.offsets), ElementsAre(0, 1, 2));
+  EXPECT_THAT(Values(split.shares[1].places), ElementsAre(1, 2));
+  EXPECT_THAT(std::span(split.shares[1].feature.mean_counts, split.shares[1].rows()),
+              ElementsAre(3, 1));
   EXPECT_EQ(split.shares[2].rows(), 0);
 }
 
-TEST(SplitTest, AWholeTableSendsEverythingToItsOwner) {
+TEST_F(SplitTest, AWholeTableSendsEverythingToItsOwner) {
   const Ids ids = {3, 4, 5};
   const std::vector<float> weights = {1, 2, 3};
-  const Split split =
-      SplitInput(ThreeShards(Sharding::kTable), {ids, Ids{0, 0, 3}, Pooling::kSum, weights});
+  const Ids offsets = {0, 0, 3};
+  const Split split = Divided(
+      Sharding::kTable,
+      {.pooling = Pooling::kSum, .ids = ids, .offsets = offsets, .id_weights = weights.data()});
   const int owner = kernels::OwnerOfTable("t", 3);
   EXPECT_FALSE(split.partial_sums());
-  EXPECT_EQ(split.shares[owner].ids, ids);
-  EXPECT_EQ(split.shares[owner].weights, weights);
-  EXPECT_THAT(split.shares[owner].offsets, ElementsAre(0, 0, 3));
-  EXPECT_THAT(split.shares[(owner + 1) % 3].ids, IsEmpty());
+  EXPECT_EQ(Values(split.shares[owner].feature.ids), ids);
+  EXPECT_EQ(split.shares[owner].feature.id_weights, weights.data());
+  EXPECT_THAT(Values(split.shares[owner].feature.offsets), ElementsAre(0, 0, 3));
+  EXPECT_THAT(Values(split.shares[(owner + 1) % 3].feature.ids), IsEmpty());
 }
 
 TEST(CheckFleetTest, WantsEachShardOfOneFleetExactlyOnce) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -68,12 +69,12 @@ struct Arrays {
 // The weights, then each array of optimizer state, under the name of its expected value.
 using State = std::map<std::string, Floats>;
 
-State StateOf(const Table& table) {
+State StateOf(const Table& table, int64_t count) {
   const TableDefinition& d = table.definition();
   const StateShape shape = StateShapeOf(d.optimizer.kind, d.dim);
   State state;
   const auto add = [&](const char* name, int64_t width) {
-    return ViewOf(state[name] = Floats(d.rows * width, NAN), width);
+    return ViewOf(state[name] = Floats(count * width, NAN), width);
   };
   Rows rows{.weights = add("expected_weights", d.dim)};
   if (shape.arrays == 1) rows.accumulator = add("expected_accumulator", shape.width);
@@ -81,7 +82,7 @@ State StateOf(const Table& table) {
     rows.exp_avg = add("expected_exp_avg", shape.width);
     rows.exp_avg_sq = add("expected_exp_avg_sq", shape.width);
   }
-  EXPECT_OK(table.Read(Iota(d.rows), rows));
+  EXPECT_OK(table.Read(Iota(count), rows));
   return state;
 }
 
@@ -103,6 +104,14 @@ class ConformanceTest : public FleetTest {
     }
   }
 
+  // Adds a feature to every request, which makes it too large to travel in one call.
+  void AddBallast() {
+    ballast_ = ValueOf(fleet().CreateTable(
+        {.name = "ballast", .rows = 4096, .dim = 64, .sharding = Sharding::kRows}));
+  }
+
+  std::function<void(TableDefinition&)> change_ = [](TableDefinition&) {};
+
  private:
   void ExpectClose(const Floats& got, const json& parent, const std::string& key) const {
     const auto want = parent.at(key).get<std::vector<double>>();
@@ -121,10 +130,12 @@ class ConformanceTest : public FleetTest {
                         .dim = t.at("dim"),
                         .optimizer = OptimizerOf(t.at("optimizer"))};
       if (!t.at("padding_id").is_null()) d.padding_id = t.at("padding_id").get<int64_t>();
+      const int64_t rows = d.rows;
+      change_(d);
       const Table& table = tables.emplace_back(Create(d));
       const auto weights = t.at("weights").get<Floats>();
-      ASSERT_OK(table.Write(Iota(d.rows), {.weights = ViewOf(weights, d.dim)}));
-      before.push_back(StateOf(table));
+      ASSERT_OK(table.Write(Iota(rows), {.weights = ViewOf(weights, d.dim)}));
+      before.push_back(StateOf(table, rows));
     }
     for (const json& step : one.at("steps")) RunStep(step, tables, way);
 
@@ -132,7 +143,7 @@ class ConformanceTest : public FleetTest {
     for (const TableStatus& t : ValueOf(fleet().ListTables())) steps[t.definition.name] = t.steps;
     for (size_t i = 0; i < tables.size(); ++i) {
       const json& t = one.at("tables").at(i);
-      CheckTable(t, before[i], StateOf(tables[i]));
+      CheckTable(t, before[i], StateOf(tables[i], t.at("rows")));
       EXPECT_THAT(steps.at(tables[i].name()),
                   testing::Each(t.at("expected_update_count").get<int64_t>()));
       ASSERT_OK(fleet().DropTable(tables[i].name()));
@@ -174,6 +185,12 @@ class ConformanceTest : public FleetTest {
       options.lr[table.name()] = step.at("learning_rates").at(index).get<float>();
     }
 
+    if (ballast_) {
+      features.push_back({*ballast_, {.ids = ballast_ids_, .by_rows = false}});
+      outputs.push_back(ViewOf(ballast_values_, 64));
+      gradients.push_back(outputs.back());
+    }
+
     std::vector<SavedFeature> saved;
     ASSERT_OK(fleet().Lookup(features, outputs, &saved));
     ASSERT_OK(way == Way::kPooled ? fleet().Update(features, gradients, options)
@@ -188,6 +205,9 @@ class ConformanceTest : public FleetTest {
     }
   }
 
+  std::optional<Table> ballast_;
+  const Ids ballast_ids_ = Iota(2100);
+  Floats ballast_values_ = Floats(ballast_ids_.size() * 64);
   double atol_ = 0;
   double rtol_ = 0;
 };
@@ -195,6 +215,36 @@ class ConformanceTest : public FleetTest {
 TEST_P(ConformanceTest, AllCasesPass) { RunAll(Way::kAsNeeded); }
 TEST_P(ConformanceTest, AllCasesPassWithUpdatesThatCarryTheirIds) { RunAll(Way::kPooled); }
 TEST_P(ConformanceTest, AllCasesPassByRows) { RunAll(Way::kByRows); }
+
+class PathsTest : public ConformanceTest {};
+
+TEST_P(PathsTest, AllCasesPassInStripes) {
+  AddBallast();
+  RunAll(Way::kAsNeeded);
+  EXPECT_GT(fleet().statistics().upload_seconds, 0);
+  EXPECT_GT(fleet().statistics().download_seconds, 0);
+}
+
+TEST_P(PathsTest, AllCasesPassThroughSharedMemory) {
+  Reconnect({.share_memory = true});
+  AddBallast();
+  RunAll(Way::kAsNeeded);
+  EXPECT_GT(fleet().statistics().shared_bytes, 100 << 20);
+}
+
+TEST_P(PathsTest, AllCasesPassOnKeyedTables) {
+  change_ = [](TableDefinition& d) { d.keys = Keys{4 * std::exchange(d.rows, 0) + 64}; };
+  RunAll(Way::kAsNeeded);
+}
+
+TEST_P(PathsTest, AllCasesPassWithRoomForTwoRowsOnTheGpu) {
+  change_ = [](TableDefinition& d) { d.gpu_budget_bytes = 2 * (BytesPerRow(d) + 32); };
+  RunAll(Way::kAsNeeded);
+}
+
+INSTANTIATE_TEST_SUITE_P(Fleets, PathsTest,
+                         testing::Values(Arrangement{false, 2}, Arrangement{true, 2}),
+                         NameOfArrangement);
 
 std::vector<Arrangement> AllArrangements() {
   std::vector<Arrangement> all;

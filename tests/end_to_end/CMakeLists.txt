@@ -10,9 +10,9 @@ string(REGEX MATCH "```cpp\n([^`]*)```" block "${page}")
 file(GENERATE OUTPUT cpp_client_example.h CONTENT "${CMAKE_MATCH_1}")
 
 embedshard_test(end_to_end_test
-  SOURCES edges_test.cc programs_test.cc rows_test.cc tables_test.cc
+  SOURCES cli_test.cc edges_test.cc programs_test.cc rows_test.cc tables_test.cc
   LIBRARIES embedshard_fleet_fixture)
 embedshard_test(trainers_test
-  SOURCES interruption_test.cc trainers.cc writer_failures_test.cc writer_steps_test.cc
+  SOURCES interruption_test.cc trainers.cc wire_test.cc writer_failures_test.cc writer_steps_test.cc
   LIBRARIES embedshard_fleet_fixture embedshard_proto)
 target_include_directories(end_to_end_test SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

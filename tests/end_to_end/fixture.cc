@@ -51,7 +51,7 @@ std::vector<Arrangement> TypicalArrangements() {
 void FleetTest::SetUp() {
   if (GetParam().cuda && kernels::GpuCount() == 0) GTEST_SKIP() << "no GPU";
   servers_ = &LocalFleet::Shared(GetParam().shards, GetParam().cuda ? "cuda:0" : "cpu");
-  fleet_ = servers_->Connect();
+  fleet_ = servers_->Connect({.share_memory = false});
 }
 
 Table FleetTest::Create(TableDefinition definition) const {

@@ -54,6 +54,9 @@ class FleetTest : public testing::TestWithParam<Arrangement> {
   LocalFleet& servers() { return *servers_; }
   const Fleet& fleet() const { return *fleet_; }
 
+  // The first connection shares no memory.
+  void Reconnect(const FleetOptions& options) { fleet_ = servers_->Connect(options); }
+
   // Creates a table with the arrangement's sharding.
   Table Create(TableDefinition definition) const;
 

@@ -110,12 +110,13 @@ TEST_P(TablesTest, ATableThatDoesNotFitIsRefusedAndLeavesNoPart) {
 
 TEST_P(TablesTest, MetricsAgreeWithWhatWasSent) {
   const Table table = Create({.name = "counted", .rows = 12, .dim = 4, .padding_id = 0});
-  const std::string updates = R"(embedshard_requests_total{code="OK",method="Update"})";
+  const std::string updates = R"(embedshard_requests_total{code="OK",method="SendPart"})";
   const double before = servers().Metric(updates);
   const Ids ids = {0, 1, 1, 5, 7};
-  const Floats rows = LookUp(table, {ids});
-  ASSERT_OK(table.Update({ids}, ViewOf(rows, 4)));
-  ASSERT_OK(table.Update({ids}, ViewOf(rows, 4)));
+  const Input input{.ids = ids, .by_rows = false};
+  const Floats rows = LookUp(table, input);
+  ASSERT_OK(table.Update(input, ViewOf(rows, 4)));
+  ASSERT_OK(table.Update(input, ViewOf(rows, 4)));
 
   EXPECT_EQ(servers().Metric(updates) - before, 2 * GetParam().shards);
   EXPECT_EQ(servers().Metric(R"(embedshard_ids_total{table="counted",method="Lookup"})"), 5);
@@ -125,11 +126,11 @@ TEST_P(TablesTest, MetricsAgreeWithWhatWasSent) {
             192);
   EXPECT_EQ(servers().Metric(R"(embedshard_table_memory_bytes{table="counted",kind="optimizer"})"),
             48);
-  EXPECT_GE(servers().Metric(R"(embedshard_received_bytes_total{method="Update"})"), 160);
+  EXPECT_GE(servers().Metric(R"(embedshard_received_bytes_total{method="SendPart"})"), 160);
   EXPECT_GE(servers().Metric(R"(embedshard_sent_bytes_total{method="Lookup"})"), 80);
   EXPECT_GE(
       servers().Metric(
-          R"(embedshard_request_stage_duration_seconds_count{method="Update",stage="kernel"})"),
+          R"(embedshard_request_stage_duration_seconds_count{method="SendPart",stage="kernel"})"),
       2);
   EXPECT_GT(servers().Metric("embedshard_staging_memory_bytes"), 0);
   EXPECT_GT(servers().Metric("embedshard_device_free_memory_bytes"), 0);
@@ -193,8 +194,9 @@ TEST(ConnectTest, AListThatIsNotOneWholeFleetIsRefused) {
                "shard 0 twice");
   EXPECT_FAILS(Fleet::Connect({absl::StrCat(first, ",")}), kInvalidArgument, "want host:port");
   servers.process(1).Freeze();
-  EXPECT_FAILS(Fleet::Connect({servers.addresses(), std::chrono::milliseconds(300)}), kUnavailable,
-               "no shard answered at");
+  EXPECT_FAILS(Fleet::Connect({.addresses = servers.addresses(),
+                               .connect_timeout = std::chrono::milliseconds(300)}),
+               kUnavailable, "no shard answered at");
 }
 
 TEST(FailureTest, AShardThatComesBackEmptyIsNeverRefilledOnceTrained) {
@@ -243,12 +245,13 @@ TEST(FailureTest, AnUpdateTooLargeForOneShardReachesNone) {
   const Table table = ValueOf(fleet.CreateTable({"t", 2000, 1024, {}, {}, {}, Sharding::kRows}));
   Ids ids(300, 0);
   ids.push_back(1);
+  const Input input{.ids = ids, .by_rows = false};
   Floats values(ids.size() * 1024, 1);
-  const absl::Status status = table.Update({ids}, ViewOf(values, 1024));
+  const absl::Status status = table.Update(input, ViewOf(values, 1024));
   EXPECT_FAILS(status, kResourceExhausted, "--max_message_bytes");
   EXPECT_FALSE(MayHaveBeenApplied(status));
   EXPECT_THAT(ValueOf(fleet.ListTables()).at(0).steps, Each(0));
-  EXPECT_FAILS(table.Lookup({ids}, ViewOf(values, 1024)), kResourceExhausted, "the reply would be");
+  EXPECT_FAILS(table.Lookup(input, ViewOf(values, 1024)), kResourceExhausted, "the reply would be");
 
   // Reads and writes go in pieces that fit.
   const Floats rows(size_t{2000} * 1024, 3);

@@ -136,18 +136,19 @@ TEST_F(WriterFailureTest, HalfAStepIsAnErrorAtEveryLaunchUntilItIsAccepted) {
 
   // Rank 1 dies between the shards: its part reaches only the first. Closing it on the second
   // spares the wait for the timeout.
-  const client::Transport& transport = table.state().session->transport;
+  client::Transport& transport = table.state().session->transport();
+  using Requests = std::array<const google::protobuf::MessageLite*, 2>;
   v1::PartRequest part;
   part.set_writer(id);
   part.set_rank(1);
   part.set_number(1);
-  ASSERT_OK(transport.Call<v1::PartResponse>("SendPart", client::Requests{&part, nullptr},
-                                             {seconds(60)})[0]);
+  ASSERT_OK(transport.Ask<v1::PartResponse>({"/embedshard.v1.Shard/SendPart", seconds(60)},
+                                            Requests{&part, nullptr})[0]);
   v1::CloseWriterRequest close;
   close.set_writer(id);
   close.set_rank(1);
-  ASSERT_OK(transport.Call<v1::CloseWriterResponse>(
-      "CloseWriter", client::Requests{nullptr, &close}, {seconds(60)})[1]);
+  ASSERT_OK(transport.Ask<v1::CloseWriterResponse>(
+      {"/embedshard.v1.Shard/CloseWriter", seconds(60)}, Requests{nullptr, &close})[1]);
   const absl::Status status = waiting.get();
   EXPECT_FAILS(status, kFailedPrecondition, "the update was applied on shards [0]");
   EXPECT_TRUE(MayHaveBeenApplied(status));

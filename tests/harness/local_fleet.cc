@@ -25,7 +25,10 @@ LocalFleet::LocalFleet(int shards, std::string device, std::vector<std::string> 
 
 LocalFleet& LocalFleet::Shared(int shards, const std::string& device) {
   static std::map<std::pair<int, std::string>, LocalFleet> fleets;
-  LocalFleet& local = fleets.try_emplace({shards, device}, shards, device).first->second;
+  LocalFleet& local =
+      fleets
+          .try_emplace({shards, device}, shards, device, std::vector<std::string>{"--share_memory"})
+          .first->second;
   const Fleet fleet = local.Connect();
   for (const TableStatus& table : ValueOf(fleet.ListTables())) {
     EXPECT_OK(fleet.DropTable(table.definition.name));

@@ -2,6 +2,8 @@
 #include <functional>
 #include <vector>
 
+#include "embedshard/v1/shard.pb.h"
+#include "proto/frame.h"
 #include "proto/table_codec.h"
 #include "proto/tensor_codec.h"
 #include "tests/harness/status_matchers.h"
@@ -11,37 +13,73 @@ namespace {
 
 using harness::ValueOf;
 
-TEST(TensorCodecTest, IndicesAreLittleEndianAndAsNarrowAsTheirLimitAllows) {
-  const std::vector<int64_t> ids = {0x0102, 0x7FFFFFFF};
-  v1::Tensor tensor;
-  EncodeIndices(ids, 0x7FFFFFFF, tensor);
-  EXPECT_EQ(tensor.dtype(), v1::INT32);
-  EXPECT_EQ(tensor.data(), std::string("\x02\x01\0\0\xFF\xFF\xFF\x7F", 8));
+class TensorCodecTest : public testing::Test {
+ public:
+  const std::unique_ptr<kernels::Backend> cpu = ValueOf(kernels::OpenBackend("cpu", 1));
+  Pools pools{*cpu};
+  v1::UpdateRequest request;
+  v1::Tensor& tensor = *request.add_gradients();
+};
 
-  EncodeIndices(std::vector<int64_t>{0x80000000}, 0x80000000, tensor);
-  EXPECT_EQ(tensor.dtype(), v1::INT64);
-  EXPECT_EQ(ValueOf(DecodeIndices(tensor, "ids"))[0], 0x80000000);
+TEST_F(TensorCodecTest, IndicesAreLittleEndianAndSurvivePacking) {
+  const std::string bytes("\x02\x01\0\0\xFF\xFF\xFF\x7F", 8);
+  tensor.set_dtype(v1::INT32);
+  tensor.set_data(bytes);
+  const Payload payload = ValueOf(Pack(request, pools));
+  const IndexView ids = ValueOf(PayloadReader(payload).Indices(tensor, "ids"));
+  EXPECT_EQ(ids[0], 0x0102);
+  EXPECT_EQ(ids[1], 0x7FFFFFFF);
+  ASSERT_OK(Unpack(payload, pools, request));
+  EXPECT_EQ(tensor.data(), bytes);
 }
 
-TEST(TensorCodecTest, AMatrixDecodesOnlyToItsOwnSize) {
-  const std::vector<uint16_t> halves = {1, 2, 3, 4, 5, 6};
-  v1::Tensor tensor;
-  EncodeMatrix({halves.data(), DType::kBFloat16, 2, 3}, tensor);
-  const ConstMatrixView view = ValueOf(DecodeMatrix(tensor, 2, 3, "m"));
-  EXPECT_EQ(view.dtype, DType::kBFloat16);
-  EXPECT_EQ(*static_cast<const uint16_t*>(view.Row(1)), 4);
-  EXPECT_FAILS(DecodeMatrix(tensor, 2, 4, "m"), kInvalidArgument, "m has 12 bytes, want 16");
-  EXPECT_FAILS(DecodeIndices(tensor, "m"), kInvalidArgument, "m has type BFLOAT16");
-}
-
-TEST(TensorCodecTest, OnlyAnEmptyTensorMayLackAKnownType) {
-  v1::Tensor tensor;
-  EXPECT_TRUE(ValueOf(DecodeIndices(tensor, "ids")).empty());
-  EXPECT_OK(DecodeMatrix(tensor, 0, 4, "m"));
-  tensor.set_data("abcd");
-  EXPECT_FAILS(DecodeMatrix(tensor, 1, 1, "m"), kInvalidArgument, "DATA_TYPE_UNSPECIFIED");
+TEST_F(TensorCodecTest, AMatrixIsReadOnlyAsItsOwnSizeAndType) {
+  tensor.set_dtype(v1::BFLOAT16);
+  tensor.set_data("aabbccddeeff");
+  const Payload payload = ValueOf(Pack(request, pools));
+  PayloadReader reader(payload);
+  EXPECT_EQ(*static_cast<const char*>(ValueOf(reader.Matrix(tensor, 2, 3, "m")).Row(1)), 'd');
+  EXPECT_FAILS(reader.Matrix(tensor, 2, 4, "m"), kInvalidArgument, "m has 12 bytes, want 16");
+  EXPECT_FAILS(reader.Indices(tensor, "m"), kInvalidArgument, "m has type BFLOAT16");
   tensor.set_dtype(static_cast<v1::DataType>(99));
-  EXPECT_FAILS(DecodeMatrix(tensor, 1, 1, "m"), kInvalidArgument, "m has type 99");
+  EXPECT_FAILS(reader.Matrix(tensor, 1, 3, "m"), kInvalidArgument, "m has type 99");
+  EXPECT_OK(reader.Matrix(v1::Tensor(), 0, 4, "m"));
+}
+
+TEST_F(TensorCodecTest, TensorsLieWithinThePayloadAndApart) {
+  tensor.set_dtype(v1::INT32);
+  tensor.set_data("abcdefgh");
+  const Payload payload = ValueOf(Pack(request, pools));
+  PayloadReader reader(payload);
+  ASSERT_OK(reader.Indices(tensor, "ids"));
+  EXPECT_OK(reader.CheckDisjoint());
+  ASSERT_OK(reader.Indices(tensor, "offsets"));
+  EXPECT_FAILS(reader.CheckDisjoint(), kInvalidArgument, "overlap");
+  for (const int64_t offset : {int64_t{-256}, int64_t{1}, int64_t{1} << 20, INT64_MAX - 255}) {
+    tensor.set_offset(offset);
+    EXPECT_FAILS(reader.Indices(tensor, "ids"), kInvalidArgument, "ids");
+  }
+}
+
+TEST(FrameTest, AMessageSplitsTheSameWhereverItIsCutAndAShortOneIsRefused) {
+  v1::LookupRequest body;
+  body.add_tables()->set_name("t");
+  std::string message = body.SerializeAsString();
+  AppendEpoch(7, message);
+  AppendEnvelope("xy", message);
+  AppendPayloadHeader(5, message);
+  message += "hello";
+  const std::string_view whole = message;
+  for (size_t cut = 0; cut <= whole.size(); ++cut) {
+    const Frame frame = ValueOf(SplitFrame(std::array{whole.substr(0, cut), whole.substr(cut)}));
+    EXPECT_EQ(frame.body, body.SerializeAsString());
+    EXPECT_EQ(frame.epoch, 7);
+    EXPECT_EQ(frame.envelope, "xy");
+    std::string payload;
+    for (const std::string_view piece : frame.payload) payload += piece;
+    EXPECT_EQ(payload, "hello");
+  }
+  EXPECT_FAILS(SplitFrame(std::array{whole.substr(0, whole.size() - 1)}), kInvalidArgument, "");
 }
 
 using Change = std::function<void(TableDefinition&)>;

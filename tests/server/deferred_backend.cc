@@ -47,10 +47,10 @@ class MovingRegion final : public Region {
 
 }  // namespace
 
-size_t DeferredBackend::device_bytes() const {
+size_t DeferredBackend::Total(const std::map<char*, size_t, std::less<>>& known) const {
   const std::lock_guard lock(mutex_);
   size_t total = 0;
-  for (const auto& [data, bytes] : allocations_) total += bytes;
+  for (const auto& [data, bytes] : known) total += bytes;
   return total;
 }
 

@@ -21,7 +21,8 @@ class DeferredBackend final : public Backend {
   std::function<absl::Status(uintptr_t)> run_stream;  // The work that Follow waits for.
 
   size_t queued() const { return queue_.size(); }
-  size_t device_bytes() const;
+  size_t device_bytes() const { return Total(allocations_); }
+  size_t staging_bytes() const { return Total(staging_); }
 
   std::string device() const override { return "deferred"; }
   std::string description() const override { return "a test's"; }
@@ -57,6 +58,7 @@ class DeferredBackend final : public Backend {
   absl::Status Run(std::span<const Operation> operations) override;
 
  private:
+  size_t Total(const std::map<char*, size_t, std::less<>>& known) const;
   absl::Status Enqueue(std::function<absl::Status()> work);
   void Protect(int protection);
   void ExpectOnDevice(const void* data) const;

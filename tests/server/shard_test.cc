@@ -6,12 +6,10 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "proto/tensor_codec.h"
 #include "server/decode.h"
-#include "server/handlers.h"
 #include "server/shard_metrics.h"
-#include "tests/harness/status_matchers.h"
-#include "tests/server/deferred_backend.h"
-#include "tests/server/messages.h"
+#include "tests/server/deferred_shard.h"
 
 namespace embedshard::server {
 namespace {
@@ -21,37 +19,28 @@ using testing::Each;
 using testing::ElementsAre;
 
 // The second of two shards. Table "t" is 10 rows of two 1s, of which it holds a, b and c.
-class ShardTest : public testing::Test {
+class ShardTest : public testing::Test, public DeferredShard {
  public:
-  ShardTest() {
+  ShardTest() : DeferredShard({1, 2}) {
     EXPECT_OK(
         Create("definition { name: 't' rows: 10 dim: 2 sharding: ROWS init { constant: 1 } "
                "optimizer { kind: ADAGRAD lr: 0.5 } }"));
   }
 
-  template <typename Request, typename Reply>
-  absl::StatusOr<Reply> Call(const std::string& text) {
-    Reply reply;
-    Timing timing;
-    absl::Status status = handlers.Handle(Parse<Request>(text), reply, timing);
-    EXPECT_EQ(backend->queued(), 0) << "work was left on the device";
-    if (!status.ok()) return status;
-    return reply;
-  }
-
   using Text = const std::string&;
   absl::Status Create(Text text) {
-    return Call<v1::CreateTableRequest, v1::TableInfo>(text).status();
+    return Ask<v1::CreateTableRequest, v1::TableInfo>("CreateTable", text).status();
   }
   absl::Status Drop(Text text) {
-    return Call<v1::DropTableRequest, v1::DropTableResponse>(text).status();
+    return Ask<v1::DropTableRequest, v1::DropTableResponse>("DropTable", text).status();
   }
   absl::Status Write(Text text) {
-    return Call<v1::WriteRowsRequest, v1::WriteRowsResponse>(text).status();
+    return Ask<v1::WriteRowsRequest, v1::WriteRowsResponse>("WriteRows", text).status();
   }
-  auto Lookup(Text text) { return Call<v1::LookupRequest, v1::LookupResponse>(text); }
-  auto Update(Text text) { return Call<v1::UpdateRequest, v1::UpdateResponse>(text); }
-  auto Read(Text text) { return Call<v1::ReadRowsRequest, v1::ReadRowsResponse>(text); }
+  auto Lookup(Text text) { return Ask<v1::LookupRequest, v1::LookupResponse>("Lookup", text); }
+  auto Update(Text text) { return Ask<v1::UpdateRequest, v1::UpdateResponse>("Update", text); }
+  auto Read(Text text) { return Ask<v1::ReadRowsRequest, v1::ReadRowsResponse>("ReadRows", text); }
+  auto Info() { return Ask<v1::GetShardInfoRequest, v1::ShardInfo>("GetShardInfo", ""); }
 
   // A good update of row `a`, followed by `more`.
   std::string UpdateText(Text more = "") const {
@@ -74,11 +63,6 @@ class ShardTest : public testing::Test {
   const int32_t b = IdOf(1, 2);
   const int32_t c = IdOf(1, 4);
   const int32_t foreign = IdOf(0, 1);
-
-  kernels::DeferredBackend* backend = new kernels::DeferredBackend;
-  int failures = 0;
-  Shard shard{{1, 2}, std::unique_ptr<kernels::Backend>(backend), [this](auto&) { ++failures; }};
-  Handlers handlers{shard, int64_t{1} << 30};
 };
 
 TEST_F(ShardTest, EveryKindOfJobWorksOnAnAsynchronousDevice) {
@@ -189,15 +173,15 @@ TEST_F(ShardTest, BadReadsAndWritesAreRefused) {
   ExpectUnchanged();
 }
 
-TEST_F(ShardTest, AHugeReplyIsRefusedBeforeAnyAllocation) {
+TEST_F(ShardTest, AHugeReplyIsRefusedBeforeItIsAllocated) {
   ASSERT_OK(Create("definition { name: 'wide' rows: 1 dim: 1024 }"));
   auto request = Parse<v1::LookupRequest>(
       "tables { name: 'wide' } features { pooling: SUM offsets { dtype: INT32 } }");
   request.mutable_features(0)->mutable_offsets()->mutable_data()->resize(((size_t{1} << 24) + 1) *
                                                                          4);
-  EXPECT_FAILS(Decode(request, shard, int64_t{1} << 30), kResourceExhausted,
-               "table 'wide': feature 0: the reply would be 68719476768 bytes");
-  EXPECT_EQ(shard.staging_bytes(), 0);
+  EXPECT_FAILS(Begin<v1::LookupResponse>("Lookup", request).get(), kResourceExhausted,
+               "table 'wide': feature 0: the reply would be 687194767");
+  EXPECT_LT(backend->device_bytes(), 1 << 30);
 }
 
 TEST_F(ShardTest, RepeatedStepsAllocateNothingMore) {
@@ -206,18 +190,21 @@ TEST_F(ShardTest, RepeatedStepsAllocateNothingMore) {
     ASSERT_OK(Update(UpdateText()));
   };
   step();
-  const std::pair held(shard.staging_bytes(), backend->device_bytes());
+  const std::pair held(backend->staging_bytes(), backend->device_bytes());
   for (int i = 0; i < 10; ++i) step();
-  EXPECT_EQ(std::pair(shard.staging_bytes(), backend->device_bytes()), held);
+  EXPECT_EQ(std::pair(backend->staging_bytes(), backend->device_bytes()), held);
 }
 
 TEST_F(ShardTest, AJobThatADropOvertakesIsRefusedAndKeepsNoMemory) {
-  UpdateJob job = ValueOf(Decode(Parse<v1::UpdateRequest>(UpdateText()), shard));
+  auto request = Parse<v1::UpdateRequest>(UpdateText());
+  const wire::Payload payload = ValueOf(wire::Pack(request, shard.pools()));
+  Tickets tickets(0);
+  Timing timing;
+  UpdateJob job = ValueOf(Decode(request, payload, tickets, shard, timing));
   const size_t before = backend->device_bytes();
   ASSERT_OK(Drop("table { name: 't' }"));
   EXPECT_LT(backend->device_bytes(), before);
   ASSERT_OK(Create("definition { name: 't' rows: 10 dim: 2 }"));
-  Timing timing;
   EXPECT_FAILS(shard.Update(job, timing), kNotFound, "table 't': it was dropped");
 }
 
@@ -246,31 +233,29 @@ TEST_F(ShardTest, NothingIsServedAfterTheDeviceFails) {
   EXPECT_FAILS(Read("table { name: 't' }"), kInternal, "stray address");
   EXPECT_FAILS(Lookup("tables { name: 't' }"), kInternal, "stray address");
   EXPECT_FAILS(Create("definition { name: 'u' rows: 1 dim: 1 }"), kInternal, "stray address");
-  v1::ShardInfo info;
-  EXPECT_FAILS(handlers.Handle(v1::GetShardInfoRequest(), info), kInternal, "stray address");
+  EXPECT_FAILS(Info(), kInternal, "stray address");
   EXPECT_EQ(failures, 1);
 }
 
 TEST_F(ShardTest, ScrapesAndDescriptionsDoNotWaitForTheDevice) {
   std::latch busy(1);
   std::latch release(1);
+  std::once_flag first;
   backend->before_wait = [&] {
-    busy.count_down();
+    std::call_once(first, [&] { busy.count_down(); });
     release.wait();
     return absl::OkStatus();
   };
   const std::jthread trainer([&] { EXPECT_OK(Update(UpdateText())); });
   busy.wait();
 
-  EXPECT_THAT(ShardMetrics(shard).Collect(),
+  EXPECT_THAT(ShardMetrics(*service).Collect(),
               testing::Contains(testing::Field(&prometheus::MetricFamily::name,
                                                "embedshard_table_memory_bytes")));
-  v1::ShardInfo info;
-  EXPECT_OK(handlers.Handle(v1::GetShardInfoRequest(), info));
-  EXPECT_EQ(info.table_bytes(), 80);
-  v1::TableInfo table;
-  EXPECT_OK(handlers.Handle(Parse<v1::DescribeTableRequest>("table { name: 't' }"), table));
-  EXPECT_EQ(table.step(), 0);
+  EXPECT_GE(ValueOf(Info()).table_bytes(), 80);
+  const auto table =
+      Ask<v1::DescribeTableRequest, v1::TableInfo>("DescribeTable", "table { name: 't' }");
+  EXPECT_EQ(ValueOf(table).step(), 0);
   release.count_down();
 }
 

@@ -6,11 +6,7 @@
 #include <memory>
 #include <thread>
 
-#include "server/handlers.h"
-#include "server/writer_handlers.h"
-#include "tests/harness/status_matchers.h"
-#include "tests/server/deferred_backend.h"
-#include "tests/server/messages.h"
+#include "tests/server/deferred_shard.h"
 
 namespace embedshard::server {
 namespace {
@@ -20,7 +16,7 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using Text = const std::string&;
-using Call = std::shared_future<absl::StatusOr<v1::PartResponse>>;
+using Call = Pending<v1::PartResponse>;
 
 bool Answered(const Call& call) {
   return call.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -37,27 +33,23 @@ absl::Status ErrorOf(const Call& call) {
 }
 
 // One shard. Table "t" is 4 rows of one 0, with SGD at a rate of 1.
-class WritersTest : public testing::Test {
+class WritersTest : public testing::Test, public DeferredShard {
  public:
-  WritersTest() { Create("name: 't' rows: 4 dim: 1"); }
+  WritersTest() : DeferredShard({0, 1}) { Create("name: 't' rows: 4 dim: 1"); }
 
   void Create(Text fields) {
-    v1::TableInfo info;
-    EXPECT_OK(handlers.Handle(
-        Parse<v1::CreateTableRequest>(absl::StrCat(
-            "definition { init { constant: 0 } optimizer { kind: SGD lr: 1 } ", fields, " }")),
-        info, timing));
+    const auto created = Ask<v1::CreateTableRequest, v1::TableInfo>(
+        "CreateTable",
+        absl::StrCat("definition { init { constant: 0 } optimizer { kind: SGD lr: 1 } ", fields,
+                     " }"));
+    EXPECT_OK(created);
   }
 
   absl::StatusOr<v1::OpenWriterResponse> OpenRank(Text fields) {
     auto request = Parse<v1::OpenWriterRequest>(
         "writer: 1 nonce: 1 world_size: 1 timeout_ms: 200000 tables { name: 't' }");
     request.MergeFrom(Parse<v1::OpenWriterRequest>(fields));
-    v1::OpenWriterResponse reply;
-    Timing unused;
-    absl::Status status = writers->Handle(request, reply, unused);
-    if (!status.ok()) return status;
-    return reply;
+    return Begin<v1::OpenWriterResponse>("OpenWriter", request).get();
   }
 
   void Open(int ranks, Text fields = "") {
@@ -67,21 +59,16 @@ class WritersTest : public testing::Test {
   }
 
   void Close(Text fields) {
-    v1::CloseWriterResponse reply;
-    ASSERT_OK(writers->Handle(Parse<v1::CloseWriterRequest>("writer: 1 " + fields), reply, timing));
+    const auto closed =
+        Ask<v1::CloseWriterRequest, v1::CloseWriterResponse>("CloseWriter", "writer: 1 " + fields);
+    EXPECT_OK(closed);
   }
 
   Call Send(int rank, int64_t number, Text fields, uint64_t writer = 1) {
     auto request = Parse<v1::PartRequest>(
         absl::StrCat("writer: ", writer, " rank: ", rank, " number: ", number, " ", fields));
-    const auto reply = std::make_shared<v1::PartResponse>();
-    const auto promise = std::make_shared<std::promise<absl::StatusOr<v1::PartResponse>>>();
-    const Call call = promise->get_future();
-    Timing unused;
-    writers->Handle(request, *reply, unused, [=](const absl::Status& status) {
-      promise->set_value(status.ok() ? absl::StatusOr<v1::PartResponse>(*reply) : status);
-    });
-    return call;
+    while (!shard.idle()) std::this_thread::yield();
+    return Begin<v1::PartResponse>("SendPart", request);
   }
 
   // A gradient for one row of "t", to be summed with the other ranks'.
@@ -91,18 +78,10 @@ class WritersTest : public testing::Test {
   }
 
   Floats Weights(Text table = "t") {
-    v1::ReadRowsResponse reply;
-    EXPECT_OK(handlers.Handle(Parse<v1::ReadRowsRequest>(absl::StrCat(
-                                  "table { name: '", table, "' } ids ", Int32s({0, 1, 2, 3}))),
-                              reply, timing));
-    return FloatsOf(reply.fields(0).values());
+    const auto rows = Ask<v1::ReadRowsRequest, v1::ReadRowsResponse>(
+        "ReadRows", absl::StrCat("table { name: '", table, "' } ids ", Int32s({0, 1, 2, 3})));
+    return FloatsOf(ValueOf(rows).fields(0).values());
   }
-
-  Timing timing;
-  kernels::DeferredBackend* backend = new kernels::DeferredBackend;
-  Shard shard{{0, 1}, std::unique_ptr<kernels::Backend>(backend), [](auto&) {}};
-  Handlers handlers{shard, int64_t{1} << 30};
-  std::unique_ptr<WriterHandlers> writers = std::make_unique<WriterHandlers>(shard);
 };
 
 TEST_F(WritersTest, PartsAreSummedInRankOrderWhateverTheirArrival) {
@@ -222,15 +201,17 @@ TEST_F(WritersTest, TheNormIsOfEachRowsSumAndLeavesOutPadding) {
   const std::string p = "tables { table { name: 'p' } gradient_scale: 4 } ";
   // Row 3 of p gets (1, 2) from a mean of two, and (2, 2) weighted. Row 0 gets (1, 2).
   Send(0, 1,
-       absl::StrCat("kind: STAGE update { ", p, "features { pooling: MEAN ids ", Int64s({3, 2, 0}),
-                    " offsets ", Int32s({0, 3}), " } gradients ", Float32s({2, 4}), " }"));
+       absl::StrCat("kind: STAGE want_norms: true update { ", p, "features { pooling: MEAN ids ",
+                    Int64s({3, 2, 0}), " offsets ", Int32s({0, 3}), " } gradients ",
+                    Float32s({2, 4}), " }"));
   const auto norms =
       ValueOf(Now(Send(1, 1,
-                       absl::StrCat("kind: STAGE update { tables { table { name: 't' } } ", p,
-                                    "features { ids ", Int32s({1, 1}), " } gradients ",
-                                    Float32s({2, 4}), " features { table: 1 pooling: SUM ids ",
-                                    Int32s({3}), " offsets ", Int32s({0, 1}), " id_weights ",
-                                    Float32s({2}), " } gradients ", Float32s({1, 1}), " }"))))
+                       absl::StrCat(
+                           "kind: STAGE want_norms: true update { tables { table { name: 't' } } ",
+                           p, "features { ids ", Int32s({1, 1}), " } gradients ", Float32s({2, 4}),
+                           " features { table: 1 pooling: SUM ids ", Int32s({3}), " offsets ",
+                           Int32s({0, 1}), " id_weights ", Float32s({2}), " } gradients ",
+                           Float32s({1, 1}), " }"))))
           .norms();
   ASSERT_EQ(norms.size(), 2);
   EXPECT_EQ(norms[0].table(), "p");
@@ -275,7 +256,7 @@ TEST_F(WritersTest, AStagedUpdateThatNobodyDecidesIsDropped) {
   Open(1, "timeout_ms: 1");
   const Call staged = Send(0, 1, "kind: STAGE " + Gradient(0, 1));
   EXPECT_EQ(OutcomeOf(staged), v1::PartResponse::STAGED);
-  while (OpenRank("timeout_ms: 1").ok()) std::this_thread::yield();
+  service->Expire(Clock::now() + std::chrono::seconds(1));
   EXPECT_FAILS(ErrorOf(Send(0, 2, "kind: COMMIT")), kDeadlineExceeded, "rank 0 to commit or skip");
   EXPECT_THAT(Weights(), Each(0));
 }
@@ -284,8 +265,10 @@ TEST_F(WritersTest, ANewWriterCountsTheUpdateThatTheOldOneWasApplying) {
   Open(1);
   std::latch applying(1);
   std::latch resume(1);
+  std::once_flag first;
   backend->before_wait = [&] {
-    applying.count_down();
+    if (backend->queued() == 0) return absl::OkStatus();
+    std::call_once(first, [&] { applying.count_down(); });
     resume.wait();
     return absl::OkStatus();
   };
@@ -305,7 +288,7 @@ TEST_F(WritersTest, ANewWriterCountsTheUpdateThatTheOldOneWasApplying) {
 
 TEST_F(WritersTest, HistoriesTellDifferentUpdatesApartButNotTheirOrder) {
   const auto history = [&](const std::vector<std::pair<int, int>>& parts) {
-    writers = std::make_unique<WriterHandlers>(shard);
+    Start();
     Open(2, "asynchronous: true");
     for (const auto& [rank, number] : parts) Send(rank, number, Gradient(0, 1));
     return ValueOf(OpenRank("writer: 2")).histories(0).digest();
