@@ -89,7 +89,10 @@ def train(
         if rank == 0 and not arguments.addresses:
             addresses = [stack.enter_context(es.local_fleet(2, str(device), directory)).addresses]
         if world > 1:
-            dist.init_process_group(backend)
+            # torchrun's store outlives a restart, and still has the last attempt's addresses.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0])
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world)
             stack.callback(dist.destroy_process_group)
             dist.broadcast_object_list(addresses)
         fleet = stack.enter_context(es.connect(addresses[0]))

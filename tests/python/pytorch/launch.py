@@ -19,5 +19,5 @@ def launch(script, *args, ranks=None, restarts=0):
             output, errors = process.communicate(timeout=300)
         finally:
             process.terminate()  # Unlike a kill, this lets torchrun stop its ranks.
-    assert process.returncode == 0, errors[-6000:]
+    assert process.returncode == 0, errors[-12000:]
     return output
