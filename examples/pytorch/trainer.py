@@ -91,7 +91,7 @@ def train(
         if world > 1:
             # torchrun's store outlives a restart, and still has the last attempt's addresses.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0])
+            store = dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0])  # type: ignore[attr-defined]
             dist.init_process_group(backend, store=store, rank=rank, world_size=world)
             stack.callback(dist.destroy_process_group)
             dist.broadcast_object_list(addresses)
