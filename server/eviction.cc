@@ -24,8 +24,7 @@ struct Removal {
 // A radix selection of the rank that is `wanted` from the bottom.
 class Selection {
  public:
-  Selection(Removal& removal)
-      : removal_(&removal), wanted_(removal.count) {  // NOLINT(*-explicit-*)
+  explicit Selection(Removal& removal) : removal_(&removal), wanted_(removal.count) {
     removal.release.ranked = true;
     pass_ = {.directory = removal.directory->view(), .ranking = removal.release.ranking};
     StartWord(pass_.ranking.by_frequency ? 0 : 1);

@@ -155,7 +155,7 @@ absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
   ES_RETURN_IF_ERROR(work_.backend().Run(counts));
   ES_RETURN_IF_ERROR(work_.Read(counters));
 
-  const auto reservation = std::make_shared<Reservation>();
+  auto reservation = std::make_shared<Reservation>();
   for (size_t i = 0; i < growing.size(); ++i) {
     const std::shared_ptr<Table>& table = growing[i]->member->table;
     const int64_t wanted = counters.values[i];

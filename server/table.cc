@@ -66,6 +66,7 @@ absl::Status Table::Allocate(kernels::Backend& backend, bool initialize) {
         absl::StrFormat("a shard would hold %d rows, want at most %d; use more shards", local_rows_,
                         most_local_rows()));
   }
+  // NOLINTBEGIN(modernize-make-unique): a Directory cannot be moved into place.
   storage_.reset(
       new Storage{RowArrays(definition_, backend, cached() ? Memory::kStaging : Memory::kDevice)});
   if (cached()) {
@@ -73,6 +74,7 @@ absl::Status Table::Allocate(kernels::Backend& backend, bool initialize) {
                                     RowArrays(definition_, backend, Memory::kDevice)});
     ES_RETURN_IF_ERROR(GrowCache(kFirstSlots, backend));
   }
+  // NOLINTEND(modernize-make-unique)
   if (keyed()) {
     storage_->keys.emplace(backend, local_rows_);
     ES_RETURN_IF_ERROR(GrowKeys(kFirstSlots, backend));
