@@ -48,10 +48,11 @@ absl::Status CheckAgreement(const Session& session, const std::string& name, con
                              session.transport().label(*survey.other))));
   }
   if (survey.lost_a_part()) {
-    return InTable(name, absl::DataLossError(absl::StrFormat(
-                             "it has been trained or written, but %s no longer has its part; was "
-                             "that shard restarted? Restore a checkpoint, or drop the table to start again",
-                             session.transport().label(*survey.missing))));
+    return InTable(
+        name, absl::DataLossError(absl::StrFormat(
+                  "it has been trained or written, but %s no longer has its part; was "
+                  "that shard restarted? Restore a checkpoint, or drop the table to start again",
+                  session.transport().label(*survey.missing))));
   }
   return absl::OkStatus();
 }

@@ -19,12 +19,11 @@ namespace {
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(1);
 
 Credentials WithEnvironment(Credentials given) {
-  for (const auto& [field, variable] :
-       {std::pair{&given.tls_ca_file, "EMBEDSHARD_TLS_CA_FILE"},
-        {&given.tls_cert_file, "EMBEDSHARD_TLS_CERT_FILE"},
-        {&given.tls_key_file, "EMBEDSHARD_TLS_KEY_FILE"},
-        {&given.tls_server_name, "EMBEDSHARD_TLS_SERVER_NAME"},
-        {&given.token_file, "EMBEDSHARD_TOKEN_FILE"}}) {
+  for (const auto& [field, variable] : {std::pair{&given.tls_ca_file, "EMBEDSHARD_TLS_CA_FILE"},
+                                        {&given.tls_cert_file, "EMBEDSHARD_TLS_CERT_FILE"},
+                                        {&given.tls_key_file, "EMBEDSHARD_TLS_KEY_FILE"},
+                                        {&given.tls_server_name, "EMBEDSHARD_TLS_SERVER_NAME"},
+                                        {&given.token_file, "EMBEDSHARD_TOKEN_FILE"}}) {
     const char* const value = std::getenv(variable);
     if (field->empty() && value != nullptr) *field = value;
   }
@@ -93,7 +92,8 @@ absl::StatusOr<std::shared_ptr<Dialer>> Dialer::Make(const FleetOptions& options
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   const auto keepalive = static_cast<int>(options.keepalive.count());
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, std::min(2 * keepalive, wire::kKeepaliveTimeoutMs));
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
+                   std::min(2 * keepalive, wire::kKeepaliveTimeoutMs));
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   return dialer;
 }
@@ -109,11 +109,13 @@ std::shared_ptr<grpc::Channel> Dialer::Dial(const std::string& address) const {
 }
 
 void Dialer::Authorize(grpc::ClientContext& context) const {
-  if (token_ != nullptr) context.AddMetadata("authorization", "Bearer " + token_->tokens()->front());
+  if (token_ != nullptr)
+    context.AddMetadata("authorization", "Bearer " + token_->tokens()->front());
 }
 
 void Channels::Start(int lane, const std::string& path, const grpc::ByteBuffer& request,
-                     std::chrono::milliseconds timeout, RawCall& call, ReplyQueue& queue, void* tag) {
+                     std::chrono::milliseconds timeout, RawCall& call, ReplyQueue& queue,
+                     void* tag) {
   Lane& own = lanes_[lane];
   std::call_once(own.dialing,
                  [&] { own.stub = std::make_unique<grpc::GenericStub>(dialer_->Dial(address_)); });

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/support/channel_arguments.h>
-#include <grpcpp/generic/generic_stub.h>
 
 #include <memory>
 #include <mutex>

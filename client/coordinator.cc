@@ -40,6 +40,22 @@ Checkpoint CheckpointOf(const v1::CheckpointInfo& info) {
 const v1::Progress& ProgressOf(const v1::Progress& progress) { return progress; }
 const v1::Progress& ProgressOf(const auto& reply) { return reply.progress(); }
 
+using Positions = std::map<std::pair<uint64_t, int>, int64_t>;  // By writer and first rank.
+
+// Returns whether any shard has come further than `furthest` was. Numbers start at 1.
+bool Advance(const Replies<v1::PauseResponse>& paused, Positions& furthest) {
+  bool advanced = false;
+  for (const auto& reply : paused) {
+    for (const v1::Position& position : reply->positions()) {
+      int64_t& number =
+          furthest.try_emplace({position.writer(), position.first_rank()}, 1).first->second;
+      advanced |= position.number() > number;
+      number = std::max(number, position.number());
+    }
+  }
+  return advanced;
+}
+
 // Pauses the fleet for as long as it lives.
 class Lease {
  public:
@@ -71,26 +87,25 @@ class Lease {
     return Pause(request, Clock::time_point::max());
   }
 
-  // Lets the shards that lag finish the updates that others have.
-  absl::StatusOr<Replies<v1::PauseResponse>> CatchUp(const Replies<v1::PauseResponse>& paused) {
-    std::map<std::pair<uint64_t, int>, int64_t> furthest;
-    for (const auto& reply : paused) {
-      for (const v1::Position& position : reply->positions()) {
-        int64_t& number = furthest[{position.writer(), position.first_rank()}];
-        number = std::max(number, position.number());
+  // Lets the shards that lag finish the updates that others have. One that has lost the lease
+  // meanwhile, as in a restart, may have gone further, and the rest must then follow it.
+  absl::StatusOr<Replies<v1::PauseResponse>> CatchUp(Replies<v1::PauseResponse> paused) {
+    Positions furthest;
+    for (int round = 0; Advance(paused, furthest); ++round) {
+      if (round == kAttempts) return absl::AbortedError("the shards did not stay paused");
+      v1::PauseRequest request;
+      request.set_lease(id_);
+      for (const auto& [group, number] : furthest) {
+        v1::Position& position = *request.add_catch_up();
+        position.set_writer(group.first);
+        position.set_first_rank(group.second);
+        position.set_number(number);
       }
+      ES_RETURN_IF_ERROR(Pause(request, Clock::now() + kCatchUp).status());
+      request.clear_catch_up();
+      ES_ASSIGN_OR_RETURN(paused, Pause(request, Clock::time_point::max()));
     }
-    v1::PauseRequest request;
-    request.set_lease(id_);
-    for (const auto& [group, number] : furthest) {
-      v1::Position& position = *request.add_catch_up();
-      position.set_writer(group.first);
-      position.set_first_rank(group.second);
-      position.set_number(number);
-    }
-    ES_RETURN_IF_ERROR(Pause(request, Clock::now() + kCatchUp).status());
-    request.clear_catch_up();
-    return Pause(request, Clock::time_point::max());
+    return paused;
   }
 
   // Makes a call on every shard until all are done.

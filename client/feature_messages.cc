@@ -53,7 +53,8 @@ void PayloadWriter::AddFeature(const kernels::Feature& feature, v1::Feature& mes
 }
 
 void PayloadWriter::AddCopies(std::byte* payload, std::vector<kernels::BlockCopy>& copies) const {
-  for (const auto& [data, offset, bytes] : arrays_) copies.push_back({data, payload + offset, bytes});
+  for (const auto& [data, offset, bytes] : arrays_)
+    copies.push_back({data, payload + offset, bytes});
 }
 
 }  // namespace embedshard::client

@@ -131,7 +131,8 @@ absl::StatusOr<Prefetched> Fleet::Prefetch(std::span<const Feature> features,
   ES_RETURN_IF_ERROR(session_->CheckWhole());
   const std::shared_ptr<Prefetched::State> state(new Prefetched::State{session_},
                                                  client::DeleteUnlessForked<Prefetched::State>);
-  ES_ASSIGN_OR_RETURN(state->lookup, client::Lookup::Begin(*session_, features, dtypes, device, true));
+  ES_ASSIGN_OR_RETURN(state->lookup,
+                      client::Lookup::Begin(*session_, features, dtypes, device, true));
   state->task = session_->pipeline().Start(Pipeline::Kind::kLookup, [raw = state.get()] {
     const std::function<bool()> abandoned = [raw] { return raw->abandoned.load(); };
     return raw->lookup->Fetch(&abandoned);
@@ -154,7 +155,8 @@ absl::Status Fleet::Update(std::span<const SavedFeature> features,
   using client::WriterChannel;
   ES_RETURN_IF_ERROR(session_->CatchUp());
   client::UpdateMessages update;
-  const absl::Status encoded = EncodeUpdate(*session_, features, gradients, options.streams, 1, update);
+  const absl::Status encoded =
+      EncodeUpdate(*session_, features, gradients, options.streams, 1, update);
   if (!update.non_finite_table.empty()) {  // For the shards' metrics.
     WriterChannel::SendAlone(*session_, v1::PartRequest::SKIP,
                              NewParts(*session_, update.non_finite_table))

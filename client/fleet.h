@@ -52,8 +52,8 @@ struct TableStatus {
 class Prefetched {
  public:
   // Waits for the rows, and does the rest of Fleet::Lookup. It can succeed only once.
-  absl::Status Finish(std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved = nullptr,
-                      uintptr_t stream = 0) const;
+  absl::Status Finish(std::span<const MatrixView> outputs,
+                      std::vector<SavedFeature>* saved = nullptr, uintptr_t stream = 0) const;
 
  private:
   friend class Fleet;
@@ -65,9 +65,9 @@ class Prefetched {
 };
 
 // Connections to all the shards of one fleet. Cheap to copy; any thread may call it. Every call
-// blocks until the shards have answered, and retries as FleetOptions says; no retry applies a change
-// twice. Bad input is INVALID_ARGUMENT and changes no shard. DATA_LOSS means that a shard has lost
-// updates, and says which checkpoint to restore.
+// blocks until the shards have answered, and retries as FleetOptions says; no retry applies a
+// change twice. Bad input is INVALID_ARGUMENT and changes no shard. DATA_LOSS means that a shard
+// has lost updates, and says which checkpoint to restore.
 //
 // gRPC does not survive fork. In the child of a process that has connected, every call that can
 // fail is FAILED_PRECONDITION at once, Connect included, and handles can be destroyed safely.
@@ -116,8 +116,8 @@ class Fleet {
   // Writes the gradient of each id's weight, from the rows as they were at the lookup, which must
   // have been kSum with `by_rows`. Calls no shard.
   absl::Status PerSampleWeightGradients(const SavedFeature& feature,
-                                        const ConstMatrixView& gradient,
-                                        std::span<float> result, uintptr_t stream = 0) const;
+                                        const ConstMatrixView& gradient, std::span<float> result,
+                                        uintptr_t stream = 0) const;
 
   // Saves every table, cut at one step of each writer, in place of any checkpoint of this name.
   // Updates wait meanwhile and lookups go on. DATA_LOSS if the shards hold half a step.

@@ -7,8 +7,8 @@
 #include "absl/strings/str_format.h"
 #include "client/feature_messages.h"
 #include "kernels/status_macros.h"
-#include "proto/tensor_codec.h"
 #include "proto/stopwatch.h"
+#include "proto/tensor_codec.h"
 
 namespace embedshard::client {
 namespace {
@@ -99,7 +99,8 @@ absl::Status Lookup::Encode(std::span<const DType> dtypes, bool save, wire::Work
 absl::Status Lookup::CheckOutputs(std::span<const MatrixView> outputs) const {
   ES_RETURN_IF_ERROR(CheckCounts(routes_.size(), outputs.size(), "outputs"));
   for (size_t i = 0; i < routes_.size(); ++i) {
-    ES_RETURN_IF_ERROR(InFeature(routes_[i]->table.name(), i, CheckOutput(*routes_[i], outputs[i])));
+    ES_RETURN_IF_ERROR(
+        InFeature(routes_[i]->table.name(), i, CheckOutput(*routes_[i], outputs[i])));
   }
   return absl::OkStatus();
 }

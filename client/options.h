@@ -15,7 +15,7 @@ namespace embedshard {
 // Each that is empty is taken from the environment, as from $EMBEDSHARD_TLS_CA_FILE. The files are
 // read again while the client runs.
 struct Credentials {
-  std::string tls_ca_file;  // Turns TLS on: the authorities that sign the shards' certificates.
+  std::string tls_ca_file;    // Turns TLS on: the authorities that sign the shards' certificates.
   std::string tls_cert_file;  // With its key, for shards that ask who the client is.
   std::string tls_key_file;
   std::string tls_server_name;  // What those certificates must name, in place of each host.
@@ -33,7 +33,7 @@ struct FleetOptions {
   // The deadline of each later round trip to the shards.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   // How long a call goes on trying a shard that is down, busy or silent, up to half an hour. It
-  // should cover a shard's restart. A shard that is saving or restoring is always waited for.
+  // should cover a shard's restart. Updates always wait out a save or a restore.
   std::chrono::milliseconds retry_timeout = std::chrono::minutes(5);
   // How often a connection with a call under way is pinged when quiet. At least a second.
   std::chrono::milliseconds keepalive = std::chrono::seconds(30);

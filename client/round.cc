@@ -23,6 +23,8 @@ constexpr int64_t kStripeFromBytes = int64_t{64} << 10;
 
 constexpr std::chrono::milliseconds kFirstBackoff(4);
 constexpr std::chrono::milliseconds kLongestBackoff(500);
+// A call that has lasted this long was with a live shard, or keepalive would have ended it.
+constexpr std::chrono::minutes kLongWait(9);
 
 // gRPC gives the last two for a connection that is closed under a call. A shard gives neither.
 bool IsTransient(const absl::Status& status) {
@@ -71,6 +73,7 @@ class Transport::Round {
     Call* call = nullptr;
     Stage stage = Stage::kDone;
     Clock::time_point due;
+    std::optional<Clock::time_point> sent;
     int failures = 0;
     std::optional<Clock::time_point> give_up;
     v1::Envelope envelope;
@@ -106,6 +109,11 @@ class Transport::Round {
     if (!IsTransient(status)) return Finish(leg, status);
 
     const Clock::time_point now = Clock::now();
+    // A shard replaces old connections, even under a part that is waiting for other ranks.
+    if (now - std::exchange(leg.sent, std::nullopt).value_or(now) > kLongWait &&
+        trip_.writer != 0 && !absl::IsDeadlineExceeded(status)) {
+      leg.give_up.reset();
+    }
     if (!leg.give_up) leg.give_up = now + trip_.retry_timeout;
     if (now >= *leg.give_up) {
       if (trip_.writer == 0 || !transport_.IsPaused(leg.shard)) return Finish(leg, status);
@@ -181,7 +189,9 @@ class Transport::Round {
             payload, trip_.workspace->pools().Read(leg.call->payload, 0, leg.call->payload.size));
       }
     }
-    PeerOf(leg).channels.Start(0, trip_.path, wire::ToBuffer(std::move(message), std::move(payload)),
+    leg.sent = Clock::now();
+    PeerOf(leg).channels.Start(0, trip_.path,
+                               wire::ToBuffer(std::move(message), std::move(payload)),
                                trip_.timeout, leg.raw.emplace(), queue_, &leg);
     return absl::OkStatus();
   }
@@ -219,7 +229,9 @@ class Transport::Round {
          wire::TotalBytes(frame->payload) != call.reply_bytes)) {
       return absl::InternalError("its reply is not what was asked for");
     }
-    const auto raise = [](double& slowest, double seconds) { slowest = std::max(slowest, seconds); };
+    const auto raise = [](double& slowest, double seconds) {
+      slowest = std::max(slowest, seconds);
+    };
     raise(statistics_.shard_queue_seconds, envelope.queue_seconds());
     raise(statistics_.shard_check_seconds, envelope.check_seconds());
     raise(statistics_.shard_kernel_seconds, envelope.kernel_seconds());

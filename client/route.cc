@@ -69,14 +69,15 @@ absl::Status CopyAndCheck(std::span<const Feature> features, const Routes& route
                           .ids = ids.View(0, count),
                           .offsets = {offsets, input.offsets.size()},
                           .id_weights = weights};
-    checks.emplace_back(kernels::IdCheck{.ids = input.ids,
-                                         .id_limit = table.definition().rows,
-                                         .placement = {.keyed = table.definition().keys.has_value()},
-                                         .rows = ids});
+    checks.emplace_back(
+        kernels::IdCheck{.ids = input.ids,
+                         .id_limit = table.definition().rows,
+                         .placement = {.keyed = table.definition().keys.has_value()},
+                         .rows = ids});
     if (weights != nullptr) {
       weight_copies.push_back({input.per_sample_weights.data(), weights, 4 * count});
-      checks.emplace_back(kernels::FiniteCheck{{weights, DType::kFloat32, count, 1},
-                                               "per_sample_weights"});
+      checks.emplace_back(
+          kernels::FiniteCheck{{weights, DType::kFloat32, count, 1}, "per_sample_weights"});
     }
     if (input.pooling != Pooling::kNone) {
       checks.emplace_back(kernels::OffsetCheck{input.offsets, count, nullptr, offsets});
@@ -99,7 +100,8 @@ int64_t PooledBytes(const Route& route, DType dtype, const FleetOptions& options
   const kernels::Feature& feature = route.feature;
   const int64_t parts = route.table.state().layout.placement.parts;
   const bool partial = parts > 1 && feature.pooling != Pooling::kNone;
-  const int64_t rows = partial ? std::min(feature.ids.size(), route.outputs * parts) : route.outputs;
+  const int64_t rows =
+      partial ? std::min(feature.ids.size(), route.outputs * parts) : route.outputs;
   const int64_t width = SizeOf(OnTheWire(partial ? DType::kFloat32 : dtype, options)) +
                         SizeOf(OnTheWire(dtype, options));
   return static_cast<int64_t>(feature.ids.bytes() + feature.offsets.bytes()) +
@@ -147,7 +149,8 @@ absl::Status ChooseWays(Session& session, std::span<const Feature> features,
     list.result = &results[n];
     carving.Add(list.unique, list.ids.size());
     carving.Add(list.inverse, list.ids.size());
-    if (features[chosen[n]].input.scale_grad_by_freq) carving.Add(list.frequencies, list.ids.size());
+    if (features[chosen[n]].input.scale_grad_by_freq)
+      carving.Add(list.frequencies, list.ids.size());
     if (route.feature.pooling == Pooling::kMax) {
       carving.Add(route.feature.argmax, route.outputs * route.definition().dim);
     }

@@ -35,7 +35,7 @@ struct Field {
 // The matrices that are given, once they and the ids have been checked.
 template <typename View>
 absl::StatusOr<std::vector<Field<View>>> GivenFields(const TableDefinition& table, IndexView ids,
-                                                  const BasicRows<View>& rows) {
+                                                     const BasicRows<View>& rows) {
   if (!table.keys) ES_RETURN_IF_ERROR(kernels::CheckIds(ids, table.rows));
   const std::array given = {rows.weights, rows.accumulator, rows.exp_avg, rows.exp_avg_sq};
   std::vector<Field<View>> fields;
@@ -95,8 +95,8 @@ absl::Status InPieces(const TableState& table, IndexView ids,
     const int64_t count = std::min(piece_rows, ids.size() - begin);
     Piece piece{session, table, *workspace};
     const Divisible list{&table, {.ids = ids.Slice(begin, count)}, &piece.split};
-    ES_RETURN_IF_ERROR(
-        workspace->Run(0, [&](wire::Work& work) { return Divide({&list, 1}, work, piece.memory); }));
+    ES_RETURN_IF_ERROR(workspace->Run(
+        0, [&](wire::Work& work) { return Divide({&list, 1}, work, piece.memory); }));
     std::vector<Field<View>> slices = fields;
     for (Field<View>& slice : slices) slice.values = slice.values.Rows(begin, count);
     ES_RETURN_IF_ERROR(move(piece, slices));
@@ -131,7 +131,8 @@ absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>&
       calls[shard].reply_bytes += wire::Aligned(share.rows() * field.shape.RowBytes());
     }
   }
-  piece.session.transport().Exchange(piece.session.TripTo("Shard/ReadRows", &piece.workspace), calls);
+  piece.session.transport().Exchange(piece.session.TripTo("Shard/ReadRows", &piece.workspace),
+                                     calls);
   ES_RETURN_IF_ERROR(FirstError(calls));
 
   std::vector<kernels::RowCopy> scatters;
@@ -149,7 +150,8 @@ absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>&
       scatters.push_back({.from = *from, .to = fields[i].values, .to_rows = share.places});
     }
   }
-  return piece.workspace.Run(0, [&](wire::Work& work) { return work.backend().CopyRows(scatters); });
+  return piece.workspace.Run(0,
+                             [&](wire::Work& work) { return work.backend().CopyRows(scatters); });
 }
 
 // Shards with no ids are called too: if one is lost, the others must know that it had been written.

@@ -55,8 +55,8 @@ absl::Status CheckOptions(const FleetOptions& options) {
   const milliseconds keepalive = options.keepalive;
   const milliseconds retry = options.retry_timeout;
   ES_RETURN_IF_ERROR(
-      require(keepalive >= std::chrono::seconds(1) && keepalive <= std::chrono::days(1), "keepalive",
-              keepalive.count(), " ms, want a second to a day"));
+      require(keepalive >= std::chrono::seconds(1) && keepalive <= std::chrono::days(1),
+              "keepalive", keepalive.count(), " ms, want a second to a day"));
   ES_RETURN_IF_ERROR(require(retry.count() >= 0 && retry.count() <= wire::kLoneWriterMs / 2,
                              "retry_timeout", retry.count(), " ms, want 0 to half an hour"));
   ES_RETURN_IF_ERROR(require(options.connections >= 1 && options.connections <= 64, "connections",
@@ -141,7 +141,8 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const FleetOptions& optio
   std::shared_ptr<Session> session(new Session(options), DeleteUnlessForked<Session>);
   std::vector<int> indices;
   for (const auto& [address, info] : shards) {
-    if (options.share_memory) transport->Share(std::ssize(indices), info->sharing_socket, info->gpu_uuid);
+    if (options.share_memory)
+      transport->Share(std::ssize(indices), info->sharing_socket, info->gpu_uuid);
     indices.push_back(info->index);
     session->max_message_bytes_ = std::min(session->max_message_bytes_, info->max_message_bytes);
     session->max_update_ = {std::min(session->max_update_.bytes, info->max_update_bytes),

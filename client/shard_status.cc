@@ -36,7 +36,8 @@ absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards) {
   }
   const ShardInfo& first = *shards[0].info;
   for (const auto& [address, info] : shards) {
-    if (info->restored == first.restored && (!info->restored || info->epoch == first.epoch)) continue;
+    if (info->restored == first.restored && (!info->restored || info->epoch == first.epoch))
+      continue;
     return absl::DataLossError(absl::StrFormat(
         "shards %d and %d do not hold rows from the same restore; restore the fleet again",
         first.index, info->index));

@@ -16,7 +16,8 @@ namespace embedshard::client {
 class SharedLink {
  public:
   // Null if the socket is not on this host, or is not to be trusted.
-  static std::shared_ptr<SharedLink> Connect(const std::string& socket, const std::string& gpu_uuid);
+  static std::shared_ptr<SharedLink> Connect(const std::string& socket,
+                                             const std::string& gpu_uuid);
 
   // False once the shard has gone. Its buffers stay readable.
   bool alive() const;

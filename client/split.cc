@@ -54,7 +54,8 @@ absl::Status Divide(std::span<const Divisible> lists, wire::Work& work,
     carving.Add(list.part_ids, list.ids.size());
     carving.Add(list.places, list.most_bags());
     if (list.id_weights != nullptr) carving.Add(list.part_weights, list.ids.size());
-    if (!list.offsets.empty()) carving.Add(list.part_offsets, list.most_bags() + list.placement.parts);
+    if (!list.offsets.empty())
+      carving.Add(list.part_offsets, list.most_bags() + list.placement.parts);
     if (splits[i]->pooling == Pooling::kMean) carving.Add(list.bag_sizes, list.most_bags());
   }
   ES_RETURN_IF_ERROR(work.Borrow(carving, &memory));

@@ -18,12 +18,11 @@
 namespace embedshard::client {
 namespace {
 
-int64_t Tune(const char* name, int value) { const char* t = getenv(name); return t ? atoi(t) : value; } //TUNE
 // Smaller stripes cost more in calls than they gain in threads, and larger ones leave the caches.
-#define kSmallestStripe (Tune("SS", 256) << 10)
-#define kLargestStripe (Tune("SL", 1024) << 10)
+constexpr int64_t kSmallestStripe = int64_t{256} << 10;
+constexpr int64_t kLargestStripe = int64_t{1} << 20;
 // Calls under way on each connection, so that it never waits for an answer.
-#define kWindow static_cast<size_t>(Tune("SW", 3))
+constexpr size_t kWindow = 2;
 
 struct Stripe {
   StripedPayload* of;

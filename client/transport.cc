@@ -19,8 +19,9 @@ absl::StatusOr<v1::ShardInfo> AskOne(Transport& transport, int shard) {
   std::vector<const google::protobuf::MessageLite*> requests(transport.size());
   requests[shard] = &request;
   const std::function<bool()> never;
-  const Trip trip{
-      .path = "/embedshard.v1.Shard/GetShardInfo", .timeout = kQuickQuestion, .interrupted = &never};
+  const Trip trip{.path = "/embedshard.v1.Shard/GetShardInfo",
+                  .timeout = kQuickQuestion,
+                  .interrupted = &never};
   return std::move(transport.Ask<v1::ShardInfo>(trip, requests)[shard]);
 }
 
@@ -38,7 +39,8 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Open(
   std::unique_ptr<Transport> transport(new Transport(options));
   for (const std::string& address : addresses) {
     ES_RETURN_IF_ERROR(dialer->CheckAddress(address));
-    transport->peers_.emplace_back(new Peer{Channels(dialer, address, options.connections), address});
+    transport->peers_.emplace_back(
+        new Peer{Channels(dialer, address, options.connections), address});
   }
   return transport;
 }

@@ -6,8 +6,8 @@
 #include "client/route.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
-#include "proto/tensor_codec.h"
 #include "proto/stopwatch.h"
+#include "proto/tensor_codec.h"
 
 namespace embedshard::client {
 namespace {
@@ -80,8 +80,9 @@ class Encoder {
     }
     for (const auto& [workspace, group] : groups_) {
       const auto stream = streams.find(workspace->gpu());
-      ES_RETURN_IF_ERROR(workspace->Run(stream == streams.end() ? 0 : stream->second,
-                                        [&](wire::Work& work) { return FillFrom(*workspace, group, work); }));
+      ES_RETURN_IF_ERROR(
+          workspace->Run(stream == streams.end() ? 0 : stream->second,
+                         [&](wire::Work& work) { return FillFrom(*workspace, group, work); }));
     }
     for (const Item& item : items_) item.route->routing->spent = true;
     return absl::OkStatus();
@@ -102,9 +103,8 @@ class Encoder {
       const Share& share = item.route->split.shares[shard];
       if (share.empty()) continue;
       ids += share.feature.ids.size();
-      item.offsets[shard] =
-          layout.AddMatrix({nullptr, item.wire_type, share.rows(), item.gradient.cols},
-                           *message.add_gradients());
+      item.offsets[shard] = layout.AddMatrix(
+          {nullptr, item.wire_type, share.rows(), item.gradient.cols}, *message.add_gradients());
       ES_RETURN_IF_ERROR(InFeature(item.route->table.name(), item.index,
                                    session_.CheckSize(shard, layout.size(), "request to")));
       v1::Feature& feature = *features.emplace_back(&item, message.add_features()).second;
@@ -141,7 +141,8 @@ class Encoder {
       const Item& item = *group.items[i];
       if (item.route->distinct.empty()) continue;
       if (item.route->split.several_parts) {
-        carving.Add(sums[i] = {nullptr, item.wire_type, item.route->distinct.size(), item.gradient.cols});
+        carving.Add(
+            sums[i] = {nullptr, item.wire_type, item.route->distinct.size(), item.gradient.cols});
       } else {
         sums[i] = Place(item, item.route->table.state().layout.first_shard, bases);
       }
@@ -163,13 +164,15 @@ class Encoder {
       gradients.push_back(group.items[i]->gradient);
       targets.push_back(sums[i]);
       // The shard ignores the padding row's gradient, but it must be finite.
-      if (route.padding_row >= 0) zeroings.push_back(workspace.Zeroing(sums[i].Rows(route.padding_row, 1)));
+      if (route.padding_row >= 0)
+        zeroings.push_back(workspace.Zeroing(sums[i].Rows(route.padding_row, 1)));
     }
     if (tables.empty()) return sums;
     kernels::Backend& backend = work.backend();
     ES_RETURN_IF_ERROR(backend.CopyRows(zeroings));
     ES_RETURN_IF_ERROR(backend.MakePlan({tables, features}, workspace.plan()));
-    ES_RETURN_IF_ERROR(backend.SumGradients({tables, features}, workspace.plan(), gradients, targets));
+    ES_RETURN_IF_ERROR(
+        backend.SumGradients({tables, features}, workspace.plan(), gradients, targets));
     return sums;
   }
 
@@ -182,7 +185,8 @@ class Encoder {
       if (!at_home) carving.Add(bases[shard], shards_[shard].full_size);
     }
     ES_RETURN_IF_ERROR(work.Borrow(carving));
-    ES_ASSIGN_OR_RETURN(const std::vector<MatrixView> sums, SumByRows(workspace, group, bases, work));
+    ES_ASSIGN_OR_RETURN(const std::vector<MatrixView> sums,
+                        SumByRows(workspace, group, bases, work));
 
     // A sum or a rounding can overflow, and then one shard would refuse what the others apply.
     std::vector<kernels::RowCopy> gathers;
@@ -198,7 +202,8 @@ class Encoder {
         const Share& share = item.route->split.shares[shard];
         if (share.empty()) continue;
         const MatrixView to = Place(item, shard, bases);
-        written.push_back({to.data, shards_[shard].payload.data() + item.offsets[shard], to.bytes()});
+        written.push_back(
+            {to.data, shards_[shard].payload.data() + item.offsets[shard], to.bytes()});
         if (to.data == sums[i].data) continue;
         gathers.push_back({by_rows ? sums[i] : item.gradient, to, share.places});
         if (!by_rows && to.dtype != item.gradient.dtype) {
@@ -217,7 +222,8 @@ class Encoder {
       ES_RETURN_IF_ERROR(backend.CopyBlocks(id_copies));
     } else {
       written.insert(written.end(), id_copies.begin(), id_copies.end());
-      for (const auto& [from, to, bytes] : written) ES_RETURN_IF_ERROR(backend.Copy(from, to, bytes));
+      for (const auto& [from, to, bytes] : written)
+        ES_RETURN_IF_ERROR(backend.Copy(from, to, bytes));
     }
 
     ES_ASSIGN_OR_RETURN(const std::vector<kernels::Verdict> verdicts, backend.Check(checks));

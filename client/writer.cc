@@ -34,7 +34,8 @@ class Writer::State {
  public:
   enum class Mode : uint8_t { kStep, kBeginStep, kStage };
 
-  State(std::shared_ptr<client::Session> session, WriterChannel channel, const WriterOptions& options)
+  State(std::shared_ptr<client::Session> session, WriterChannel channel,
+        const WriterOptions& options)
       : session_(std::move(session)),
         channel_(std::move(channel)),
         ranks_(options.synchronous ? options.world_size : 1) {
@@ -46,7 +47,8 @@ class Writer::State {
 
   ~State() {
     const absl::Status status = begun_ ? Pipeline::Collect(*begun_, nullptr) : absl::OkStatus();
-    if (!status.ok()) absl::FPrintF(stderr, "embedshard: a step has failed: %s\n", status.message());
+    if (!status.ok())
+      absl::FPrintF(stderr, "embedshard: a step has failed: %s\n", status.message());
   }
 
   bool staged() const { return staged_; }
@@ -69,7 +71,8 @@ class Writer::State {
                                     const StepOptions& options) {
     ES_RETURN_IF_ERROR(channel_.end());
     client::UpdateMessages update;
-    absl::Status status = EncodeUpdate(*session_, features, gradients, options.streams, ranks_, update);
+    absl::Status status =
+        EncodeUpdate(*session_, features, gradients, options.streams, ranks_, update);
     const auto finite = [](const auto& entry) { return std::isfinite(entry.second); };
     if (options.skip_non_finite && (!update.non_finite_table.empty() ||
                                     !std::ranges::all_of(options.gradient_scale, finite))) {
@@ -188,7 +191,7 @@ class Writer::State {
   WriterChannel channel_;
   const int ranks_;  // Whose parts make one update.
   bool may_refuse_ = false;
-  Pipeline::Handle begun_;  // While it runs, it alone uses the channel.
+  Pipeline::Handle begun_;                     // While it runs, it alone uses the channel.
   std::map<std::string, uint64_t> instances_;  // Of the writer's tables.
   StepResult last_;
   std::atomic<bool> staged_ = false;
@@ -200,7 +203,7 @@ uint64_t NewWriterId() { return NewInstance(); }
 absl::StatusOr<Writer> Writer::Open(const Fleet& fleet, const WriterOptions& options) {
   ES_ASSIGN_OR_RETURN(WriterChannel channel, WriterChannel::Open(*fleet.session_, options));
   return Writer(std::shared_ptr<State>(new State(fleet.session_, std::move(channel), options),
- client::DeleteUnlessForked<State>));
+                                       client::DeleteUnlessForked<State>));
 }
 
 absl::StatusOr<StepResult> Writer::Step(std::span<const SavedFeature> features,
@@ -213,8 +216,9 @@ absl::StatusOr<StepResult> Writer::Step(std::span<const SavedFeature> features,
 absl::Status Writer::BeginStep(std::span<const SavedFeature> features,
                                std::span<const ConstMatrixView> gradients,
                                const StepOptions& options) const {
-  return state_->Alone(
-      [&] { return state_->Update(State::Mode::kBeginStep, features, gradients, options).status(); });
+  return state_->Alone([&] {
+    return state_->Update(State::Mode::kBeginStep, features, gradients, options).status();
+  });
 }
 
 absl::Status Writer::Wait() const { return state_->Alone(absl::OkStatus); }

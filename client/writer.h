@@ -107,7 +107,8 @@ class Writer {
 
   // As Step, but returns once the gradients have been copied, and sends them in the background. The
   // fleet's later lookups wait for the step. Its failure is returned once: by the first of those,
-  // or by this writer's next call, which then does nothing else. Each rank needs a Fleet of its own.
+  // or by this writer's next call, which then does nothing else. Each rank needs a Fleet of its
+  // own.
   absl::Status BeginStep(std::span<const SavedFeature> features,
                          std::span<const ConstMatrixView> gradients,
                          const StepOptions& options = {}) const;

@@ -109,8 +109,7 @@ Verdict Judge(const Session& session, std::span<const Call> calls,
 
 }  // namespace
 
-absl::StatusOr<WriterChannel> WriterChannel::Open(Session& session,
-                                                  const WriterOptions& options) {
+absl::StatusOr<WriterChannel> WriterChannel::Open(Session& session, const WriterOptions& options) {
   ES_RETURN_IF_ERROR(session.CatchUp());
   const std::chrono::milliseconds wait = options.timeout.value_or(
       std::min(session.options().timeout, std::chrono::milliseconds(wire::kMaxWaitMs)));
@@ -178,7 +177,8 @@ absl::StatusOr<WriterChannel::Reply> WriterChannel::Send(Kind kind, Parts parts)
     part.message.set_alone(alone_);
     part.message.set_kind(kind);
     const auto without_tickets = [&part](Call& call) {
-      for (auto& feature : *part.message.mutable_update()->mutable_features()) feature.clear_ticket();
+      for (auto& feature : *part.message.mutable_update()->mutable_features())
+        feature.clear_ticket();
       call.payload.size = part.full_size;
     };
     calls.push_back({&part.message, &replies[calls.size()], part.payload, 0, without_tickets});

@@ -16,8 +16,8 @@ struct DirectoryView {
   EMBEDSHARD_HOST_DEVICE bool IsFree(int64_t slot) const { return uses[slot] == 0; }
 
   IdIndex index;
-  uint32_t* stamps = nullptr;  // When each slot was last touched, on a clock that may wrap.
-  uint32_t* uses = nullptr;    // 0 in a free slot, otherwise 1 more than its count of uses.
+  uint32_t* stamps = nullptr;     // When each slot was last touched, on a clock that may wrap.
+  uint32_t* uses = nullptr;       // 0 in a free slot, otherwise 1 more than its count of uses.
   int32_t* free_slots = nullptr;  // A stack.
   int32_t slots = 0;
   int32_t free_count = 0;
@@ -139,7 +139,8 @@ struct TouchSlots {
     const int32_t slot = slots[i];
     if (directory.IsFree(slot)) return;
     directory.stamps[slot] = own_stamps != nullptr ? own_stamps[i] : now;
-    const uint64_t total = uint64_t{directory.uses[slot]} + (own_uses != nullptr ? own_uses[i] : uses);
+    const uint64_t total =
+        uint64_t{directory.uses[slot]} + (own_uses != nullptr ? own_uses[i] : uses);
     directory.uses[slot] = total > UINT32_MAX ? UINT32_MAX : static_cast<uint32_t>(total);
   }
 

@@ -74,8 +74,8 @@ struct SquareRows {
   double* squares = nullptr;
 };
 
-using Operation = std::variant<FillBytes, MapIds, MarkRows, SquareRows, AddSlots, IndexSlots, FindIds,
-                               LendSlots, CountAdmitted, InsertIds, TouchSlots, CountRanks,
-                               ReleaseSlots>;
+using Operation =
+    std::variant<FillBytes, MapIds, MarkRows, SquareRows, AddSlots, IndexSlots, FindIds, LendSlots,
+                 CountAdmitted, InsertIds, TouchSlots, CountRanks, ReleaseSlots>;
 
 }  // namespace embedshard::kernels

@@ -15,8 +15,9 @@ inline constexpr size_t kLongestPlainName = 128;
 // True for a name that stays within its folder on any file system.
 inline bool IsPlainName(absl::string_view name) {
   return !name.empty() && name.size() <= kLongestPlainName && absl::ascii_isalnum(name[0]) &&
-         std::ranges::all_of(
-             name, [](char c) { return absl::ascii_isalnum(c) || c == '.' || c == '_' || c == '-'; });
+         std::ranges::all_of(name, [](char c) {
+           return absl::ascii_isalnum(c) || c == '.' || c == '_' || c == '-';
+         });
 }
 
 inline absl::Status CheckCheckpointName(const std::string& name) {

@@ -39,7 +39,8 @@ struct UpdateSize {
 
 // Each of the ranks whose parts make one update may send an equal share of the largest.
 inline absl::Status CheckShare(UpdateSize largest, int ranks, UpdateSize part) {
-  if (part.bytes <= largest.bytes / ranks && part.ids <= largest.ids / ranks) return absl::OkStatus();
+  if (part.bytes <= largest.bytes / ranks && part.ids <= largest.ids / ranks)
+    return absl::OkStatus();
   return absl::ResourceExhaustedError(
       absl::StrCat("a shard's part of the update has ", part.bytes, " bytes and ", part.ids,
                    " ids, want at most ", largest.bytes / ranks, " and ", largest.ids / ranks,

@@ -122,7 +122,7 @@ absl::StatusOr<Descriptor> NewSealedMemory(size_t bytes) {
 }
 
 absl::StatusOr<kernels::Buffer> MapSealedMemory(const Descriptor& memory, size_t bytes) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(memory.get(), &status) != 0 || static_cast<size_t>(status.st_size) < bytes) {
     return Refused(bytes);
   }

@@ -215,7 +215,7 @@ int64_t BytesPerRow(const TableDefinition& definition) {
 Sharding ResolveSharding(const TableDefinition& definition) {
   if (definition.sharding != Sharding::kAuto) return definition.sharding;
   return definition.most_rows() * BytesPerRow(definition) >= kRowwiseFromBytes ? Sharding::kRows
-                                                                        : Sharding::kTable;
+                                                                               : Sharding::kTable;
 }
 
 }  // namespace embedshard

@@ -68,8 +68,8 @@ absl::StatusOr<const std::byte*> PayloadReader::Locate(const v1::Tensor& tensor,
   const int64_t offset = tensor.offset();
   const int64_t size = tensor.size();
   if (!tensor.data().empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s has `data`, want an offset and a size in a call with an envelope", what));
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s has `data`, want an offset and a size in a call with an envelope", what));
   }
   if (size == 0) return nullptr;
   if (offset < 0 || size < 0 || offset % kTensorAlignment != 0 || size > payload_.size - offset) {
@@ -117,8 +117,8 @@ absl::Status PayloadReader::CheckDisjoint() {
   const auto overlap = std::ranges::adjacent_find(
       ranges_, [](const auto& first, const auto& next) { return next.first < first.second; });
   if (overlap == ranges_.end()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("the tensors at offsets %d and %d overlap", overlap[0].first, overlap[1].first));
+  return absl::InvalidArgumentError(absl::StrFormat("the tensors at offsets %d and %d overlap",
+                                                    overlap[0].first, overlap[1].first));
 }
 
 absl::StatusOr<Payload> Pack(Message& message, Pools& pools) {

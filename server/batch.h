@@ -63,8 +63,7 @@ class Batch {
   // Removes the repeats from the ids of the mapped members, or of all. Waits for the device.
   absl::Status Number(bool all, wire::Work& work);
   // Makes a member's features name other ids, which lie as its `inverse` does.
-  void Rename(const Member& member, const int32_t* ids,
-              std::span<kernels::Feature> features) const;
+  void Rename(const Member& member, const int32_t* ids, std::span<kernels::Feature> features) const;
 
   // What Apply takes. A keyed table's rows are sorted as they are numbered, and any other's by row.
   struct Sortable {

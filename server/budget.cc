@@ -18,9 +18,9 @@ absl::StatusOr<Budget::Charge> Budget::Admit(uint64_t writer, int64_t bytes, int
         "the shard is busy: %d bytes are in flight, and %d more would pass --max_bytes_in_flight",
         total, bytes));
   } else if (writer != 0 && std::ssize(accounts_) >= limits_.unfinished_updates) {
-    return absl::UnavailableError(absl::StrFormat(
-        "the shard is busy: %d updates are unfinished (--max_unfinished_updates)",
-        accounts_.size()));
+    return absl::UnavailableError(
+        absl::StrFormat("the shard is busy: %d updates are unfinished (--max_unfinished_updates)",
+                        accounts_.size()));
   }
 
   total += bytes;

@@ -128,7 +128,8 @@ absl::Status AddField(v1::RowField message, RowsJob& job) {
 absl::Status ViewRead(const v1::ReadRowsRequest& request, const Shard& shard, Validator& validator,
                       RowsJob& job) {
   ES_RETURN_IF_ERROR(AddIds(request.ids(), validator));
-  for (int i = 0; i < request.fields_size(); ++i) ES_RETURN_IF_ERROR(AddField(request.fields(i), job));
+  for (int i = 0; i < request.fields_size(); ++i)
+    ES_RETURN_IF_ERROR(AddField(request.fields(i), job));
   for (const RowField field : FieldsOf(job.tables[0]->definition())) {
     if (request.fields().empty()) ES_RETURN_IF_ERROR(AddField(wire::Encode(field), job));
   }
@@ -153,9 +154,9 @@ absl::Status ViewWrite(const v1::WriteRowsRequest& request, const wire::Payload&
   for (const v1::RowValues& message : request.fields()) {
     ES_RETURN_IF_ERROR(AddField(message.field(), job));
     auto& [field, values] = job.fields.back();
-    ES_ASSIGN_OR_RETURN(const ConstMatrixView given, validator.reader().Matrix(
-                                                         message.values(), values.rows,
-                                                         values.cols, NameOf(field)));
+    ES_ASSIGN_OR_RETURN(
+        const ConstMatrixView given,
+        validator.reader().Matrix(message.values(), values.rows, values.cols, NameOf(field)));
     ES_RETURN_IF_ERROR(CheckValues(
         field, {on_host(message.values()), given.dtype, given.rows, given.cols}, values.dtype));
     values.dtype = given.dtype;
@@ -180,7 +181,8 @@ absl::StatusOr<LookupJob> Decode(const v1::LookupRequest& request, const wire::P
     const auto dtype = wire::DecodeDType(message.output_dtype(), "the output");
     absl::Status status = dtype.ok() ? validator.AddFeature(message) : dtype.status();
     if (status.ok()) {
-      const MatrixView output{nullptr, *dtype, job.features.back().outputs(), table.definition().dim};
+      const MatrixView output{nullptr, *dtype, job.features.back().outputs(),
+                              table.definition().dim};
       reply_bytes += output.bytes() + wire::kTensorOverheadBytes;
       status = CheckReplyBytes(reply_bytes, shard);
       if (status.ok()) job.outputs.push_back(output);

@@ -102,10 +102,11 @@ absl::Status ApplyGradients(UpdateJob& job, PlanPool& plans, wire::Work& work) {
   ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(2 * places.size()));
   std::vector<kernels::TableStep> steps;
   for (const size_t place : places) {
-    steps.push_back({.lr = job.learning_rates[place],
-                     .number = job.tables[place]->counters().step + 1,
-                     .gradient_scale = job.gradient_scales[place],
-                     .rows_updated = reinterpret_cast<uint64_t*>(counters.on_device) + steps.size()});
+    steps.push_back(
+        {.lr = job.learning_rates[place],
+         .number = job.tables[place]->counters().step + 1,
+         .gradient_scale = job.gradient_scales[place],
+         .rows_updated = reinterpret_cast<uint64_t*>(counters.on_device) + steps.size()});
   }
   const auto [tables, features] = slots.ForApply();
   ES_RETURN_IF_ERROR(

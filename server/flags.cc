@@ -118,7 +118,8 @@ absl::StatusOr<Settings> ParseFlags(int argc, char** argv) {
   SetLogFormat(format == "json");
 
   Reader flags;
-  flags.Require(arguments.size() == 1, absl::StrCat("got '", arguments.back(), "', want only flags"));
+  flags.Require(arguments.size() == 1,
+                absl::StrCat("got '", arguments.back(), "', want only flags"));
   flags.Require(format == "text" || format == "json",
                 absl::StrCat("--log_format is '", format, "', want text or json"));
   const int32_t count = flags.InRange(FLAGS_shard_count, 1, 1 << 16);

@@ -79,7 +79,8 @@ class RawService final : public grpc::Service {
   void Add(const std::string& path, Handler handler) {
     using grpc::ByteBuffer;
     namespace internal = grpc::internal;
-    AddMethod(new internal::RpcServiceMethod(path.c_str(), internal::RpcMethod::NORMAL_RPC, nullptr));
+    AddMethod(
+        new internal::RpcServiceMethod(path.c_str(), internal::RpcMethod::NORMAL_RPC, nullptr));
     MarkMethodRawCallback(
         count_++, new internal::CallbackUnaryHandler<ByteBuffer, ByteBuffer>(std::move(handler)));
   }
@@ -142,19 +143,20 @@ struct Front::State {
     const auto& metadata = context->client_metadata();
     const auto header = metadata.find("authorization");
     service.Handle(
-        method,
-        {.request = pieces->views(),
-         .request_owner = pieces,
-         .access = doorkeeper.AccessOf(header == metadata.end()
-                                           ? std::string_view()
-                                           : std::string_view(header->second.data(),
-                                                              header->second.size())),
-         .cancelled = [context] { return context->IsCancelled(); },
-         .finish = [=](const absl::Status& status, std::string message, wire::HostBytes payload) {
-           if (status.ok()) *reply = wire::ToBuffer(std::move(message), std::move(payload));
-           reactor->Finish(
-               {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
-         }});
+        method, {.request = pieces->views(),
+                 .request_owner = pieces,
+                 .access = doorkeeper.AccessOf(
+                     header == metadata.end()
+                         ? std::string_view()
+                         : std::string_view(header->second.data(), header->second.size())),
+                 .cancelled = [context] { return context->IsCancelled(); },
+                 .finish =
+                     [=](const absl::Status& status, std::string message, wire::HostBytes payload) {
+                       if (status.ok())
+                         *reply = wire::ToBuffer(std::move(message), std::move(payload));
+                       reactor->Finish({static_cast<grpc::StatusCode>(status.code()),
+                                        std::string(status.message())});
+                     }});
     return reactor;
   }
 

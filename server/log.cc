@@ -34,7 +34,8 @@ std::string Escaped(const std::string& text) {
 
 void SetLogFormat(bool json) {
   as_json = json;
-  if (json) Logger().set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%e%z","level":"%l","message":"%v"})");
+  if (json)
+    Logger().set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%e%z","level":"%l","message":"%v"})");
 }
 
 void Log(Level level, const std::string& message, const absl::Status& cause) {

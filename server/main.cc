@@ -49,7 +49,8 @@ void Housekeep(const std::stop_token& stop, Shard& shard) {
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any never;
-  while (!never.wait_for(lock, stop, std::chrono::seconds(2), [&] { return stop.stop_requested(); })) {
+  while (
+      !never.wait_for(lock, stop, std::chrono::seconds(2), [&] { return stop.stop_requested(); })) {
     shard.Housekeep(kIdleMemory);
   }
 }
@@ -75,8 +76,9 @@ void RunUntilStopped(const sigset_t& stop_signals, pid_t parent, Service& servic
 // then ends the process. Returns only if the shard cannot start.
 absl::Status Serve(const Settings& settings, const sigset_t& stop_signals) {
   const auto registry = std::make_shared<prometheus::Registry>();
-  ES_ASSIGN_OR_RETURN(const std::unique_ptr<Front> front,
-                      Front::Listen(settings.listen, settings.security, settings.limits, *registry));
+  ES_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Front> front,
+      Front::Listen(settings.listen, settings.security, settings.limits, *registry));
   std::string more_fields;
   if (!settings.health_listen.empty()) {
     ES_ASSIGN_OR_RETURN(const int port, front->ListenForProbes(settings.health_listen));
@@ -89,9 +91,9 @@ absl::Status Serve(const Settings& settings, const sigset_t& stop_signals) {
   }
 
   ES_ASSIGN_OR_RETURN(auto backend, kernels::OpenBackend(settings.device, settings.cpu_threads));
-  Log(Level::kInfo,
-      absl::StrFormat("shard %d of %d: --device=%s is %s (%s)", settings.id.index,
-                      settings.id.count, settings.device, backend->device(), backend->description()));
+  Log(Level::kInfo, absl::StrFormat("shard %d of %d: --device=%s is %s (%s)", settings.id.index,
+                                    settings.id.count, settings.device, backend->device(),
+                                    backend->description()));
   Shard shard(settings.id, std::move(backend), settings.limits,
               [](const absl::Status&) { kill(getpid(), SIGTERM); });
   ES_ASSIGN_OR_RETURN(const std::unique_ptr<Service> service,

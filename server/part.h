@@ -31,8 +31,8 @@ struct Part {
   int32_t rank = 0;
   Kind kind = Kind::kIdle;
   Reduction reduction = Reduction::kMean;
-  bool want_norms = false;          // With kStage.
-  UpdateJob job;                    // With kApply and kStage. Its claims hold any part's charge.
+  bool want_norms = false;  // With kStage.
+  UpdateJob job;            // With kApply and kStage. Its claims hold any part's charge.
   int64_t payload_bytes = 0;
   RowsJob write;                    // With kWrite.
   std::vector<Revision> revisions;  // With kCommit, sorted by table.

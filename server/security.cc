@@ -20,10 +20,9 @@ absl::Status CheckTlsFiles(const SecurityOptions& options) {
     return absl::InvalidArgumentError(absl::StrFormat("%s '%s' is not %s", flag, path, wanted));
   };
   SSL_CTX_set_default_passwd_cb(context.get(), [](char*, int, int, void*) { return 0; });
-  ES_RETURN_IF_ERROR(
-      check(options.tls_cert_file, "--tls_cert_file", "a PEM certificate", [&](const char* path) {
-        return SSL_CTX_use_certificate_chain_file(context.get(), path);
-      }));
+  ES_RETURN_IF_ERROR(check(
+      options.tls_cert_file, "--tls_cert_file", "a PEM certificate",
+      [&](const char* path) { return SSL_CTX_use_certificate_chain_file(context.get(), path); }));
   ES_RETURN_IF_ERROR(check(options.tls_key_file, "--tls_key_file",
                            "that certificate's unencrypted PEM key", [&](const char* path) {
                              return SSL_CTX_use_PrivateKey_file(context.get(), path,
@@ -31,9 +30,10 @@ absl::Status CheckTlsFiles(const SecurityOptions& options) {
                                     SSL_CTX_check_private_key(context.get());
                            }));
   if (options.tls_client_ca_file.empty()) return absl::OkStatus();
-  return check(
-      options.tls_client_ca_file, "--tls_client_ca_file", "PEM certificates",
-      [&](const char* path) { return SSL_CTX_load_verify_locations(context.get(), path, nullptr); });
+  return check(options.tls_client_ca_file, "--tls_client_ca_file", "PEM certificates",
+               [&](const char* path) {
+                 return SSL_CTX_load_verify_locations(context.get(), path, nullptr);
+               });
 }
 
 // Takes a time that does not depend on how much of a token is right.

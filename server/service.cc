@@ -162,7 +162,8 @@ class Service::State {
   }
 
   void AddShardMethods() {
-    AddShard<v1::GetShardInfoRequest, v1::ShardInfo>("GetShardInfo", kQuick | kReadOnly | kAnyState);
+    AddShard<v1::GetShardInfoRequest, v1::ShardInfo>("GetShardInfo",
+                                                     kQuick | kReadOnly | kAnyState);
     AddShard<v1::CreateTableRequest, v1::TableInfo>("CreateTable", kGated | kSkippable);
     AddShard<v1::DescribeTableRequest, v1::TableInfo>("DescribeTable", kQuick | kReadOnly);
     AddShard<v1::ListTablesRequest, v1::ListTablesResponse>("ListTables", kQuick | kReadOnly);

@@ -25,7 +25,7 @@ struct ShardId {
 struct Cache {
   Directory directory;  // From rows to slots. A slot that has had a use is newer than its row.
   RowArrays slots;
-  uint32_t clock = 0;   // Counts calls.
+  uint32_t clock = 0;  // Counts calls.
   int64_t in_use = 0;  // By the latest call.
 };
 

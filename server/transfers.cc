@@ -28,22 +28,23 @@ absl::Status CheckRange(int64_t offset, int64_t size, int64_t total) {
 
 }  // namespace
 
-absl::StatusOr<wire::HostBytes> ReadCharged(const ChargedPayload& from, int64_t offset, int64_t size,
-                                            wire::Pools& pools) {
+absl::StatusOr<wire::HostBytes> ReadCharged(const ChargedPayload& from, int64_t offset,
+                                            int64_t size, wire::Pools& pools) {
   ES_ASSIGN_OR_RETURN(wire::HostBytes bytes, pools.Read(from.payload, offset, size));
-  const auto owners =
-      std::make_shared<std::pair<kernels::Loan, Budget::Charge>>(std::move(bytes.owner), from.charge);
+  const auto owners = std::make_shared<std::pair<kernels::Loan, Budget::Charge>>(
+      std::move(bytes.owner), from.charge);
   bytes.owner = {owners, owners->first.get()};
   return bytes;
 }
 
 absl::StatusOr<ChargedPayload> Transfers::Admit(uint64_t writer, int64_t size) {
   if (size > limits_.message_bytes) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the payload is %d bytes, want at most %d (--max_message_bytes)", size,
-        limits_.message_bytes));
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the payload is %d bytes, want at most %d (--max_message_bytes)", size,
+                        limits_.message_bytes));
   }
-  ES_ASSIGN_OR_RETURN(Budget::Charge charge, budget_.Admit(writer, std::max(size, Budget::kLeastCharge)));
+  ES_ASSIGN_OR_RETURN(Budget::Charge charge,
+                      budget_.Admit(writer, std::max(size, Budget::kLeastCharge)));
   absl::StatusOr<wire::Payload> payload = pools_.NewPayload(size);
   // Other shards may apply a part, so its sender should try again.
   if (writer != 0 && absl::IsResourceExhausted(payload.status())) {

@@ -22,8 +22,8 @@ struct ChargedPayload {
 };
 
 // As Pools::Read. The charge lasts until the bytes have been sent, however slowly a client reads.
-absl::StatusOr<wire::HostBytes> ReadCharged(const ChargedPayload& from, int64_t offset, int64_t size,
-                                            wire::Pools& pools);
+absl::StatusOr<wire::HostBytes> ReadCharged(const ChargedPayload& from, int64_t offset,
+                                            int64_t size, wire::Pools& pools);
 
 // Payloads that travel in stripes. Any thread may call it, and stripes are copied side by side.
 // UNAVAILABLE means that a transfer is unknown, or that there is no room for it now.

@@ -45,7 +45,8 @@ template <typename Move>
 void MoveArrays(kernels::Feature& feature, Move move) {
   const auto moved = [&]<typename T>(const T* data, size_t bytes) {
     if (data == nullptr) return data;
-    const void* const to = move(static_cast<const std::byte*>(static_cast<const void*>(data)), bytes);
+    const void* const to =
+        move(static_cast<const std::byte*>(static_cast<const void*>(data)), bytes);
     return static_cast<const T*>(to);
   };
   feature.ids = feature.ids.At(moved(feature.ids.data(), feature.ids.bytes()));
@@ -80,10 +81,10 @@ absl::Status Validator::RefuseStrayIds(const kernels::Feature& feature) const {
   int64_t first = 0;
   ES_RETURN_IF_ERROR(shard_.Watch(
       shard_.backend().CopyNow(feature.ids.data(), &first, feature.ids.Slice(0, 1).bytes())));
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "ids[0] is %d, which shard %d holds; this is shard %d of %d",
-      feature.ids.wide() ? first : static_cast<int32_t>(first), table.layout().first_shard,
-      shard_.id().index, shard_.id().count));
+  return absl::InvalidArgumentError(
+      absl::StrFormat("ids[0] is %d, which shard %d holds; this is shard %d of %d",
+                      feature.ids.wide() ? first : static_cast<int32_t>(first),
+                      table.layout().first_shard, shard_.id().index, shard_.id().count));
 }
 
 absl::StatusOr<ConstMatrixView> Validator::AddGradient(const v1::Tensor& tensor) {
@@ -134,7 +135,10 @@ absl::Status Validator::Finish(bool name_features, Timing& timing) {
     const kernels::Placement placement = table.layout().placement;
     const bool renumbers = placement.parts > 1 && !placement.keyed;
     checks.emplace_back(kernels::IdCheck{
-        feature.ids, table.definition().rows, placement, table.part(),
+        feature.ids,
+        table.definition().rows,
+        placement,
+        table.part(),
         {renumbers ? const_cast<void*>(feature.ids.data()) : nullptr, feature.ids.wide()}});
     if (feature.pooling != Pooling::kNone) {
       checks.emplace_back(

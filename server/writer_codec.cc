@@ -44,8 +44,7 @@ absl::StatusOr<std::vector<Part::Revision>> DecodeRevisions(const v1::UpdateRequ
 
 }  // namespace
 
-absl::StatusOr<WriterDefinition> Decode(const v1::OpenWriterRequest& request,
-                                              const Shard& shard) {
+absl::StatusOr<WriterDefinition> Decode(const v1::OpenWriterRequest& request, const Shard& shard) {
   if (request.writer() == 0 || request.nonce() == 0) {
     return absl::InvalidArgumentError("the writer's id or nonce is 0, want a random number");
   }
@@ -128,10 +127,12 @@ void Encode(const Outcome& outcome, v1::PartResponse& reply) {
 }
 
 Outcome Decode(const v1::PartResponse& reply) {
-  Outcome outcome{.kind = static_cast<Outcome::Kind>(reply.outcome()),
-                  .error = {static_cast<absl::StatusCode>(reply.error_code()), reply.error_message()},
-                  .ended = reply.ended()};
-  for (const auto& norm : reply.norms()) outcome.squared_norms.emplace_back(norm.table(), norm.squared());
+  Outcome outcome{
+      .kind = static_cast<Outcome::Kind>(reply.outcome()),
+      .error = {static_cast<absl::StatusCode>(reply.error_code()), reply.error_message()},
+      .ended = reply.ended()};
+  for (const auto& norm : reply.norms())
+    outcome.squared_norms.emplace_back(norm.table(), norm.squared());
   return outcome;
 }
 

@@ -34,7 +34,8 @@ void Writers::Drain() {
   std::unique_lock lock(mutex_);
   draining_ = true;
   finished_.wait(lock, [&] {
-    return std::ranges::none_of(writers_, [](auto& entry) { return entry.second.writer.running(); });
+    return std::ranges::none_of(writers_,
+                                [](auto& entry) { return entry.second.writer.running(); });
   });
   for (auto& [id, entry] : writers_) entry.writer.TurnAway(Stopping());
 }

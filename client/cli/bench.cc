@@ -34,7 +34,8 @@ class Load {
                            {.ids = std::span<const int64_t>(ids_).subspan(t * ids, ids),
                             .offsets = std::span<const int64_t>(offsets_),
                             .pooling = Pooling::kMean}});
-      outputs_.push_back({&values_[t * options.batch * options.dim], DType::kFloat32, options.batch, options.dim});
+      outputs_.push_back(
+          {&values_[t * options.batch * options.dim], DType::kFloat32, options.batch, options.dim});
       gradients_.emplace_back(outputs_.back());
     }
   }
@@ -90,8 +91,9 @@ absl::Status CheckOptions(const BenchOptions& options) {
   for (const int64_t value :
        {options.tables, options.rows, options.dim, options.batch, options.bag, options.steps}) {
     if (value < 1) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "got ", value, ", want --tables, --rows, --dim, --batch, --bag and --steps of at least 1"));
+      return absl::InvalidArgumentError(
+          absl::StrCat("got ", value,
+                       ", want --tables, --rows, --dim, --batch, --bag and --steps of at least 1"));
     }
   }
   const double elements = static_cast<double>(options.tables) * static_cast<double>(options.batch) *
@@ -137,7 +139,8 @@ absl::Status Bench(const Fleet& fleet, const BenchOptions& options) {
   const absl::Cleanup drop = [&] {
     for (const Table& table : tables) {
       const absl::Status dropped = fleet.DropTable(table.name());
-      if (!dropped.ok()) absl::FPrintF(stderr, "embedshard: %s is left: %s\n", table.name(), dropped.message());
+      if (!dropped.ok())
+        absl::FPrintF(stderr, "embedshard: %s is left: %s\n", table.name(), dropped.message());
     }
   };
   const uint64_t run = NewWriterId();

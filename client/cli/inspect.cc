@@ -89,7 +89,8 @@ absl::Status PrintTables(const Fleet& fleet) {
          table.keys ? absl::StrCat(rows, "/", table.keys->capacity) : absl::StrCat(table.rows),
          absl::StrCat(table.dim), NameOf(table.dtype), NameOf(table.optimizer.kind),
          NameOf(table.sharding), StepText(steps),
-         BytesText(memory_bytes) + (host_bytes > 0 ? " + " + BytesText(host_bytes) + " host" : "")});
+         BytesText(memory_bytes) +
+             (host_bytes > 0 ? " + " + BytesText(host_bytes) + " host" : "")});
   }
   PrintColumns(lines);
   return absl::OkStatus();

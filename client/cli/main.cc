@@ -27,7 +27,8 @@ ABSL_FLAG(std::string, token_file, "", "Holds a bearer token.");
 
 ABSL_FLAG(bool, json, false, "status: print JSON.");
 ABSL_FLAG(bool, incremental, false, "save: write only the rows that have changed.");
-ABSL_FLAG(int32_t, keep, 0, "save: keep this many whose names differ only in a last number. 0: all.");
+ABSL_FLAG(int32_t, keep, 0,
+          "save: keep this many whose names differ only in a last number. 0: all.");
 ABSL_FLAG(absl::Duration, every, absl::ZeroDuration(), "save: do so on a timer, as NAME-TIME.");
 ABSL_FLAG(std::string, tensor, "", "import: which of the file's matrices.");
 ABSL_FLAG(std::string, optimizer, "", "import: create the table if need be, with this optimizer.");

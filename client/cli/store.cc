@@ -47,7 +47,8 @@ absl::StatusOr<Table> TableToImport(const Fleet& fleet, const std::string& name,
 
 absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options) {
   options.progress = ProgressLines("saved");
-  ES_ASSIGN_OR_RETURN(const Checkpoint saved, fleet.Save(name.empty() ? WithTime("") : name, options));
+  ES_ASSIGN_OR_RETURN(const Checkpoint saved,
+                      fleet.Save(name.empty() ? WithTime("") : name, options));
   absl::PrintF("saved %s: %d tables, %s written\n", saved.name, saved.steps.size(),
                BytesText(saved.written_bytes));
   return absl::OkStatus();

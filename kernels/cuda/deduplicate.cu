@@ -117,7 +117,8 @@ absl::Status Deduplicate(std::span<const Deduplication> lists, Queue& queue) {
     do {
       count += lists[taken].ids.size();
     } while (++taken < lists.size() && count + lists[taken].ids.size() <= kMaxBatchSize);
-    ES_RETURN_IF_ERROR(DeduplicateTogether(lists.first(taken), static_cast<uint32_t>(count), queue));
+    ES_RETURN_IF_ERROR(
+        DeduplicateTogether(lists.first(taken), static_cast<uint32_t>(count), queue));
     lists = lists.subspan(taken);
   }
   return absl::OkStatus();

@@ -28,8 +28,9 @@ Function* FindInDriver(const char* name) {
 }  // namespace embedshard::kernels::cuda
 
 // ES_DRIVER(cuMemUnmap)(address, bytes) calls that function, and looks it up only once.
-#define ES_DRIVER(name)                                                                       \
-  [] {                                                                                        \
-    static auto* const function = ::embedshard::kernels::cuda::FindInDriver<decltype(name)>(#name); \
-    return function;                                                                          \
+#define ES_DRIVER(name)                                                   \
+  [] {                                                                    \
+    static auto* const function =                                         \
+        ::embedshard::kernels::cuda::FindInDriver<decltype(name)>(#name); \
+    return function;                                                      \
   }()

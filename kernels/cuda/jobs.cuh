@@ -20,8 +20,6 @@ inline constexpr int kBlockThreads = 256;
 
 __host__ __device__ constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-inline int Tune(const char* name, int value) { const char* t = getenv(name); return t ? atoi(t) : value; } //TUNE
-
 // Log2 of the threads that share a row of `items` pieces: a power of two, at most `limit`.
 inline int LaneBits(int64_t items, int64_t limit) {
   return std::bit_width(static_cast<uint64_t>(std::min(items, limit) - 1));

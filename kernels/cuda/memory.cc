@@ -40,8 +40,8 @@ absl::Status PinHost(void* data, size_t bytes) {
 
 absl::Status CopyNow(const void* from, void* to, size_t bytes) {
   if (bytes == 0) return absl::OkStatus();
-  ES_RETURN_IF_ERROR(
-      ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying"));
+  ES_RETURN_IF_ERROR(ToStatus(
+      cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying"));
   return ToStatus(cudaStreamSynchronize(cudaStreamPerThread), "copying");
 }
 

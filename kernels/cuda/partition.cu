@@ -112,8 +112,7 @@ __global__ void WritePartsKernel(JobList<ListJob> jobs) {
 }
 
 int64_t PaddingCounts(const Partitioning& list) {
-  const bool counted =
-      !list.offsets.empty() && list.bag_sizes != nullptr && list.padding.present;
+  const bool counted = !list.offsets.empty() && list.bag_sizes != nullptr && list.padding.present;
   return counted ? list.offsets.size() - 1 : 0;
 }
 

@@ -181,8 +181,8 @@ Kernel KernelFor(DType dtype) {
 
 // Gives each group enough rounds to pay for its start, unless that would leave the GPU part empty.
 void ShareOutBags(std::vector<PoolJob>& jobs, int multiprocessors) {
-  const int64_t kMostRounds = Tune("PR", 8);
-  const int64_t kThreadsWanted = Tune("PT", 3072);  // For each multiprocessor, over the launch.
+  constexpr int64_t kMostRounds = 8;
+  constexpr int64_t kThreadsWanted = 3072;  // For each multiprocessor, over the launch.
   int64_t rounds = 0;
   for (const PoolJob& job : jobs) {
     rounds += DivideUp(job.bags.count, job.bags_per_round()) * job.rounds_per_bag()

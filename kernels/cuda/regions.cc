@@ -78,7 +78,8 @@ class PinnedRegion final : public Region {
 
   void Unpin() {
     const DeviceScope scope(device_);
-    if (std::exchange(pinned_, false)) ToStatus(cudaHostUnregister(data_), "unpinning").IgnoreError();
+    if (std::exchange(pinned_, false))
+      ToStatus(cudaHostUnregister(data_), "unpinning").IgnoreError();
   }
 
   const int device_;

@@ -22,8 +22,8 @@ template <typename Job>
 absl::StatusOr<int64_t> CutIntoTiles(std::vector<Job>& jobs, Queue& queue) {
   // Long slices leave fewer partial sums; short ones fill the GPU and let its blocks end together.
   constexpr int64_t kShortestSlice = 2;
-  const int64_t kLongestSlice = Tune("AL", 16);
-  const int64_t kThreadsWanted = Tune("AT", 1536);  // For each multiprocessor, over the launch.
+  constexpr int64_t kLongestSlice = 16;
+  constexpr int64_t kThreadsWanted = 1536;  // For each multiprocessor, over the launch.
   // Wide rows leave a block few groups and narrow rows many, so these bound the slice as well.
   constexpr int64_t kSmallTile = 128;
   constexpr int64_t kLargestTile = 1024;

@@ -93,7 +93,8 @@ class UpdateSink {
 
     void* const weights = WeightsOf(row);
     const auto store_rounded = [&]<typename Half>(Half) {
-      const uint64_t key = rule_.RoundingKey(ids_.IdOf(row));
+      // A group with nothing to finish may have a `row` that is none, and has no id.
+      const uint64_t key = rule_.RoundingKey(place.dim != 0 ? ids_.IdOf(row) : 0);
 #pragma unroll
       for (int q = 0; q < N; ++q) {
         StoreHalves(weights, format, place, q, values.w[q], [key](float value, uint32_t column) {

@@ -71,7 +71,7 @@ absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResp
     return absl::UnavailableError("another client is saving or restoring");
   }
   if (!lease_) {
-    lease_.emplace().id = request.lease();
+    lease_.emplace(request.lease());
     paused_since_ = Clock::now();
   }
   lease_->renewed = Clock::now();
@@ -146,8 +146,10 @@ absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyRe
   }
   Loader& loader = *lease_->loader;
   *reply.mutable_checkpoint() = InfoOf(loader.manifest());
-  return Pursue(lease_->verifying, std::bind_front(&Loader::Verify, &loader),
-                *reply.mutable_progress());
+  ES_RETURN_IF_ERROR(Pursue(lease_->verifying, std::bind_front(&Loader::Verify, &loader),
+                            *reply.mutable_progress()));
+  reply.mutable_progress()->set_total_bytes(loader.bytes());
+  return absl::OkStatus();
 }
 
 absl::Status Checkpointer::Replace(Loader& loader, uint64_t epoch, Pacer& pacer) {
@@ -180,10 +182,12 @@ absl::Status Checkpointer::Handle(const v1::LoadRequest& request, v1::Progress& 
   if (!HasSucceeded(lease_->verifying) || request.epoch() == 0) {
     return absl::FailedPreconditionError("want an epoch, and a checkpoint that has been verified");
   }
-  return Pursue(
+  Loader& loader = *lease_->loader;
+  ES_RETURN_IF_ERROR(Pursue(
       lease_->loading,
-      std::bind_front(&Checkpointer::Replace, this, std::ref(*lease_->loader), request.epoch()),
-      reply);
+      std::bind_front(&Checkpointer::Replace, this, std::ref(loader), request.epoch()), reply));
+  reply.set_total_bytes(loader.bytes());
+  return absl::OkStatus();
 }
 
 void Checkpointer::SetBase(uint64_t id) {

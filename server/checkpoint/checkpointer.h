@@ -59,7 +59,9 @@ class Checkpointer {
     std::shared_future<absl::Status> result;
   };
   struct Lease {
-    uint64_t id = 0;
+    explicit Lease(uint64_t name) : id(name) {}
+
+    const uint64_t id;
     Clock::time_point renewed;
     bool still = false;  // No row changes any more.
     std::stop_source stop;

@@ -67,6 +67,7 @@ Loader::Loader(v1::Manifest manifest,
         if ((file.kind() == v1::SavedFile::ROWS) != rows) continue;
         if (file.parts() == table.layout().placement.parts && file.part() != table.part()) continue;
         sources_.push_back({&target, &file});
+        bytes_ += file.bytes();
         if (file.kind() == v1::SavedFile::KEYS) target.keys += file.rows();
       }
     }
@@ -114,10 +115,7 @@ absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, std::span<char> 
 
 absl::Status Loader::ForEachFile(Pacer& pacer, Visit visit) {
   int64_t largest = 0;
-  for (const Source& source : sources_) {
-    largest = std::max(largest, source.file->bytes());
-    pacer.total_bytes += source.file->bytes();
-  }
+  for (const Source& source : sources_) largest = std::max(largest, source.file->bytes());
   std::atomic<size_t> next = 0;
   std::mutex mutex;
   std::condition_variable visited;

@@ -23,6 +23,7 @@ class Loader {
          Shard& shard, const Store& store);
 
   const v1::Manifest& manifest() const { return manifest_; }
+  int64_t bytes() const { return bytes_; }  // That each of the next two reads.
 
   // Reads every file, and checks that the tables would fit. Changes nothing.
   absl::Status Verify(Pacer& pacer);
@@ -58,6 +59,7 @@ class Loader {
   const Store& store_;
   std::vector<Target> targets_;
   std::vector<Source> sources_;
+  int64_t bytes_ = 0;
 };
 
 }  // namespace embedshard::server

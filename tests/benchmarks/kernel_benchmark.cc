@@ -13,7 +13,6 @@
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h" //TUNE
 #include "absl/strings/str_format.h"
 #include "kernels/backend.h"
 #include "kernels/status_macros.h"
@@ -127,15 +126,6 @@ absl::Status RunOne(const Workload& workload, double copy_rate, Report& report) 
     ES_RETURN_IF_ERROR(problem->Apply(0));
     return backend->Wait();
   }
-  if (const char* variants = getenv("VARIANTS")) { //TUNE
-    for (std::string v : std::vector<std::string>(absl::StrSplit(variants, " "))) {
-      std::vector<std::string> kv = absl::StrSplit(v, absl::ByAnyChar(",="));
-      for (size_t i = 0; i + 1 < kv.size(); i += 2) setenv(kv[i].c_str(), kv[i + 1].c_str(), 1);
-      ES_ASSIGN_OR_RETURN(const Measurement m, Measure(*problem, repeats, -1));
-      absl::PrintF("V %s %s %.1f %.1f %.1f\n", workload.name, v, m.lookup, m.apply, m.plan);
-      for (size_t i = 0; i + 1 < kv.size(); i += 2) unsetenv(kv[i].c_str());
-    }
-  } //ENDTUNE
   ES_ASSIGN_OR_RETURN(const Measurement measurement, Measure(*problem, repeats, copy_rate));
   report.Add(workload, measurement, error);
   return absl::OkStatus();

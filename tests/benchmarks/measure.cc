@@ -106,7 +106,6 @@ absl::StatusOr<Measurement> Measure(Problem& problem, int repeats, double copy_r
   ES_ASSIGN_OR_RETURN(result.lookup, MedianMicroseconds(backend, repeats, lookup));
   ES_ASSIGN_OR_RETURN(result.plan, MedianMicroseconds(backend, repeats, plan));
   ES_ASSIGN_OR_RETURN(result.apply, MedianMicroseconds(backend, repeats, apply, plan));
-  if (copy_rate < 0) return result; //TUNE
   ES_ASSIGN_OR_RETURN(result.update, MedianMicroseconds(backend, repeats, update));
   ES_ASSIGN_OR_RETURN(const kernels::MemoryUsage after, backend.Usage());
   if (after.scratch_bytes != warm.scratch_bytes) {

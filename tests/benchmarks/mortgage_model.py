@@ -50,7 +50,9 @@ def main():
     ids = [drawn(workload, step, args.device)[0].view(-1, shape.bag) for step in range(SETS)]
 
     local = nn.EmbeddingBag(shape.rows, shape.dim, mode=workload.pooling, device=args.device)
-    print(f"PyTorch: {rate(workload, args, lambda n: local(ids[n % SETS]), local.parameters()):.2f}")
+    print(
+        f"PyTorch: {rate(workload, args, lambda n: local(ids[n % SETS]), local.parameters()):.2f}"
+    )
 
     with es.local_fleet(1, args.device, share_memory=False) as fleet:
         bag = es.torch.EmbeddingBag(create_tables(fleet, workload)[0], workload.pooling)
@@ -66,7 +68,9 @@ def main():
             return output
 
         sparse = es.torch.Optimizer(bags, pipelined=True)
-        print(f"fleet, pipelined and prefetching: {rate(workload, args, prefetching, (), sparse):.2f}")
+        print(
+            f"fleet, pipelined and prefetching: {rate(workload, args, prefetching, (), sparse):.2f}"
+        )
 
 
 if __name__ == "__main__":

@@ -403,6 +403,14 @@ TEST_P(CheckpointTest, AShardWhoseSavedStateIsDamagedNeedsARestore) {
   }
 }
 
+TEST_P(CheckpointTest, TwoServersCannotShareAShardsFolder) {
+  const harness::Finished second =
+      harness::RunToEnd({harness::ProgramPath("embedshard-server"), "--listen=127.0.0.1:0",
+                         "--metrics_listen=", "--device=cpu", folder_.flags()[0]});
+  EXPECT_EQ(second.status, 1);
+  EXPECT_THAT(second.output, HasSubstr("--checkpoint_dir of its own"));
+}
+
 // What the committed checkpoint holds: a save after 2 steps, and an increment after a third.
 // Setting EMBEDSHARD_WRITE_SAMPLE to a folder saves one there, for a new version of the format.
 class SampleTest : public testing::Test {

@@ -1,5 +1,5 @@
-// Five trainers count their steps in the rows of real servers, while the network and the servers
-// fail. EMBEDSHARD_FAULTS and EMBEDSHARD_SEED set how many faults there are, and which.
+// Trainers count their steps in the rows of real servers, while the network and the servers fail.
+// In the last test, EMBEDSHARD_FAULTS and EMBEDSHARD_SEED set how many faults there are, and which.
 
 #include <algorithm>
 #include <array>
@@ -10,6 +10,7 @@
 #include <mutex>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "kernels/status_macros.h"
 #include "tests/durability/job.h"
@@ -270,6 +271,76 @@ class FaultTest : public testing::TestWithParam<Arrangement> {
 INSTANTIATE_TEST_SUITE_P(, FaultTest,
                          testing::Values(Arrangement{false, kShards}, Arrangement{true, kShards}),
                          NameOfArrangement);
+
+TEST_P(FaultTest, AnUpdateWhoseReplyIsLostIsKnownAgainAfterARestart) {
+  const Table table = ValueOf(fleet_->OpenTable("rows"));
+  const Table direct = ValueOf(servers_->Connect().OpenTable("rows"));
+  const Floats gradient(kShards * kDim, -1);
+  const Floats once(kShards * kDim, 1);
+  proxies_.front().set_mode(Proxy::Mode::kDropReplies);
+  auto update = std::async(std::launch::async,
+                           [&] { return table.Update({Iota(kShards)}, ViewOf(gradient, kDim)); });
+  while (WeightsOf(direct, Iota(kShards)) != once) {
+    ASSERT_EQ(update.wait_for(milliseconds(1)), std::future_status::timeout);
+  }
+  RestartCleanly(*servers_, 0);
+  proxies_.front().set_mode(Proxy::Mode::kPass);
+  EXPECT_OK(update.get());
+  EXPECT_EQ(WeightsOf(table, Iota(kShards)), once);
+}
+
+TEST_P(FaultTest, AStagedUpdateOutlastsARestart) {
+  const std::vector tables = {ValueOf(fleet_->OpenTable("rows")),
+                              ValueOf(fleet_->OpenTable("keys"))};
+  const Writer writer =
+      ValueOf(Writer::Open(*fleet_, {.id = NewWriterId(), .tables = tables, .timeout = kHang}));
+  const Ids ids = {7, 8, 9, 7, 250};
+  const Ids offsets = {0, 4, 5};
+  const Floats weights = {1, 2, 3, 4, 5};
+  const std::vector<Feature> features = {
+      {tables[0], {ids, offsets, Pooling::kMean, {}, false, false}},
+      {tables[1], {ids, offsets, Pooling::kSum, weights, false, false}}};
+  Floats values(2 * kDim);
+  std::vector<SavedFeature> saved;
+  ASSERT_OK(fleet_->Lookup(features, std::vector(2, ViewOf(values, kDim)), &saved));
+  std::ranges::fill(values, -1);
+  ASSERT_OK(writer.Stage(saved, std::vector<ConstMatrixView>(2, ViewOf(values, kDim)),
+                         {.lr = {{"rows", 4}}, .gradient_scale = {{"keys", 2}}}));
+  for (int shard = 0; shard < kShards; ++shard) RestartCleanly(*servers_, shard);
+  ASSERT_OK(writer.Commit());
+  for (const auto& [id, row, key] :
+       {std::array{7, 2, 10}, std::array{8, 1, 4}, std::array{9, 1, 6}, std::array{250, 4, 10}}) {
+    EXPECT_EQ(WeightsOf(tables[0], {id}), Floats(kDim, row));
+    EXPECT_EQ(WeightsOf(tables[1], {id}), Floats(kDim, key));
+  }
+}
+
+TEST_P(FaultTest, HalfAStepIsReportedAndNotSaved) {
+  FleetOptions options = options_;
+  options.timeout = std::chrono::seconds(20);
+  options.retry_timeout = {};
+  const Fleet dying = ValueOf(Fleet::Connect(options));
+  const Table table = ValueOf(dying.OpenTable("rows"));
+  const Writer writer = ValueOf(Writer::Open(dying, {.id = NewWriterId(), .tables = {table}}));
+  const Ids ids = Iota(kShards);
+  Floats values(kShards * kDim);
+  std::vector<SavedFeature> saved;
+  ASSERT_OK(dying.Lookup({{{table, {ids}}}}, {{ViewOf(values, kDim)}}, &saved));
+  proxies_.back().set_mode(Proxy::Mode::kReset);
+  const absl::Status step = writer.Step(saved, {{ViewOf(std::as_const(values), kDim)}}).status();
+  ASSERT_FALSE(step.ok());
+  EXPECT_TRUE(MayHaveBeenApplied(step));
+  RestartCleanly(*servers_, 0);
+
+  const Fleet fleet = servers_->Connect();
+  WriterOptions next{.id = NewWriterId(), .tables = {ValueOf(fleet.OpenTable("rows"))}};
+  EXPECT_FAILS(Writer::Open(fleet, next), kDataLoss, "half a step");
+  EXPECT_FAILS(fleet.Save("half"), kDataLoss, "half a step");
+  next.id = NewWriterId();
+  next.accept_half_step = true;
+  EXPECT_OK(Writer::Open(fleet, next));
+  EXPECT_OK(fleet.Save("accepted"));
+}
 
 TEST_P(FaultTest, NoUpdateIsAppliedTwiceOrLostWithoutAnError) {
   constexpr int kFaultsInALaunch = 10;

@@ -84,7 +84,8 @@ std::vector<IdList> DrawLists(Generator& draw, const std::vector<int64_t>& count
     const int64_t limit =
         draw.Pick(std::array<int64_t, 6>{1, 256, 257, 100'000, 1 << 30, kMaxRows});
     const Ids kind = draw.OneIn(2) ? Ids::kUniform : Ids::kSkewed;
-    lists.push_back({draw.DrawIds(count, limit, kind), limit == kMaxRows || draw.OneIn(2), {0, draw.OneIn(2)}});
+    lists.push_back(
+        {draw.DrawIds(count, limit, kind), limit == kMaxRows || draw.OneIn(2), {0, draw.OneIn(2)}});
   }
   return lists;
 }
