@@ -1,0 +1,8 @@
+apiVersion: v2
+name: embedshard
+description: A fleet of embedshard parameter servers, one shard to a pod.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# A shard takes its index from the pod-index label, which came with 1.28.
+kubeVersion: ">=1.28.0-0"

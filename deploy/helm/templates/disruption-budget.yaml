@@ -1,0 +1,11 @@
+{{- if .Values.disruptionBudget.enabled }}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "embedshard.name" . }}
+  labels: {{- include "embedshard.labels" (list . "shard") | nindent 4 }}
+spec:
+  maxUnavailable: {{ .Values.disruptionBudget.maxUnavailable }}
+  selector:
+    matchLabels: {{- include "embedshard.selector" (list . "shard") | nindent 6 }}
+{{- end }}

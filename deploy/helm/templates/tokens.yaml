@@ -1,0 +1,14 @@
+{{- /* Made once: an upgrade keeps what the cluster has. */}}
+{{- if and .Values.tokens.enabled (not .Values.tokens.existingSecret) }}
+{{- $name := include "embedshard.tokenSecret" . }}
+{{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  labels: {{- include "embedshard.labels" (list . "credentials") | nindent 4 }}
+data:
+  {{- range list "token" "read-only-token" }}
+  {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) | quote }}
+  {{- end }}
+{{- end }}

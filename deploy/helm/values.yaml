@@ -1,0 +1,119 @@
+# To change this for a fleet that holds tables, see "Resharding" in docs/deployment.md.
+shards: 2
+
+image:
+  # Build deploy/Dockerfile and push it to your own registry.
+  repository: embedshard
+  # Empty means <appVersion>-gpu, or <appVersion>-cpu if gpu.enabled is false.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+gpu:
+  # One for each shard.
+  enabled: true
+  resource: nvidia.com/gpu
+
+server:
+  logFormat: json
+  # Threads for the CPU's kernels. 0 means one for each core.
+  cpuThreads: 0
+  # Each becomes the server's flag of that name, such as `max_tables: 100` or `transfer_timeout: 1m`.
+  limits: {}
+  extraArgs: []
+  # Memory must cover messages in flight, and on the CPU or with a GPU budget also the tables.
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+  # A stopping shard saves its state. If this runs out first, the fleet needs a restore.
+  terminationGracePeriodSeconds: 900
+  # With OnDelete, an upgrade takes effect when you delete the pods. RollingUpdate waits for each
+  # pod to be ready, so it stops at a shard that needs a restore.
+  updateStrategy: OnDelete
+  priorityClassName: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+tls:
+  enabled: true
+  # Holds tls.crt, tls.key and ca.crt, for *.<name>.<namespace>.svc.<clusterDomain>. Empty makes one.
+  existingSecret: ""
+  # Also requires of each client a certificate signed by ca.crt.
+  mutual: false
+  # With mutual and existingSecret: holds the tls.crt and tls.key of the chart's own clients.
+  existingClientSecret: ""
+
+tokens:
+  enabled: true
+  # Holds token and read-only-token. Empty makes one.
+  existingSecret: ""
+
+# Must be true to run without TLS, or with neither tokens nor mutual TLS.
+insecure: false
+
+checkpoints:
+  # One volume that all shards share. The chart's own claim outlives `helm uninstall`.
+  volume:
+    existingClaim: ""
+    storageClassName: ""
+    accessMode: ReadWriteMany
+    size: 500Gi
+  # In cron's syntax. Empty saves only on request.
+  schedule: "*/10 * * * *"
+  keep: 3
+  incremental: false
+  deadlineSeconds: 3600
+
+disruptionBudget:
+  enabled: true
+  # 0 makes a node's drain wait until you have deleted its shards yourself.
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: true
+  # Who may call the shards, besides this namespace's pods that have the label <name>-client=true.
+  clientsFrom: []
+  # Who may read the metrics, which have neither TLS nor a token.
+  metricsFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+monitoring:
+  # These two need the Prometheus Operator, and the rules need the ServiceMonitor's job label.
+  serviceMonitor: false
+  prometheusRule: false
+  # A ConfigMap with the label grafana_dashboard=1, for Grafana's sidecar.
+  dashboard: false
+  scrapeInterval: 15s
+  # For all three: whatever your Prometheus selects them by.
+  labels: {}
+
+# An example Job: examples/pytorch/dlrm.py under torchrun.
+trainer:
+  enabled: false
+  # Empty means <image.repository>:<appVersion>-trainer.
+  image: ""
+  nodes: 2
+  # With gpu.enabled, each process has a GPU.
+  processesPerNode: 1
+  maxRestarts: 10
+  # The script and its arguments. /var/lib/trainer is a folder of the checkpoint volume.
+  args:
+    - /opt/examples/dlrm.py
+    - --checkpoint_dir=/var/lib/trainer
+    - --checkpoint_every=50
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+
+clusterDomain: cluster.local
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
