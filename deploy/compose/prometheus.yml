@@ -1,0 +1,10 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: embedshard # The alerts select this name.
+    static_configs:
+      - targets: ["shard-0:9470", "shard-1:9470"]
