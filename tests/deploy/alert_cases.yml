@@ -1,0 +1,254 @@
+# Cases for `promtool test rules`. Samples are a minute apart unless a case says otherwise.
+rule_files: [../../deploy/helm/monitoring/alerts.yml]
+
+tests:
+  - name: a shard that stays down fires, and a quick restart or another job does not
+    interval: 1m
+    input_series:
+      - series: up{job="embedshard", instance="a"}
+        values: 1 0x9
+      - series: up{job="embedshard", instance="b"}
+        values: 1 0 0 1x7
+      - series: up{job="other", instance="c"}
+        values: 0x10
+    alert_rule_test:
+      - {eval_time: 2m, alertname: EmbedshardShardDown, exp_alerts: []}
+      - eval_time: 3m
+        alertname: EmbedshardShardDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a does not answer scrapes.
+              action: Read its log and start it again. If it did not stop cleanly, run `embedshard restore`.
+
+  - name: a shard that is no longer a target fires
+    interval: 1m
+    input_series:
+      - series: embedshard_shard_info{job="embedshard", instance="a", shard_index="0", shard_count="2"}
+        values: 1x20
+      - series: embedshard_shard_info{job="embedshard", instance="b", shard_index="1", shard_count="2"}
+        values: 1x9 stale
+    alert_rule_test:
+      - {eval_time: 9m, alertname: EmbedshardFleetIncomplete, exp_alerts: []}
+      - eval_time: 16m
+        alertname: EmbedshardFleetIncomplete
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, shard_count: "2"}
+            exp_annotations:
+              summary: The shards of embedshard that answer are not a whole fleet.
+              action: Run `embedshard status`. Look for a pending pod, or one with an old shard count.
+
+  - name: a fleet with no targets fires
+    interval: 1m
+    input_series: []
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: EmbedshardFleetIncomplete
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard}
+            exp_annotations:
+              summary: The shards of embedshard that answer are not a whole fleet.
+              action: Run `embedshard status`. Look for a pending pod, or one with an old shard count.
+
+  - name: a lasting need for a restore fires, and one that the trainers meet does not
+    interval: 1m
+    input_series:
+      - series: embedshard_needs_restore{job="embedshard", instance="a"}
+        values: 0 1x9
+      - series: embedshard_needs_restore{job="embedshard", instance="b"}
+        values: 0 1 1 0x7
+    alert_rule_test:
+      - {eval_time: 2m, alertname: EmbedshardNeedsRestore, exp_alerts: []}
+      - eval_time: 3m
+        alertname: EmbedshardNeedsRestore
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a has lost updates, and waits for a restore.
+              action: Restart the trainers from their checkpoint, or run `embedshard restore`.
+
+  - name: a shard that stays one step short fires
+    interval: 15s
+    input_series:
+      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+        values: 100x40
+      - series: embedshard_table_steps_total{job="embedshard", instance="b", table="t"}
+        values: 99x40
+    alert_rule_test:
+      - {eval_time: 2m, alertname: EmbedshardShardBehind, exp_alerts: []}
+      - eval_time: 4m
+        alertname: EmbedshardShardBehind
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, instance: b, table: t}
+            exp_annotations:
+              summary: b has missed updates of table t.
+              action: Compare the steps in `embedshard tables`, then restore the last checkpoint.
+
+  - name: shards that are scraped at different moments, or restored together, are not behind
+    interval: 15s
+    input_series:
+      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+        values: 100+100x20 100+100x20
+      - series: embedshard_table_steps_total{job="embedshard", instance="b", table="t"}
+        values: 10+100x21 110+100x19
+    alert_rule_test:
+      - {eval_time: 5m, alertname: EmbedshardShardBehind, exp_alerts: []}
+      - {eval_time: 6m, alertname: EmbedshardShardBehind, exp_alerts: []}
+      - {eval_time: 9m, alertname: EmbedshardShardBehind, exp_alerts: []}
+
+  - name: one failure in ten fires, and one in a hundred does not
+    interval: 1m
+    input_series:
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="Lookup", code="OK"}
+        values: 0+90x20
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="Lookup", code="INTERNAL"}
+        values: 0+10x20
+      - series: embedshard_requests_total{job="embedshard", instance="b", method="Lookup", code="OK"}
+        values: 0+99x20
+      - series: embedshard_requests_total{job="embedshard", instance="b", method="Lookup", code="INTERNAL"}
+        values: 0+1x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: EmbedshardErrors, exp_alerts: []}
+      - eval_time: 15m
+        alertname: EmbedshardErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a fails 10% of its requests.
+              action: Find the code on the dashboard, and the message in the clients' logs.
+
+  - name: slow lookups fire, and rare ones or parts that wait for other ranks do not
+    interval: 1m
+    input_series:
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="a", method="Lookup", le="1"}
+        values: 0+950x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="a", method="Lookup", le="10"}
+        values: 0+1000x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="a", method="Lookup", le="+Inf"}
+        values: 0+1000x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="b", method="Lookup", le="1"}
+        values: 0+995x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="b", method="Lookup", le="10"}
+        values: 0+1000x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="b", method="Lookup", le="+Inf"}
+        values: 0+1000x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="b", method="SendPart", le="1"}
+        values: 0+0x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="b", method="SendPart", le="10"}
+        values: 0+1000x20
+      - series: embedshard_request_duration_seconds_bucket{job="embedshard", instance="b", method="SendPart", le="+Inf"}
+        values: 0+1000x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: EmbedshardSlowRequests, exp_alerts: []}
+      - eval_time: 15m
+        alertname: EmbedshardSlowRequests
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, instance: a, method: Lookup}
+            exp_annotations:
+              summary: Over 1% of the Lookup calls on a take over 1 s.
+              action: Find the slow stage on the dashboard. Add shards if it is the queue or the kernels.
+
+  - name: 2% of the memory free fires, and 10% does not
+    interval: 1m
+    input_series:
+      - series: embedshard_device_memory_bytes{job="embedshard", instance="a"}
+        values: 100x10
+      - series: embedshard_device_free_memory_bytes{job="embedshard", instance="a"}
+        values: 2x10
+      - series: embedshard_device_memory_bytes{job="embedshard", instance="b"}
+        values: 100x10
+      - series: embedshard_device_free_memory_bytes{job="embedshard", instance="b"}
+        values: 10x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: EmbedshardMemoryLow, exp_alerts: []}
+      - eval_time: 6m
+        alertname: EmbedshardMemoryLow
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a has 2% of its device's memory free.
+              action: Drop a table, give one a GPU budget, or restore onto more shards.
+
+  - name: a table that fills fires, unless it evicts
+    interval: 1m
+    input_series:
+      - series: embedshard_table_rows{job="embedshard", instance="a", table="filling"}
+        values: 95x10
+      - series: embedshard_table_capacity_rows{job="embedshard", instance="a", table="filling"}
+        values: 100x10
+      - series: embedshard_rows_evicted_total{job="embedshard", instance="a", table="filling", reason="capacity"}
+        values: 0x10
+      - series: embedshard_table_rows{job="embedshard", instance="a", table="evicting"}
+        values: 100x10
+      - series: embedshard_table_capacity_rows{job="embedshard", instance="a", table="evicting"}
+        values: 100x10
+      - series: embedshard_rows_evicted_total{job="embedshard", instance="a", table="evicting", reason="capacity"}
+        values: 1+1x10
+      - series: embedshard_table_rows{job="embedshard", instance="a", table="roomy"}
+        values: 50x10
+      - series: embedshard_table_capacity_rows{job="embedshard", instance="a", table="roomy"}
+        values: 100x10
+      - series: embedshard_rows_evicted_total{job="embedshard", instance="a", table="roomy", reason="capacity"}
+        values: 0x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: EmbedshardTableNearlyFull, exp_alerts: []}
+      - eval_time: 6m
+        alertname: EmbedshardTableNearlyFull
+        exp_alerts:
+          - exp_labels: {severity: info, job: embedshard, instance: a, table: filling}
+            exp_annotations:
+              summary: Table filling is 95% full on a.
+              action: Unless it evicts, it will refuse updates with new ids. Move it to a larger table.
+
+  - name: a diverged table fires, and loss scaling's rare overflow does not
+    interval: 1m
+    input_series:
+      - series: embedshard_non_finite_updates_total{job="embedshard", instance="a", table="diverged"}
+        values: 0x10 100+100x9
+      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="diverged"}
+        values: 0+100x10 1000x9
+      - series: embedshard_non_finite_updates_total{job="embedshard", instance="a", table="scaled"}
+        values: 0x10 1x9
+      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="scaled"}
+        values: 0+100x20
+      - series: embedshard_non_finite_updates_total{job="embedshard", instance="a", table="idle"}
+        values: 0x20
+      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="idle"}
+        values: 5x20
+    alert_rule_test:
+      - {eval_time: 10m, alertname: EmbedshardNonFiniteGradients, exp_alerts: []}
+      - eval_time: 13m
+        alertname: EmbedshardNonFiniteGradients
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, table: diverged}
+            exp_annotations:
+              summary: Over 1% of the updates of table diverged hold a NaN or an infinity.
+              action: They changed no row. Check the trainers' input, learning rate and loss scale.
+
+  - name: training with an old checkpoint fires until the next save
+    interval: 1m
+    input_series:
+      - series: embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard", instance="a"}
+        values: 0x99 6000x20
+      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+        values: 0+10x120
+    alert_rule_test:
+      - {eval_time: 85m, alertname: EmbedshardCheckpointStale, exp_alerts: []}
+      - eval_time: 95m
+        alertname: EmbedshardCheckpointStale
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard}
+            exp_annotations:
+              summary: embedshard is training, and has no checkpoint from the last hour.
+              action: Run `embedshard save` and read its error. Check the schedule and the volume's space.
+      - {eval_time: 101m, alertname: EmbedshardCheckpointStale, exp_alerts: []}
+
+  - name: an idle fleet needs no checkpoint
+    interval: 1m
+    input_series:
+      - series: embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard", instance="a"}
+        values: 0x120
+      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+        values: 10x120
+    alert_rule_test:
+      - {eval_time: 110m, alertname: EmbedshardCheckpointStale, exp_alerts: []}

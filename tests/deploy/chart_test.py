@@ -1,0 +1,162 @@
+"""What the chart refuses, and what a real API server and its controllers make of the rest."""
+
+import json
+
+import pytest
+from tools import ALERTS, CHART, DASHBOARD, CommandError, parse_yaml, run, tool
+
+EVERYTHING = {
+    "shards": 3,
+    "image": {"pullSecrets": [{"name": "registry"}]},
+    "server": {
+        "nodeSelector": {"pool": "gpu"},
+        "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+        "resources": {"limits": {"memory": "32Gi"}},
+    },
+    "tls": {"mutual": True},
+    "networkPolicy": {"clientsFrom": [{"namespaceSelector": {"matchLabels": {"team": "ads"}}}]},
+    "monitoring": {
+        "serviceMonitor": True,
+        "prometheusRule": True,
+        "dashboard": True,
+        "labels": {"release": "prometheus"},
+    },
+    "trainer": {"enabled": True, "processesPerNode": 4},
+}
+
+
+def render(settings):
+    text = run(tool("helm"), "template", "embedshard", CHART, f"--set={settings}")
+    return parse_yaml(text)
+
+
+def selects(selector, thing):
+    return selector["matchLabels"].items() <= thing["metadata"]["labels"].items()
+
+
+@pytest.fixture(scope="module")
+def release(cluster):
+    return cluster.install(EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def pods(release):
+    return {
+        "shard": release.pods("shard", 3),
+        "trainer": release.pods("trainer", 2),
+        "checkpoint": [release.checkpoint_pod()],
+    }
+
+
+def test_the_chart_passes_lint():
+    assert "0 chart(s) failed" in run(tool("helm"), "lint", "--strict", CHART)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("shards=0", "shards"),
+        ("shard=2", "shard"),
+        ("server.limits.max_tabels=5", "max_tabels"),
+        ("tokens.enabled=false", "insecure=true"),
+        ("tls.enabled=false,tokens.enabled=false", "insecure=true"),
+        ("tls.enabled=false,insecure=true", "need tls.enabled"),
+        ("tls.mutual=true,tls.existingSecret=mine", "existingClientSecret"),
+        ("monitoring.prometheusRule=true", "needs monitoring.serviceMonitor"),
+    ],
+)
+def test_bad_values_are_refused(settings, message):
+    with pytest.raises(CommandError, match=message):
+        render(settings)
+
+
+def test_existing_secrets_and_claims_replace_the_charts_own():
+    objects = render(
+        "tls.mutual=true,tls.existingSecret=my-tls,tls.existingClientSecret=my-client,"
+        "tokens.existingSecret=my-tokens,checkpoints.volume.existingClaim=my-claim"
+    )
+    assert not {"Secret", "PersistentVolumeClaim"} & {each["kind"] for each in objects}
+    text = json.dumps(objects)
+    for name in ("my-tls", "my-client", "my-tokens", "my-claim"):
+        assert f'"{name}"' in text
+    for suffix in ("tls", "client-tls", "tokens", "checkpoints"):
+        assert f'"embedshard-{suffix}"' not in text
+
+
+def test_no_metrics_peers_means_none_and_not_all():
+    objects = render("networkPolicy.metricsFrom=null")
+    [policy] = [each for each in objects if each["kind"] == "NetworkPolicy"]
+    assert [rule["ports"] for rule in policy["spec"]["ingress"]] == [[{"port": 7470}]]
+
+
+def test_no_field_is_unknown_to_the_api_server(release, cluster):
+    manifest = release.helm("get", "manifest", "embedshard")
+    flags = ["--dry-run=server", "--validate=strict", "--output=name", "--filename=-"]
+    names = cluster.kubectl("create", "--namespace=default", *flags, input=manifest).split()
+    assert len(names) == len(parse_yaml(manifest))
+
+
+def test_shards_and_trainers_ask_for_their_gpus(pods):
+    def limits(component):
+        return pods[component][0]["spec"]["containers"][0]["resources"].get("limits", {})
+
+    assert limits("shard") == {"nvidia.com/gpu": "1", "memory": "32Gi"}
+    assert limits("trainer") == {"nvidia.com/gpu": "4"}
+    assert limits("checkpoint") == {}
+    assert "--device=cuda:0" in pods["shard"][0]["spec"]["containers"][0]["args"]
+
+
+def test_only_shards_get_the_servers_key(pods):
+    for component, (pod, *_) in pods.items():
+        volumes = pod["spec"]["volumes"]
+        whole = {each["secret"]["secretName"] for each in volumes if "secret" in each}
+        assert ("embedshard-tls" in whole) == (component == "shard")
+        [client] = [each["projected"] for each in volumes if "projected" in each]
+        keys = {each["secret"]["name"]: each["secret"]["items"] for each in client["sources"]}
+        assert keys["embedshard-tls"] == [{"key": "ca.crt", "path": "ca.crt"}]
+
+
+def test_the_policy_and_the_budget_cover_the_shards_and_let_the_charts_clients_in(release, pods):
+    policy = release.get("networkpolicy/embedshard")["spec"]
+    budget = release.get("poddisruptionbudget/embedshard")["spec"]
+    own, *others = policy["ingress"][0]["from"]
+    assert others == EVERYTHING["networkPolicy"]["clientsFrom"]
+    assert not selects(own["podSelector"], {"metadata": {"labels": {}}})
+    for component, (pod, *_) in pods.items():
+        assert selects(policy["podSelector"], pod) == (component == "shard")
+        assert selects(budget["selector"], pod) == (component == "shard")
+        assert selects(own["podSelector"], pod)
+
+
+def test_the_rules_select_the_job_that_the_monitor_scrapes(release):
+    monitor = release.get("servicemonitor/embedshard")
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    services = release.get("services")["items"]
+    [service] = [each for each in services if selects(monitor["spec"]["selector"], each)]
+    [endpoint] = monitor["spec"]["endpoints"]
+    assert endpoint["port"] in [port["name"] for port in service["spec"]["ports"]]
+    [job] = [each["replacement"] for each in endpoint["relabelings"] if "replacement" in each]
+    assert job == f"{release.namespace}/embedshard"
+    expected = parse_yaml(ALERTS.read_text().replace('job="embedshard"', f'job="{job}"'))
+    assert [release.get("prometheusrule/embedshard")["spec"]] == expected
+
+
+def test_the_dashboard_is_shipped_whole(release):
+    shipped = release.get("configmap/embedshard-dashboard")["data"]["embedshard.json"]
+    assert json.loads(shipped) == json.loads(DASHBOARD.read_text())
+
+
+def test_credentials_outlast_an_upgrade_and_checkpoints_an_uninstall(cluster, release):
+    def credentials(release):
+        secrets = release.get("secrets", "--selector=app.kubernetes.io/name=embedshard")["items"]
+        return {each["metadata"]["name"]: each["data"] for each in secrets}
+
+    other = cluster.install({})
+    before = credentials(other)
+    assert len(before) == 3
+    for name, data in credentials(release).items():
+        assert not set(data.values()) & set(before[name].values())
+    other.upgrade({"shards": 4, "tls": {"mutual": True}})
+    assert credentials(other) == before
+    other.helm("uninstall", "embedshard")
+    assert "deletionTimestamp" not in other.get("pvc/embedshard-checkpoints")["metadata"]
