@@ -89,7 +89,7 @@ monitoring:
   # For all three: whatever your Prometheus selects them by.
   labels: {}
 
-# An example Job: examples/pytorch/dlrm.py under torchrun.
+# An example Job: examples/pytorch/dlrm.py under torchrun. Delete it before changing its settings.
 trainer:
   enabled: false
   # Empty means <image.repository>:<appVersion>-trainer.

@@ -1,0 +1,197 @@
+"""A real Prometheus scrapes a fleet while it trains, and is asked all that the dashboard asks."""
+
+import contextlib
+import json
+import math
+import re
+import time
+import urllib.parse
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import embedshard as es
+import numpy as np
+import pytest
+from tools import ALERTS, DASHBOARD, ROOT, daemon, free_ports, parse_yaml, tool, wait_for
+
+SHARDS, RANKS, STEPS, BATCH, DIM, CAPACITY = 2, 2, 20, 32, 8, 256
+LATENESS = 0.05  # Seconds by which rank 1 is slower in each step.
+PANELS = [panel for panel in json.loads(DASHBOARD.read_text())["panels"] if "targets" in panel]
+# Only a GPU shard has a host tier.
+GPU_ONLY = {"embedshard_cache_lookups_total", "embedshard_table_host_memory_bytes"}
+
+
+class Prometheus:
+    def __init__(self, port):
+        self._url = f"http://127.0.0.1:{port}/api/v1"
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(self, path, **parameters):
+        with self._opener.open(f"{self._url}/{path}?{urllib.parse.urlencode(parameters)}") as reply:
+            return json.load(reply)["data"]
+
+    def query(self, expression):
+        """Returns the values by their labels' values, joined in order of the labels' names."""
+        return {
+            " ".join(value for _, value in sorted(each["metric"].items())): float(each["value"][1])
+            for each in self.get("query", query=expression)["result"]
+        }
+
+    def await_scrapes(self):
+        """Returns once each shard has been scraped since this call."""
+        fresh = f"timestamp(embedshard_shard_info) > {time.time()}"
+        wait_for("a scrape of each shard", lambda: len(self.query(fresh)) == SHARDS)
+
+    def names(self):
+        return {name for name in self.get("label/__name__/values") if name.startswith("embedshard")}
+
+
+@contextlib.contextmanager
+def scraping(fleet, folder):
+    targets = [urllib.parse.urlsplit(url).netloc for url in fleet.metrics_urls]
+    config = {
+        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [{"job_name": "embedshard", "static_configs": [{"targets": targets}]}],
+    }
+    (folder / "prometheus.yml").write_text(json.dumps(config))
+    [port] = free_ports(1)
+    with daemon(
+        folder / "prometheus.log",
+        tool("prometheus"),
+        f"--config.file={folder}/prometheus.yml",
+        f"--storage.tsdb.path={folder}/series",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ):
+        yield Prometheus(port)
+
+
+def train(fleet, items, users, writer, rank):
+    """Both ranks send the same items in every step, and users that are new each time."""
+    outputs = [np.empty((BATCH, DIM), np.float32) for _ in range(2)]
+    for step in range(STEPS):
+        new_users = np.arange(BATCH) + (step * RANKS + rank) * BATCH
+        features = [es.Feature(items, np.arange(BATCH)), es.Feature(users, new_users)]
+        saved = fleet.lookup(features, outputs, save=True)
+        time.sleep(rank * LATENESS)
+        writer.step(saved, [np.ones_like(output) for output in outputs])
+    return new_users
+
+
+def work(fleet, prometheus):
+    rule = es.RowwiseAdagrad(lr=0.1)
+    items = fleet.table("items", rows=1000, dim=DIM, optimizer=rule, sharding="rows")
+    users = fleet.table(
+        "users",
+        capacity=CAPACITY,
+        dim=DIM,
+        optimizer=rule,
+        when_full="evict_least_recent",
+        sharding="rows",
+    )
+    prometheus.await_scrapes()
+    options = {"id": es.new_writer_id(), "world_size": RANKS, "job": "clicks"}
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(RANKS) as pool:
+        writers = [
+            stack.enter_context(es.Writer(fleet, [items, users], rank=rank, **options))
+            for rank in range(RANKS)
+        ]
+        latest = list(pool.map(lambda r: train(fleet, items, users, writers[r], r), range(RANKS)))
+        users.lookup(latest[0])
+        fleet.save("trained")
+        for _ in range(2):  # A rate needs two samples of a series, and a failure starts its own.
+            with pytest.raises(es.Error):
+                fleet.restore("never-saved")
+            prometheus.await_scrapes()
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("monitoring")
+    with (
+        es.local_fleet(SHARDS, "cpu", checkpoint_dir=folder / "checkpoints") as fleet,
+        scraping(fleet, folder) as prometheus,
+    ):
+        work(fleet, prometheus)
+        yield prometheus
+
+
+def expand(target):
+    return target["expr"].replace("$job", "embedshard").replace("$__rate_interval", "10m")
+
+
+def shown(prometheus, title):
+    [panel] = [panel for panel in PANELS if panel["title"] == title]
+    return prometheus.query(expand(panel["targets"][0]))
+
+
+@pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
+def test_each_query_gives_numbers_with_the_labels_of_its_legend(prometheus, panel):
+    for target in panel["targets"]:
+        result = prometheus.get("query", query=expand(target))["result"]
+        assert any(math.isfinite(float(each["value"][1])) for each in result), target["expr"]
+        legend = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+        assert all(legend <= each["metric"].keys() for each in result), target["expr"]
+
+
+def test_steps_and_ids_are_those_that_were_sent(prometheus):
+    steps = prometheus.query("sum by (instance, table) (embedshard_table_steps_total)")
+    assert list(steps.values()) == [STEPS] * (SHARDS * 2)
+    sent = STEPS * RANKS * BATCH
+    assert prometheus.query("sum by (method, table) (embedshard_ids_total)") == {
+        "Lookup items": sent,
+        "Update items": sent,
+        "Lookup users": sent + BATCH,
+        "Update users": sent,
+    }
+    assert prometheus.query("sum by (table) (embedshard_rows_updated_total)") == {
+        "items": STEPS * BATCH,
+        "users": sent,
+    }
+
+
+def test_admissions_evictions_and_hits_are_those_of_the_ids_sent(prometheus):
+    def total(name):
+        return prometheus.query(f"sum(embedshard_{name})")[""]
+
+    sent = STEPS * RANKS * BATCH
+    assert total("rows_admitted_total") == sent
+    assert total("rows_evicted_total") == sent - total("table_rows")
+    assert 0 < total("table_rows") <= total("table_capacity_rows")
+    assert total('key_lookups_total{result="miss"}') == sent
+    assert total('key_lookups_total{result="hit"}') == BATCH
+    assert shown(prometheus, "Hit rate") == {"has a row users": pytest.approx(1 / 41, rel=0.5)}
+
+
+def test_the_dashboard_names_the_slow_rank(prometheus):
+    lateness = shown(prometheus, "Lateness by trainer")
+    assert lateness["1 clicks"] > lateness["0 clicks"]
+
+
+def test_the_checkpoints_age_counts_from_the_save(prometheus):
+    [age] = shown(prometheus, "Checkpoint age").values()
+    [watched] = prometheus.query("time() - min(min_over_time(timestamp(up)[1h:1s]))").values()
+    assert 0 <= age <= watched + 2  # Each is rounded by up to a second.
+
+
+def test_every_rule_evaluates_and_a_healthy_fleet_raises_none(prometheus):
+    [group] = prometheus.get("rules")["groups"]
+    assert {rule["health"] for rule in group["rules"]} == {"ok"}
+    # Memory is the host's, and this run is shorter than the checkpoint's and the errors' windows.
+    raised = {rule["name"] for rule in group["rules"] if prometheus.query(rule["query"])}
+    assert raised <= {"EmbedshardMemoryLow"}
+
+
+def test_the_dashboard_and_the_alerts_use_only_metrics_that_exist(prometheus):
+    rules = parse_yaml(ALERTS.read_text())[0]["groups"][0]["rules"]
+    queries = [each["expr"] for each in rules + [t for panel in PANELS for t in panel["targets"]]]
+    used = set(re.findall(r"(embedshard_\w+){", " ".join(queries)))
+    assert used - prometheus.names() <= GPU_ONLY
+
+
+def test_the_docs_list_the_metrics_that_exist(prometheus):
+    table = (ROOT / "docs/monitoring.md").read_text().partition("## Metrics")[2].split("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    listed = {f"embedshard_{name}" for name in re.findall(r"`(\w+)`", " ".join(cells))}
+    served = {re.sub("_(bucket|count|sum)$", "", name) for name in prometheus.names()}
+    assert listed == served | GPU_ONLY
