@@ -19,10 +19,7 @@ RUN scripts/setup programs
 FROM toolchain AS build-cpu
 COPY . .
 RUN --mount=type=cache,target=/root/.cache/ccache \
-    cmake -S . -B build -G Ninja -DEMBEDSHARD_TESTS=OFF -DEMBEDSHARD_CUDA=OFF && \
-    cmake --build build --parallel "$(nproc)" --target embedshard-server embedshard && \
-    install -D --strip --target-directory=/out/bin build/bin/embedshard-server build/bin/embedshard && \
-    deploy/runtime-packages /out/bin/* >/out/packages
+    deploy/build-programs /out -DEMBEDSHARD_CUDA=OFF
 
 FROM toolchain AS cuda-toolchain
 COPY --from=cuda /usr/local/cuda/ /usr/local/cuda/
@@ -31,11 +28,7 @@ COPY . .
 FROM cuda-toolchain AS build-gpu
 ARG ARCHITECTURES=release
 RUN --mount=type=cache,target=/root/.cache/ccache \
-    cmake -S . -B build -G Ninja -DEMBEDSHARD_TESTS=OFF -DEMBEDSHARD_CUDA=ON \
-        "-DCMAKE_CUDA_ARCHITECTURES=${ARCHITECTURES}" && \
-    cmake --build build --parallel "$(nproc)" --target embedshard-server embedshard && \
-    install -D --strip --target-directory=/out/bin build/bin/embedshard-server build/bin/embedshard && \
-    deploy/runtime-packages /out/bin/* >/out/packages
+    deploy/build-programs /out -DEMBEDSHARD_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=${ARCHITECTURES}"
 
 FROM cuda-toolchain AS build-wheel
 ARG ARCHITECTURES=release
@@ -69,12 +62,12 @@ ENTRYPOINT ["embedshard-server", "--listen=0.0.0.0:7470", "--metrics_listen=0.0.
 FROM server AS cpu
 RUN --mount=type=bind,from=build-cpu,source=/out,target=/mnt \
     apt-get -q update && xargs apt-get -q install --yes --no-install-recommends </mnt/packages && \
-    apt-get clean && rm -rf /var/lib/apt/lists/* && cp /mnt/bin/* /usr/local/bin/
+    apt-get clean && rm -rf /var/lib/apt/lists/* && cp -r /mnt/bin /mnt/lib /usr/local/
 USER 10001:10001
 
 FROM server AS gpu
 RUN --mount=type=bind,from=build-gpu,source=/out,target=/mnt \
     apt-get -q update && xargs apt-get -q install --yes --no-install-recommends </mnt/packages && \
-    apt-get clean && rm -rf /var/lib/apt/lists/* && cp /mnt/bin/* /usr/local/bin/
+    apt-get clean && rm -rf /var/lib/apt/lists/* && cp -r /mnt/bin /mnt/lib /usr/local/
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
