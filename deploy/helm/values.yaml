@@ -102,7 +102,7 @@ trainer:
   args:
     - /opt/examples/dlrm.py
     - --checkpoint_dir=/var/lib/trainer
-    - --checkpoint_every=50
+    - --checkpoint_every=20
   resources:
     requests: {cpu: "2", memory: 4Gi}
   nodeSelector: {}

@@ -58,7 +58,7 @@ def test_by_default_only_clients_with_tls_and_the_token_can_train(kubelet, shard
 
     reader = {"EMBEDSHARD_TOKEN_FILE": "/run/embedshard/tokens/read-only-token"}
     assert "counts" in shards[0].host.run("embedshard", "tables", **reader)
-    with pytest.raises(CommandError, match="read-only"):
+    with pytest.raises(CommandError, match="only look up"):
         shards[0].host.run("embedshard", "save", **reader)
 
     log = shards[0].process.log()
