@@ -76,12 +76,14 @@ def configure(enter, *commands):
     run(*enter, tool("ip"), "-batch", "-", input="\n".join(commands))
 
 
-def bubblewrap():
+def bubblewrap(*settings):
     command = [tool("bwrap"), "--unshare-user", "--unshare-pid", "--unshare-uts", "--as-pid-1"]
     command += ["--uid", "10001", "--gid", "10001", "--cap-drop", "ALL", "--die-with-parent"]
+    command += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/", *settings]
+    # Last, so that a volume at /tmp does not hide a checkout that is there.
     for path in [*SYSTEM, sys.base_prefix, sys.prefix, ROOT, BUILD]:
         command += ["--ro-bind-try", path, path]
-    return [*command, "--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
+    return [*command, "--remount-ro", "/"]
 
 
 class Host:
@@ -106,8 +108,7 @@ class Host:
         self.mount(tool(name), f"/opt/tools/{name}")
 
     def _wrapper(self):
-        settings = ["--hostname", self._hostname, *self._mounts, "--remount-ro", "/"]
-        return [*self._enter, *bubblewrap(), *settings]
+        return [*self._enter, *bubblewrap("--hostname", self._hostname, *self._mounts)]
 
     def run(self, *command, **environment):
         return run(*self._wrapper(), *command, env=self.environment | environment)
