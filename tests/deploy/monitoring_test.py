@@ -160,7 +160,9 @@ def test_admissions_evictions_and_hits_are_those_of_the_ids_sent(prometheus):
     assert 0 < total("table_rows") <= total("table_capacity_rows")
     assert total('key_lookups_total{result="miss"}') == sent
     assert total('key_lookups_total{result="hit"}') == BATCH
-    assert shown(prometheus, "Hit rate") == {"has a row users": pytest.approx(1 / 41, rel=0.5)}
+    # rate() extrapolates each series by up to a scrape interval, so the panel is only close.
+    share = pytest.approx(BATCH / (sent + BATCH), rel=0.5)
+    assert shown(prometheus, "Hit rate") == {"has a row users": share}
 
 
 def test_the_dashboard_names_the_slow_rank(prometheus):
@@ -177,7 +179,7 @@ def test_the_checkpoints_age_counts_from_the_save(prometheus):
 def test_every_rule_evaluates_and_a_healthy_fleet_raises_none(prometheus):
     [group] = prometheus.get("rules")["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
-    # Memory is the host's, and this run is shorter than the checkpoint's and the errors' windows.
+    # A CPU shard's memory is the host's, which other programs may fill.
     raised = {rule["name"] for rule in group["rules"] if prometheus.query(rule["query"])}
     assert raised <= {"EmbedshardMemoryLow"}
 

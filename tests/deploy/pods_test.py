@@ -50,11 +50,11 @@ def count(host, steps):
 
 def test_by_default_only_clients_with_tls_and_the_token_can_train(kubelet, shards, client):
     assert count(client, 2) == "2"
-    status = ["embedshard", "status", "--timeout=1s"]
     with pytest.raises(CommandError, match="token"):
-        client.run(*status, EMBEDSHARD_TOKEN_FILE="")
-    with pytest.raises(CommandError):
-        client.run(*status, EMBEDSHARD_TOKEN_FILE="", EMBEDSHARD_TLS_CA_FILE="")
+        client.run("embedshard", "status", "--timeout=1m", EMBEDSHARD_TOKEN_FILE="")
+    plaintext = {"EMBEDSHARD_TOKEN_FILE": "", "EMBEDSHARD_TLS_CA_FILE": ""}
+    with pytest.raises(CommandError, match="no shard answered"):
+        client.run("embedshard", "status", "--timeout=1s", **plaintext)
 
     reader = {"EMBEDSHARD_TOKEN_FILE": "/run/embedshard/tokens/read-only-token"}
     assert "counts" in shards[0].host.run("embedshard", "tables", **reader)
@@ -117,7 +117,7 @@ def test_mutual_tls_alone_shuts_out_a_client_with_no_certificate(cluster, networ
     host = Kubelet(release, network).start_fleet(2)[0].host
     assert count(host, 1) == "1"
     anonymous = {"EMBEDSHARD_TLS_CERT_FILE": "", "EMBEDSHARD_TLS_KEY_FILE": ""}
-    with pytest.raises(CommandError):
+    with pytest.raises(CommandError, match="no shard answered"):
         host.run("embedshard", "status", "--timeout=1s", **anonymous)
 
 
