@@ -26,6 +26,7 @@ add_subdirectory(cmake)
 add_subdirectory(examples)
 add_subdirectory(scripts)
 add_subdirectory(python)
+add_subdirectory(deploy)
 
 # The list that a bundle's gpu-check runs, written once every folder has added its programs.
 function(embedshard_list_test_programs)
