@@ -4,6 +4,7 @@ project(embedshard VERSION 0.1.0 LANGUAGES C CXX)
 
 option(EMBEDSHARD_TESTS "Build the tests and benchmarks" ON)
 option(EMBEDSHARD_PYTHON "Build the Python package, for the interpreter Python_EXECUTABLE" OFF)
+set(EMBEDSHARD_SANITIZE "" CACHE STRING "With Clang: address (which includes UBSan) or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -30,6 +31,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 include(cmake/Ccache.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Sanitizers.cmake)
 find_package(absl REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -39,6 +41,9 @@ add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(client/python)
 add_subdirectory(examples)
+if(NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
 
 if(EMBEDSHARD_TESTS)
   enable_testing()

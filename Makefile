@@ -1,6 +1,7 @@
 # The everyday commands, over CMake. Each first installs what it is missing. See docs/building.md.
 BUILD ?= build
 JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
 PYTHON ?= $(CURDIR)/.tools/venv/bin/python
 
 # CMake remembers these in BUILD until they are given again.
@@ -13,7 +14,7 @@ CONFIGURE_ALL = $(CONFIGURE) -DEMBEDSHARD_TESTS=ON -DEMBEDSHARD_PYTHON=ON '-U_Py
     '-DPython_EXECUTABLE=$(shell command -v '$(PYTHON)' || echo '$(PYTHON)')'
 COMPILE = cmake --build '$(BUILD)' --parallel $(JOBS)
 
-.PHONY: programs demo test lint bundle wheel
+.PHONY: programs install demo test lint bundle wheel
 .NOTPARALLEL:
 
 # The tests' libraries are needed only in a folder that has been used for tests before.
@@ -21,6 +22,9 @@ programs:
 	@scripts/setup programs
 	@$(CONFIGURE) -DEMBEDSHARD_TESTS=$(if $(wildcard $(BUILD)/tests),ON,OFF)
 	@$(COMPILE) --target server/all client/all examples/all
+
+install: programs
+	@cmake --install '$(BUILD)' --prefix '$(PREFIX)'
 
 demo: programs
 	@exec examples/demo --bin='$(BUILD)/bin' $${DATA:+"$$DATA"}

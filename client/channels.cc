@@ -6,9 +6,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <thread>
 
+#include "absl/base/internal/sysinfo.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "kernels/cpu/host_limits.h"
 #include "kernels/status_macros.h"
 #include "proto/limits.h"
 
@@ -17,6 +20,9 @@ namespace {
 
 // Any longer, and the deadline would overflow the clock.
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(1);
+
+constexpr int kCoresToSpin = 8;
+constexpr std::chrono::nanoseconds kLongestSpin = std::chrono::milliseconds(1);
 
 Credentials WithEnvironment(Credentials given) {
   for (const auto& [field, variable] : {std::pair{&given.tls_ca_file, "EMBEDSHARD_TLS_CA_FILE"},
@@ -70,7 +76,24 @@ void* ReplyQueue::Next(std::chrono::nanoseconds patience) {
   return event == grpc::CompletionQueue::GOT_EVENT ? tag : nullptr;
 }
 
+void* ReplyQueue::NextEagerly(std::chrono::nanoseconds patience) {
+  static const bool spare_cores = kernels::cpu::UsableCores() >= kCoresToSpin;
+  const auto end = std::chrono::steady_clock::now() + std::min(patience, kLongestSpin);
+  while (spare_cores && std::chrono::steady_clock::now() < end) {
+    void* tag = nullptr;
+    bool ok = false;
+    const auto event = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+    if (event == grpc::CompletionQueue::GOT_EVENT) return tag;
+    std::this_thread::yield();
+  }
+  return Next(patience);
+}
+
 absl::StatusOr<std::shared_ptr<Dialer>> Dialer::Make(const FleetOptions& options) {
+  // gRPC 1.51 takes a lock between connect() and reading errno. The first time that any lock is
+  // contended, Abseil looks for the clock's rate in a file, and its ENOENT would fail the
+  // connection.
+  absl::base_internal::NominalCPUFrequency();
   const Credentials given = WithEnvironment(options.credentials);
   std::shared_ptr<Dialer> dialer(new Dialer);
   dialer->tls_ = !given.tls_ca_file.empty();

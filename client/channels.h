@@ -31,6 +31,9 @@ class ReplyQueue {
 
   // The tag of a call that has ended, or null once `patience` has passed.
   void* Next(std::chrono::nanoseconds patience);
+  // The same, but it first polls without sleeping for a moment, if the process has cores to spare.
+  // A sleeping core takes longer to wake than a small call takes.
+  void* NextEagerly(std::chrono::nanoseconds patience);
   grpc::CompletionQueue* get() { return &queue_; }
 
  private:

@@ -246,7 +246,7 @@ class Transport::Round {
     for (const Leg& leg : legs_) {
       if (leg.stage == Stage::kDue) patience = std::min(patience, leg.due - Clock::now());
     }
-    auto* const leg = static_cast<Leg*>(queue_.Next(std::max(patience, patience.zero())));
+    auto* const leg = static_cast<Leg*>(queue_.NextEagerly(std::max(patience, patience.zero())));
     if (leg == nullptr) return;
     absl::Status status = FromGrpc(leg->raw->status);
     if (status.ok()) status = Receive(*leg);

@@ -13,6 +13,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "client/fleet.h"
 #include "examples/criteo_reader.h"
 #include "examples/factorization_machine.h"
@@ -24,6 +25,8 @@ using embedshard::examples::ModelOptions;
 using embedshard::examples::TrainingOptions;
 
 ABSL_FLAG(std::string, addresses, "", "Each shard's host:port. Default: $EMBEDSHARD_ADDRESSES.");
+ABSL_FLAG(absl::Duration, retry_timeout, absl::FromChrono(embedshard::FleetOptions().retry_timeout),
+          "How long to wait for a shard that has gone to come back.");
 ABSL_FLAG(uint32_t, generated_rows, 200'000, "How many clicks to make up when given no file.");
 ABSL_FLAG(std::string, name, ModelOptions().name,
           "The model's tables are NAME_features and NAME_bias. If they exist, training goes on.");
@@ -45,8 +48,10 @@ absl::StatusOr<std::vector<Click>> LoadClicks(std::span<char* const> paths) {
 }
 
 absl::Status Run(std::span<char* const> paths) {
-  ES_ASSIGN_OR_RETURN(const Fleet fleet,
-                      Fleet::Connect({.addresses = absl::GetFlag(FLAGS_addresses)}));
+  const FleetOptions options{
+      .addresses = absl::GetFlag(FLAGS_addresses),
+      .retry_timeout = absl::ToChronoMilliseconds(absl::GetFlag(FLAGS_retry_timeout))};
+  ES_ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Connect(options));
   ES_ASSIGN_OR_RETURN(const std::vector<Click> clicks, LoadClicks(paths));
   std::cout << absl::StrFormat("%s %d rows, %d of them clicked",
                                paths.empty() ? "generated" : "read", clicks.size(),

@@ -9,6 +9,13 @@
 #include "absl/base/thread_annotations.h"
 #include "kernels/status_macros.h"
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, size) ((void)(data), (void)(size))
+#define ASAN_UNPOISON_MEMORY_REGION(data, size) ((void)(data), (void)(size))
+#endif
+
 namespace embedshard::kernels {
 namespace {
 
@@ -66,7 +73,7 @@ BlockPool::BlockPool(Backend& backend, Memory memory)
       }) {}
 
 absl::StatusOr<Loan> BlockPool::Borrow(int64_t bytes) {
-  bytes = std::max(bytes, kSmallestBlockBytes);
+  const int64_t wanted = std::exchange(bytes, std::max(bytes, kSmallestBlockBytes));
   std::unique_ptr<Block> block = shelf_->Take(bytes);
   if (block == nullptr) {
     Trim(kStale);
@@ -77,7 +84,9 @@ absl::StatusOr<Loan> BlockPool::Borrow(int64_t bytes) {
     }
     shelf_->held_bytes += block->size();
   }
+  if (block->on_host) ASAN_POISON_MEMORY_REGION(block->data() + wanted, block->size() - wanted);
   return Loan(block.release(), [shelf = std::weak_ptr(shelf_)](Block* lent) {
+    if (lent->on_host) ASAN_UNPOISON_MEMORY_REGION(lent->data(), lent->size());
     std::unique_ptr<Block> returned(lent);
     if (const std::shared_ptr<Shelf> home = shelf.lock()) home->Put(std::move(returned));
   });

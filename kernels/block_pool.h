@@ -42,7 +42,7 @@ class BlockPool {
   // The back end must outlive the pool.
   BlockPool(Backend& backend, Memory memory);
 
-  // At least `bytes`, which hold whatever they last held.
+  // At least `bytes`, which hold whatever they last held. AddressSanitizer guards the rest.
   absl::StatusOr<Loan> Borrow(int64_t bytes);
 
   // Frees the blocks that have not been wanted for this long.

@@ -12,12 +12,17 @@
 
 namespace embedshard::kernels {
 
+// Side by side, so that touching a slot costs one access to memory.
+struct alignas(8) SlotUsage {
+  uint32_t stamp;  // When it was last touched, on a clock that may wrap.
+  uint32_t uses;   // 0 in a free slot, otherwise 1 more than its count of uses.
+};
+
 struct DirectoryView {
-  EMBEDSHARD_HOST_DEVICE bool IsFree(int64_t slot) const { return uses[slot] == 0; }
+  EMBEDSHARD_HOST_DEVICE bool IsFree(int64_t slot) const { return usage[slot].uses == 0; }
 
   IdIndex index;
-  uint32_t* stamps = nullptr;     // When each slot was last touched, on a clock that may wrap.
-  uint32_t* uses = nullptr;       // 0 in a free slot, otherwise 1 more than its count of uses.
+  SlotUsage* usage = nullptr;
   int32_t* free_slots = nullptr;  // A stack.
   int32_t slots = 0;
   int32_t free_count = 0;
@@ -35,7 +40,7 @@ struct AddSlots {
   int64_t count() const { return directory.slots - first; }
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
     const auto slot = static_cast<int32_t>(directory.slots - 1 - i);
-    directory.uses[slot] = 0;
+    directory.usage[slot].uses = 0;
     directory.free_slots[directory.free_count + i] = slot;
   }
 
@@ -57,7 +62,8 @@ struct IndexSlots {
 struct FindIds {
   int64_t count() const { return ids.size(); }
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
-    slots[i] = index.Find(ids[i]);
+    slots[i] = trust_found && found[i] != IdIndex::kMissing ? found[i] : index.Find(ids[i]);
+    if (found != nullptr) found[i] = slots[i];
     if (slots[i] != IdIndex::kMissing) return;
     const int32_t place = AtomicAdd(missing_count, 1);
     missing.ids[place] = ids[i];
@@ -69,6 +75,9 @@ struct FindIds {
   int32_t* slots = nullptr;
   MissingIds missing;
   int32_t* missing_count = nullptr;
+  // Optional: keeps the results. A later search may trust them, if no slot has been released since.
+  int32_t* found = nullptr;
+  bool trust_found = false;
 };
 
 // Gives each missing id a slot from the top of the stack. The slot stays free until InsertIds.
@@ -90,11 +99,11 @@ struct LendSlots {
 struct Admission {
   EMBEDSHARD_HOST_DEVICE bool Admits(int64_t i, int64_t id) const {
     if (never.Is(id)) return false;
-    return candidate_uses == nullptr || candidate_uses[candidate_slots[i]] >= after;
+    return candidates == nullptr || candidates[candidate_slots[i]].uses >= after;
   }
 
   // The directory that counts sightings, and each missing id's slot there, before this sighting.
-  const uint32_t* candidate_uses = nullptr;
+  const SlotUsage* candidates = nullptr;
   const int32_t* candidate_slots = nullptr;
   uint32_t after = 2;  // Sightings, this one included. At least 2.
   MaybeId never;
@@ -118,7 +127,7 @@ struct InsertIds {
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
     const int32_t slot = missing.slots[i];
     if (admission.Admits(i, missing.ids[i])) {
-      directory.uses[slot] = 1;
+      directory.usage[slot].uses = 1;
       directory.index.Insert(slot);
     } else {
       directory.free_slots[directory.free_count - missing_count + AtomicAdd(put_back, 1)] = slot;
@@ -137,11 +146,11 @@ struct TouchSlots {
   int64_t count() const { return slot_count; }
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
     const int32_t slot = slots[i];
-    if (directory.IsFree(slot)) return;
-    directory.stamps[slot] = own_stamps != nullptr ? own_stamps[i] : now;
-    const uint64_t total =
-        uint64_t{directory.uses[slot]} + (own_uses != nullptr ? own_uses[i] : uses);
-    directory.uses[slot] = total > UINT32_MAX ? UINT32_MAX : static_cast<uint32_t>(total);
+    const uint64_t before = directory.usage[slot].uses;
+    if (before == 0) return;
+    const uint64_t total = before + (own_uses != nullptr ? own_uses[i] : uses);
+    directory.usage[slot] = {own_stamps != nullptr ? own_stamps[i] : now,
+                             total > UINT32_MAX ? UINT32_MAX : static_cast<uint32_t>(total)};
   }
 
   DirectoryView directory;
@@ -166,10 +175,10 @@ struct Ranking {
                                        int word) const {
     if (word == 2) return Mix(static_cast<uint64_t>(directory.index.ids[slot]));
     if (word == 0 && !by_frequency) return 0;
-    const uint32_t age = now - directory.stamps[slot];
+    const uint32_t age = now - directory.usage[slot].stamp;
     if (word == 1) return age < ceiling ? ceiling - age : 0;
     if (age == 0) return ceiling;
-    return directory.uses[slot] < ceiling ? directory.uses[slot] : ceiling - 1;
+    return directory.usage[slot].uses < ceiling ? directory.usage[slot].uses : ceiling - 1;
   }
 
   uint32_t now = 0;
@@ -211,8 +220,8 @@ struct CountRanks {
 // Frees each slot that meets any of three tests. Its id and its row stay as they are.
 struct ReleaseSlots {
   EMBEDSHARD_HOST_DEVICE bool Goes(int64_t slot) const {
-    if (age != 0 && ranking.now - directory.stamps[slot] >= age) return true;
-    if (uses != 0 && directory.uses[slot] > uses) return true;
+    if (age != 0 && ranking.now - directory.usage[slot].stamp >= age) return true;
+    if (uses != 0 && directory.usage[slot].uses > uses) return true;
     for (int w = 0; ranked && w < Ranking::kWords; ++w) {
       const uint64_t word = ranking.Word(directory, slot, w);
       if (word != last.words[w]) return word < last.words[w];
@@ -224,13 +233,13 @@ struct ReleaseSlots {
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
     if (directory.IsFree(i) || !Goes(i)) return;
     const auto slot = static_cast<int32_t>(i);
-    if (used_count != nullptr && directory.uses[slot] > 1) {
+    if (used_count != nullptr && directory.usage[slot].uses > 1) {
       const int32_t place = AtomicAdd(used_count, 1);
       used_slots[place] = slot;
       used_ids[place] = directory.index.ids[slot];
     }
     directory.index.Erase(slot);
-    directory.uses[slot] = 0;
+    directory.usage[slot].uses = 0;
     directory.free_slots[directory.free_count + AtomicAdd(released, 1)] = slot;
   }
 

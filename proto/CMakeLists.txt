@@ -31,7 +31,8 @@ set(files checkpoint manifest shard shard_state sharing table tensor)
 list(TRANSFORM files PREPEND embedshard/v1/)
 embedshard_generate(messages ${files})
 add_library(embedshard_proto STATIC ${messages} table_codec.cc tensor_codec.cc)
-target_include_directories(embedshard_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(embedshard_proto SYSTEM PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(embedshard_proto
   PUBLIC embedshard_tables protobuf::libprotobuf absl::str_format absl::strings)
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/status_macros.h"
+#include "proto/uncached_copy.h"
 
 namespace embedshard::wire {
 namespace {
@@ -30,14 +31,14 @@ absl::Status Pools::Write(const Payload& payload, int64_t offset,
                           std::span<const std::string_view> pieces) {
   const int64_t size = TotalBytes(pieces);
   if (size == 0) return absl::OkStatus();
-  kernels::Loan bounce;
-  if (!payload.block->on_host) {
-    ES_ASSIGN_OR_RETURN(bounce, staging_.Borrow(size));
+  if (payload.block->on_host) {
+    char* to = reinterpret_cast<char*>(payload.data() + offset);
+    for (const std::string_view piece : pieces) to = std::ranges::copy(piece, to).out;
+    return absl::OkStatus();
   }
-  char* to = reinterpret_cast<char*>(bounce ? bounce->data() : payload.data() + offset);
-  for (const std::string_view piece : pieces) to = std::ranges::copy(piece, to).out;
-  return bounce ? backend_.CopyNow(bounce->data(), payload.data() + offset, size)
-                : absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(const kernels::Loan bounce, staging_.Borrow(size));
+  CopyUncached(pieces, reinterpret_cast<char*>(bounce->data()));
+  return backend_.CopyNow(bounce->data(), payload.data() + offset, size);
 }
 
 absl::StatusOr<HostBytes> Pools::Read(const Payload& payload, int64_t offset, int64_t size) {

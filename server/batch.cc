@@ -58,6 +58,7 @@ absl::Status Batch::Number(bool all, wire::Work& work) {
   for (List& list : lists) {
     kept.Add(list.unique, list.member->id_count);
     kept.Add(list.member->inverse, list.member->id_count);
+    if (list.member->table->keyed()) kept.Add(list.member->found.slots, list.member->id_count);
     if (list.member->features.size() > 1) passing.Add(list.joined, list.member->id_count);
   }
   ES_RETURN_IF_ERROR(work.Borrow(kept, &memory_));

@@ -24,11 +24,17 @@ class PlanPool {
   std::vector<std::unique_ptr<kernels::Plan>> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
-// What can be worked out from a job's ids alone: which are distinct, and their sorted order. It
-// never names a slot, so it stays true whatever happens to the tables, and a ticket can keep it.
-// Only the holder of the device may call it.
+// What can be worked out from a job's ids: which are distinct, and their sorted order. That stays
+// true whatever happens to the tables, so a ticket can keep it. Only the holder of the device may
+// call it.
 class Batch {
  public:
+  // The slots that the last search of a keyed table found, which spare the next one its work.
+  struct Found {
+    int32_t* slots = nullptr;  // Of each distinct id.
+    int64_t released = -1;     // The directory's count then. With any other, the slots are stale.
+  };
+
   // A table that has work to do.
   struct Member {
     std::shared_ptr<Table> table;
@@ -40,6 +46,7 @@ class Batch {
     IndexView distinct;
     int32_t* inverse = nullptr;  // For all of its features' ids, one feature after another.
     MaybeId padding_place;       // In `distinct`.
+    mutable Found found;
 
     // True if its ids are not simply slots.
     bool mapped() const { return table->keyed() || table->cached(); }

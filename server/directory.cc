@@ -20,8 +20,7 @@ Directory::Directory(kernels::Backend& backend, int64_t limit)
       limit_(limit),
       entries_(backend.NewRegion(kernels::Memory::kDevice)),
       ids_(backend.NewRegion(kernels::Memory::kDevice)),
-      stamps_(backend.NewRegion(kernels::Memory::kDevice)),
-      uses_(backend.NewRegion(kernels::Memory::kDevice)),
+      usage_(backend.NewRegion(kernels::Memory::kDevice)),
       free_slots_(backend.NewRegion(kernels::Memory::kDevice)) {}
 
 kernels::DirectoryView Directory::view() const {
@@ -29,15 +28,14 @@ kernels::DirectoryView Directory::view() const {
                     .ids = ids_->data<int64_t>(),
                     .salt = kernels::HashSalt(),
                     .size = static_cast<uint32_t>(kEntriesPerSlot * slots_)},
-          .stamps = stamps_->data<uint32_t>(),
-          .uses = uses_->data<uint32_t>(),
+          .usage = usage_->data<kernels::SlotUsage>(),
           .free_slots = free_slots_->data<int32_t>(),
           .slots = static_cast<int32_t>(slots_),
           .free_count = static_cast<int32_t>(free_count_)};
 }
 
 int64_t Directory::bytes() const {
-  return static_cast<int64_t>(entries_->size() + ids_->size() + stamps_->size() + uses_->size() +
+  return static_cast<int64_t>(entries_->size() + ids_->size() + usage_->size() +
                               free_slots_->size());
 }
 
@@ -62,9 +60,8 @@ absl::Status Directory::Grow(int64_t slots) {
   ES_RETURN_IF_ERROR(backend_.Wait());
   ES_RETURN_IF_ERROR(entries_->Grow(kEntriesPerSlot * slots * sizeof(uint32_t)));
   ES_RETURN_IF_ERROR(ids_->Grow(slots * sizeof(int64_t)));
-  for (kernels::Region* words : {stamps_.get(), uses_.get(), free_slots_.get()}) {
-    ES_RETURN_IF_ERROR(words->Grow(slots * sizeof(uint32_t)));
-  }
+  ES_RETURN_IF_ERROR(usage_->Grow(slots * sizeof(kernels::SlotUsage)));
+  ES_RETURN_IF_ERROR(free_slots_->Grow(slots * sizeof(int32_t)));
   kernels::AddSlots add{view(), static_cast<int32_t>(slots_)};
   add.directory.slots = static_cast<int32_t>(slots);
   ES_RETURN_IF_ERROR(backend_.Run({{add}}));
@@ -88,6 +85,11 @@ absl::Status Directory::Reindex() {
 void Directory::Inserted(int64_t count) {
   free_count_ -= count;
   used_entries_ += count;
+}
+
+void Directory::Released(int64_t count) {
+  free_count_ += count;
+  released_ += count;
 }
 
 }  // namespace embedshard::server

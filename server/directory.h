@@ -24,6 +24,8 @@ class Directory {
   int64_t slots() const { return slots_; }
   int64_t live() const { return slots_ - free_count_; }
   int64_t bytes() const;
+  // Slots released so far. An id keeps its slot for as long as this stays the same.
+  int64_t released() const { return released_; }
 
   // How many slots to have so that `missing` can be lent: the least, and with room to spare.
   int64_t LeastSlots(int64_t missing) const;
@@ -35,16 +37,17 @@ class Directory {
   absl::Status Refresh(int64_t missing);
 
   void Inserted(int64_t count);
-  void Released(int64_t count) { free_count_ += count; }
+  void Released(int64_t count);
 
  private:
   absl::Status Reindex();
 
   kernels::Backend& backend_;
   const int64_t limit_;
-  const std::unique_ptr<kernels::Region> entries_, ids_, stamps_, uses_, free_slots_;
+  const std::unique_ptr<kernels::Region> entries_, ids_, usage_, free_slots_;
   int64_t slots_ = 0;
   int64_t free_count_ = 0;
+  int64_t released_ = 0;
   int64_t used_entries_ = 0;  // At least as many as are not empty.
 };
 

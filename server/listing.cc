@@ -28,7 +28,8 @@ absl::StatusOr<Listing> ListIds(Table& table, Listed listed, int64_t cursor, int
   const int64_t end = directory ? directory->slots() : table.local_rows();
   const bool only_changed = listed == Listed::kChangedRows && storage.changes;
 
-  Listing window;
+  std::vector<int64_t> ids;
+  std::vector<kernels::SlotUsage> usage;
   std::vector<uint32_t> bits;
   for (int64_t first = cursor / 32 * 32; first < end; first += kWindow) {
     const int64_t count = std::min(kWindow, end - first);
@@ -38,23 +39,22 @@ absl::StatusOr<Listing> ListIds(Table& table, Listed listed, int64_t cursor, int
     }
     if (directory) {
       const kernels::DirectoryView view = directory->view();
-      ES_RETURN_IF_ERROR(Fetch(view.index.ids + first, count, window.ids, backend));
-      ES_RETURN_IF_ERROR(Fetch(view.stamps + first, count, window.stamps, backend));
-      ES_RETURN_IF_ERROR(Fetch(view.uses + first, count, window.uses, backend));
+      ES_RETURN_IF_ERROR(Fetch(view.index.ids + first, count, ids, backend));
+      ES_RETURN_IF_ERROR(Fetch(view.usage + first, count, usage, backend));
     }
     for (int64_t i = std::max<int64_t>(cursor - first, 0); i < count; ++i) {
       if (only_changed && (bits[i / 32] >> (i % 32) & 1) == 0) continue;
       const int64_t id =
-          directory ? window.ids[i] : table.layout().placement.IdOf(table.part(), first + i);
-      if (directory ? window.uses[i] == 0 : id >= table.definition().rows) continue;
+          directory ? ids[i] : table.layout().placement.IdOf(table.part(), first + i);
+      if (directory ? usage[i].uses == 0 : id >= table.definition().rows) continue;
       if (std::ssize(listing.ids) == limit) {
         listing.next = first + i;
         return listing;
       }
       listing.ids.push_back(id);
       if (!directory) continue;
-      listing.stamps.push_back(window.stamps[i]);
-      listing.uses.push_back(window.uses[i] - 1);
+      listing.stamps.push_back(usage[i].stamp);
+      listing.uses.push_back(usage[i].uses - 1);
     }
   }
   return listing;

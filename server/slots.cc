@@ -49,8 +49,13 @@ absl::Status FindAndLend(std::span<const TableSearch> searches, wire::Work& work
   ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(searches.size()));
   Operations finds;
   for (const auto& [table, search] : searches) {
-    finds.emplace_back(kernels::FindIds{search->directory->view().index, search->ids, search->slots,
-                                        search->missing, counters.on_device + finds.size()});
+    kernels::FindIds find{search->directory->view().index, search->ids, search->slots,
+                          search->missing, counters.on_device + finds.size()};
+    if (Batch::Found* const found = search->found) {
+      find.found = found->slots;
+      find.trust_found = std::exchange(found->released, -1) == search->directory->released();
+    }
+    finds.emplace_back(find);
   }
   ES_RETURN_IF_ERROR(work.backend().Run(finds));
   ES_RETURN_IF_ERROR(work.Read(counters));
@@ -58,6 +63,7 @@ absl::Status FindAndLend(std::span<const TableSearch> searches, wire::Work& work
   Operations loans;
   for (const auto& [table, search] : searches) {
     search->missing_count = counters.values[loans.size()];
+    if (search->found != nullptr) search->found->released = search->directory->released();
     ES_RETURN_IF_ERROR(MakeRoom(*table, *search->directory, search->missing_count, work.backend()));
     loans.emplace_back(kernels::LendSlots{search->directory->view(), search->slots, search->missing,
                                           search->missing_count});
@@ -87,7 +93,7 @@ kernels::Admission Slots::Mapped::admission(Purpose purpose) const {
   kernels::Admission admission;
   if (purpose == Purpose::kUpdate) admission.never = MaybeId::Of(member->table->padding());
   if (candidates.directory == nullptr) return admission;
-  admission.candidate_uses = candidates.directory->view().uses;
+  admission.candidates = candidates.directory->view().usage;
   admission.candidate_slots = candidates.slots;
   admission.after = static_cast<uint32_t>(member->table->definition().keys->admit_after);
   return admission;
@@ -114,7 +120,8 @@ absl::Status Slots::FindRows() {
   ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_));
   for (Mapped& mapped : mapped_) {
     Storage& storage = mapped.member->table->storage();
-    if (storage.keys) mapped.keys = {&*storage.keys, mapped.member->distinct};
+    if (storage.keys)
+      mapped.keys = {&*storage.keys, mapped.member->distinct, &mapped.member->found};
   }
   ES_RETURN_IF_ERROR(Lend(&Mapped::keys));
   for (Mapped& mapped : mapped_) {
@@ -188,7 +195,7 @@ absl::Status Slots::FillCaches() {
   std::vector<kernels::RowCopy> copies;
   for (const Mapped& mapped : mapped_) {
     if (mapped.cache.directory == nullptr) continue;
-    const auto& [directory, rows, slots, missing, missing_count] = mapped.cache;
+    const auto& [directory, rows, found, slots, missing, missing_count] = mapped.cache;
     Table& table = *mapped.member->table;
     table.storage().rows.AddCopies({missing.ids, missing_count}, table.storage().cache->slots,
                                    {missing.slots, missing_count}, copies);

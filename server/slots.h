@@ -46,6 +46,7 @@ class Slots {
   struct Search {
     Directory* directory = nullptr;  // Null if the table has none.
     IndexView ids;
+    Batch::Found* found = nullptr;  // Optional.
     int32_t* slots = nullptr;
     kernels::MissingIds missing;
     int32_t missing_count = 0;

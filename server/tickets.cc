@@ -9,8 +9,8 @@ namespace {
 
 // Longer than any forward and backward pass. An update that comes later sends its ids.
 constexpr std::chrono::minutes kLife(2);
-// Beside the payload: an id's sorted pair and its numbering, and a feature's descriptions.
-constexpr int64_t kBytesPerId = 24;
+// Beside the payload: an id's sorted pair, number and slot, and a feature's descriptions.
+constexpr int64_t kBytesPerId = 28;
 constexpr int64_t kBytesPerFeature = 1024;
 
 }  // namespace

@@ -9,6 +9,8 @@ stages, from `Fleet.statistics`.
 import argparse
 import dataclasses
 import statistics
+import subprocess
+import tempfile
 import time
 
 import embedshard as es
@@ -102,6 +104,17 @@ def print_latencies(fleet, args):
     fleet.drop(table.name)
 
 
+def tls_options(folder):
+    """Returns the options of `local_fleet` for TLS with a new certificate."""
+    cert, key = f"{folder}/tls.crt", f"{folder}/tls.key"
+    command = "openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=shard".split()  # noqa: SIM905
+    subprocess.run([*command, "-out", cert, "-keyout", key], check=True, capture_output=True)
+    return {
+        "server_flags": [f"--tls_cert_file={cert}", f"--tls_key_file={key}"],
+        "credentials": es.Credentials(tls_ca_file=cert, tls_server_name="shard"),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
@@ -110,11 +123,16 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.0, help="the most for one figure")
     parser.add_argument("--scale", type=float, default=1.0, help="of the rows and the batch")
     parser.add_argument("--connections", type=int, default=8)
+    parser.add_argument("--tls", action="store_true")
     args = parser.parse_args()
 
     print(f"raw TCP: {raw_tcp.rate(args.connections, args.seconds) / 1e9:.1f} GB/s")
-    with es.local_fleet(1, args.device) as shared:
-        tcp = es.connect(shared.addresses, share_memory=False, connections=args.connections)
+    folder = tempfile.TemporaryDirectory()
+    options = tls_options(folder.name) if args.tls else {}
+    with folder, es.local_fleet(1, args.device, **options) as shared:
+        options.pop("server_flags", None)
+        options |= {"share_memory": False, "connections": args.connections}
+        tcp = es.connect(shared.addresses, **options)
         print_latencies(tcp, args)
         for name in args.workloads:
             workload = scaled(WORKLOADS[name], args.scale, args.scale)

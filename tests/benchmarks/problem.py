@@ -21,12 +21,15 @@ def scaled(workload, rows=1.0, batch=1.0):
     return dataclasses.replace(workload, tables=tables, batch=max(int(workload.batch * batch), 1))
 
 
-def create_tables(fleet, workload):
-    options = {"optimizer": es.RowwiseAdagrad(), "dtype": workload.dtype}
-    return [
-        fleet.table(f"t{index}", rows=table.rows, dim=table.dim, **options)
-        for index, table in enumerate(workload.tables)
-    ]
+def create_tables(fleet, workload, gpu_share=None):
+    """`gpu_share` gives each table a GPU budget of that share of its float32 weights."""
+    tables = []
+    for index, table in enumerate(workload.tables):
+        options = {"optimizer": es.RowwiseAdagrad(), "dtype": workload.dtype}
+        if gpu_share is not None:
+            options["gpu_budget_bytes"] = int(gpu_share * table.rows * table.dim * 4)
+        tables.append(fleet.table(f"t{index}", rows=table.rows, dim=table.dim, **options))
+    return tables
 
 
 @functools.lru_cache(maxsize=SETS)

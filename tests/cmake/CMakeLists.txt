@@ -35,3 +35,6 @@ if(EMBEDSHARD_WITH_CUDA)
   architectures_test(ReleaseBuildsThreeArchitecturesAndPtx "8.6"
     "75-real.80-real.90-real.90-virtual" -DCMAKE_CUDA_ARCHITECTURES=release)
 endif()
+
+add_test(NAME InstallTest.AnOutsideProjectFindsTheClientAndTrains
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install_test ${PROJECT_BINARY_DIR})

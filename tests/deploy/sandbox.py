@@ -18,7 +18,7 @@ import embedshard as es
 import pytest
 from tools import PATIENCE, ROOT, CommandError, run, tool
 
-BUILD = Path(es.__file__).resolve().parents[2]
+BUILD = Path(es.__file__).absolute().parents[2]  # The file itself is a link to its source.
 SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache"]
 
 

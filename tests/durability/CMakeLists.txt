@@ -4,7 +4,3 @@ embedshard_test(durability_test
   SOURCES checkpoint_test.cc fault_test.cc job.cc proxy.cc table_files_test.cc
   LIBRARIES embedshard_fleet_fixture)
 embedshard_test(crash_test SOURCES crash_test.cc LIBRARIES embedshard_service)
-
-# They spend their time waiting for servers, and compile in a fraction of the time.
-target_compile_options(durability_test PRIVATE -O0)
-target_compile_options(crash_test PRIVATE -O0)

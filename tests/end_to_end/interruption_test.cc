@@ -59,9 +59,10 @@ TEST(InterruptionTest, AReadOfManyPiecesEndsBetweenThem) {
   const Fleet fleet = servers.Connect({.interrupted = [&] { return stop; }});
   const Table table = ValueOf(fleet.CreateTable(Definition()));
   stop = true;
-  Floats weights(1 << 20, 0);
-  EXPECT_FAILS(table.Read(Iota(1 << 20), {.weights = ViewOf(weights, 1)}), kCancelled,
-               "interrupted");
+  // About 750 round trips, which outlast the wait before the client first asks.
+  const std::vector<int32_t> ids(1 << 25, 0);
+  Floats weights(ids.size(), 0);
+  EXPECT_FAILS(table.Read(ids, {.weights = ViewOf(weights, 1)}), kCancelled, "interrupted");
   EXPECT_EQ(weights.back(), 0);
 }
 

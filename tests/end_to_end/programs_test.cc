@@ -53,7 +53,7 @@ TEST(ServerTest, TwoShardsCannotShareAPort) {
                       "cannot serve metrics");
 }
 
-TEST(CliTest, StatusShowsEachShardAndFailsWhenOneIsDown) {
+TEST(CliReportTest, StatusShowsEachShardAndFailsWhenOneIsDown) {
   LocalFleet servers(2);
   const std::vector<std::string> command = {ProgramPath("embedshard"), "status",
                                             absl::StrCat("--addresses=", servers.addresses())};
@@ -69,7 +69,7 @@ TEST(CliTest, StatusShowsEachShardAndFailsWhenOneIsDown) {
   EXPECT_THAT(broken.output, ContainsRegex(servers.address(1) + " +UNAVAILABLE"));
 }
 
-TEST(CliTest, TablesShowsDefinitionsAndSteps) {
+TEST(CliReportTest, TablesShowsDefinitionsAndSteps) {
   const LocalFleet& servers = LocalFleet::Shared(2);
   const Table table = ValueOf(servers.Connect().CreateTable({"items", 1024, 3}));
   ASSERT_OK(table.Update({Ids{1}}, ViewOf(Floats(3, 1), 3)));
@@ -82,7 +82,7 @@ TEST(CliTest, TablesShowsDefinitionsAndSteps) {
             "items  1024  3    float32  rowwise_adagrad  table     1     16.0 KiB\n");
 }
 
-TEST(CliTest, AnUnknownCommandPrintsTheUsage) {
+TEST(CliReportTest, AnUnknownCommandPrintsTheUsage) {
   const Finished cli = RunToEnd({ProgramPath("embedshard"), "dance"});
   EXPECT_EQ(cli.status, 2);
   EXPECT_THAT(cli.output, HasSubstr("usage: embedshard"));

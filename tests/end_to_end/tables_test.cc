@@ -251,7 +251,8 @@ TEST(FailureTest, AnUpdateTooLargeForOneShardReachesNone) {
   EXPECT_FAILS(status, kResourceExhausted, "--max_message_bytes");
   EXPECT_FALSE(MayHaveBeenApplied(status));
   EXPECT_THAT(ValueOf(fleet.ListTables()).at(0).steps, Each(0));
-  EXPECT_FAILS(table.Lookup(input, ViewOf(values, 1024)), kResourceExhausted, "the reply would be");
+  EXPECT_FAILS(table.Lookup(input, ViewOf(values, 1024)), kResourceExhausted,
+               "would be at least 1228800 bytes");
 
   // Reads and writes go in pieces that fit.
   const Floats rows(size_t{2000} * 1024, 3);

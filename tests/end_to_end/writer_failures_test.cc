@@ -167,7 +167,8 @@ TEST_F(WriterFailureTest, AnUpdateThatOneShardRefusesIsDataLoss) {
   const Backward part = me.Uniform(Iota(10), 1);
   v1::DropTableRequest drop;
   drop.mutable_table()->set_name("t");
-  ASSERT_OK(table.state().session->Call<v1::DropTableResponse>("DropTable", {nullptr, &drop})[1]);
+  ASSERT_OK(
+      table.state().session->Call<v1::DropTableResponse>("Shard/DropTable", {nullptr, &drop})[1]);
   const absl::Status status = me.Step(part).status();
   EXPECT_FAILS(status, kDataLoss, "no such table; the update was applied on shards [0]");
   EXPECT_EQ(me.writer.Skip(), status);
@@ -178,7 +179,7 @@ TEST_F(WriterFailureTest, AStoppingShardTurnsIncompleteUpdatesAway) {
   auto waiting = StartStep(job[0]);
   AwaitParts(servers, 2);
   for (const int shard : {0, 1}) servers.process(shard).Signal(SIGTERM);
-  EXPECT_FAILS(waiting.get(), kUnavailable, "the shard is stopping; no shard applied the update");
+  EXPECT_FAILS(waiting.get(), kUnavailable, "the shard is stopping");
   for (const int shard : {0, 1}) EXPECT_EQ(servers.process(shard).Wait(), 0);
 }
 
@@ -188,10 +189,10 @@ TEST_F(WriterFailureTest, AShardThatComesBackEmptyEndsTheWriter) {
   servers.Restart(1);
   while (!me.fleet.Shards()[1].info.ok()) std::this_thread::yield();
   const absl::Status status = me.Step(part).status();
-  EXPECT_FAILS(status, kFailedPrecondition, "was the shard restarted?");
+  EXPECT_FAILS(status, kDataLoss, "has been restarted and has lost its rows");
   EXPECT_TRUE(MayHaveBeenApplied(status));
   while (!fleet.Shards()[1].info.ok()) std::this_thread::yield();
-  EXPECT_FAILS(Open({}), kNotFound, "table 't'");
+  EXPECT_FAILS(Open({}), kDataLoss, "has lost its rows");
 }
 
 TEST_F(WriterFailureTest, BadOptionsAreNamed) {

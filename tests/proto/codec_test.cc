@@ -6,6 +6,7 @@
 #include "proto/frame.h"
 #include "proto/table_codec.h"
 #include "proto/tensor_codec.h"
+#include "proto/uncached_copy.h"
 #include "tests/harness/status_matchers.h"
 
 namespace embedshard::wire {
@@ -156,6 +157,19 @@ TEST(DefinitionTest, UnsetFieldsTakeTheDefaultsOfTheirOptimizer) {
 TEST(DefinitionTest, TablesAreSpreadFrom64MiBOfWeightsAndState) {
   EXPECT_EQ(ResolveSharding({"t", (1 << 20) - 1, 15}), Sharding::kTable);
   EXPECT_EQ(ResolveSharding({"t", 1 << 20, 15}), Sharding::kRows);
+}
+
+TEST(UncachedCopyTest, JoinsPiecesOfAnySizeAtAnyAddress) {
+  std::string text(3000, 0);
+  for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<char>(1 + i % 251);
+  const std::string_view all = text;
+  for (size_t start = 0; start < 70; ++start) {
+    for (const size_t cut : {0, 1, 63, 64, 65, 1500, 3000}) {
+      std::string to(start + text.size() + 64, 0);
+      wire::CopyUncached({{all.substr(0, cut), all.substr(cut)}}, &to[start]);
+      ASSERT_EQ(to, std::string(start, 0) + text + std::string(64, 0)) << start << " " << cut;
+    }
+  }
 }
 
 }  // namespace

@@ -16,6 +16,26 @@ namespace embedshard::server {
 template <typename Reply>
 using Pending = std::shared_future<absl::StatusOr<Reply>>;
 
+// `method` is as in "Shard/Lookup".
+template <typename Reply>
+Pending<Reply> BeginCall(Service& service, const std::string& method,
+                         const google::protobuf::Message& request) {
+  const auto promise = std::make_shared<std::promise<absl::StatusOr<Reply>>>();
+  const Pending<Reply> pending = promise->get_future();
+  const auto bytes = std::make_shared<std::string>(request.SerializeAsString());
+  const auto finish = [promise](const absl::Status& status, const std::string& body,
+                                const wire::HostBytes&) {
+    Reply reply;
+    EXPECT_TRUE(reply.ParseFromString(body));
+    promise->set_value(status.ok() ? absl::StatusOr<Reply>(reply) : status);
+  };
+  const std::vector<std::string> paths = service.paths();
+  const auto path = std::ranges::find(paths, "/embedshard.v1." + method);
+  service.Handle(path - paths.begin(),
+                 {.request = {*bytes}, .request_owner = bytes, .finish = finish});
+  return pending;
+}
+
 // A whole shard without gRPC, on a back end that behaves as a GPU does. Requests are in protobuf's
 // text format.
 class DeferredShard {
@@ -36,20 +56,7 @@ class DeferredShard {
   // While the device is idle, a lookup or a part runs on this thread, as far as it can go.
   template <typename Reply>
   Pending<Reply> Begin(const std::string& method, const google::protobuf::Message& request) {
-    const auto promise = std::make_shared<std::promise<absl::StatusOr<Reply>>>();
-    const Pending<Reply> pending = promise->get_future();
-    const auto bytes = std::make_shared<std::string>(request.SerializeAsString());
-    const auto finish = [promise](const absl::Status& status, const std::string& body,
-                                  const wire::HostBytes&) {
-      Reply reply;
-      EXPECT_TRUE(reply.ParseFromString(body));
-      promise->set_value(status.ok() ? absl::StatusOr<Reply>(reply) : status);
-    };
-    const std::vector<std::string> paths = service->paths();
-    const auto path = std::ranges::find(paths, "/embedshard.v1.Shard/" + method);
-    service->Handle(path - paths.begin(),
-                    {.request = {*bytes}, .request_owner = bytes, .finish = finish});
-    return pending;
+    return BeginCall<Reply>(*service, "Shard/" + method, request);
   }
 
   template <typename Request, typename Reply>

@@ -1,0 +1,141 @@
+// A file system in memory, which can fail at any operation and forget what has not been synced.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "kernels/status_macros.h"
+#include "server/checkpoint/file_system.h"
+
+namespace embedshard::server {
+
+inline constexpr char kRoot[] = "root";
+
+// Which of the changes to folders that have not been synced outlast a crash.
+enum class Kept : uint8_t { kAll, kNone, kAtTheTop, kBelowTheTop };
+
+class Disk final : public FileSystem {
+ public:
+  Disk() = default;
+  // What a crash of `before` leaves.
+  Disk(const Disk& before, Kept kept) {
+    const auto survives = [&](const std::string& path) {
+      const bool top = ParentOf(path) == kRoot;
+      return kept == Kept::kAll || kept == (top ? Kept::kAtTheTop : Kept::kBelowTheTop);
+    };
+    Tree left;
+    for (const auto& entry : before.live_) {
+      if (survives(entry.first)) left.insert(entry);
+    }
+    for (const auto& entry : before.synced_) {
+      if (!survives(entry.first)) left.insert(entry);
+    }
+    for (const auto& entry : left) {
+      if (live_.contains(ParentOf(entry.first))) live_.insert(entry);
+    }
+    synced_ = live_;
+  }
+
+  // After so many more operations all fail; or, if the disk is only `full`, those that need room.
+  void FailAfter(int operations, bool full) {
+    left_ = operations;
+    full_ = full;
+  }
+  bool failed() const { return left_ < 0; }
+  void Mend() { left_ = INT32_MAX; }
+
+  absl::Status MakeFolder(const std::string& path) override {
+    return Do(true, [&] {
+      for (std::string at = path; !at.empty(); at = ParentOf(at)) live_.try_emplace(at);
+      return absl::OkStatus();
+    });
+  }
+  absl::Status SyncFolder(const std::string& path) override {
+    return Do(false, [&] {
+      std::erase_if(synced_, [&](const auto& entry) { return ParentOf(entry.first) == path; });
+      for (const auto& entry : live_) {
+        if (ParentOf(entry.first) == path) synced_.insert(entry);
+      }
+      return Find(path);
+    });
+  }
+  absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
+    std::vector<std::string> names;
+    ES_RETURN_IF_ERROR(Do(false, [&] {
+      for (const auto& [path, bytes] : live_) {
+        if (ParentOf(path) == folder) names.push_back(path.substr(folder.size() + 1));
+      }
+      return Find(folder);
+    }));
+    return names;
+  }
+  // In two operations, so that a failure can leave half.
+  absl::Status Write(const std::string& path, std::string_view bytes) override {
+    for (const size_t size : {bytes.size() / 2, bytes.size()}) {
+      ES_RETURN_IF_ERROR(Do(true, [&] {
+        ES_RETURN_IF_ERROR(Find(ParentOf(path)));
+        live_[path] = bytes.substr(0, size);
+        return absl::OkStatus();
+      }));
+    }
+    return absl::OkStatus();
+  }
+  absl::StatusOr<int64_t> Size(const std::string& path) override {
+    int64_t size = 0;
+    ES_RETURN_IF_ERROR(Do(false, [&] {
+      if (live_.contains(path)) size = std::ssize(live_[path]);
+      return Find(path);
+    }));
+    return size;
+  }
+  absl::Status Read(const std::string& path, std::span<char> bytes) override {
+    return Do(false, [&] {
+      if (live_.contains(path)) live_[path].copy(bytes.data(), bytes.size());
+      return Find(path);
+    });
+  }
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    return Do(true, [&] {
+      ES_RETURN_IF_ERROR(Find(from));
+      live_[to] = live_[from];
+      live_.erase(from);
+      return absl::OkStatus();
+    });
+  }
+  absl::Status Remove(const std::string& path) override {
+    return Do(false, [&] {
+      std::erase_if(live_,
+                    [&](auto& entry) { return (entry.first + "/").starts_with(path + "/"); });
+      return absl::OkStatus();
+    });
+  }
+  absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& /*path*/) override {
+    return nullptr;
+  }
+
+ private:
+  using Tree = std::map<std::string, std::string>;  // Files and folders, by path.
+
+  static std::string ParentOf(const std::string& path) {
+    return path == kRoot ? "" : path.substr(0, path.rfind('/'));
+  }
+  absl::Status Find(const std::string& path) const {
+    return live_.contains(path) ? absl::OkStatus() : absl::NotFoundError(path);
+  }
+  absl::Status Do(bool needs_room, absl::FunctionRef<absl::Status()> operation) {
+    const std::lock_guard lock(mutex_);
+    if (--left_ >= 0 || (full_ && !needs_room)) return operation();
+    return full_ ? absl::ResourceExhaustedError("full") : absl::FailedPreconditionError("crashed");
+  }
+
+  std::mutex mutex_;
+  Tree live_ = {{kRoot, ""}};
+  Tree synced_;
+  int left_ = INT32_MAX;
+  bool full_ = false;
+};
+
+}  // namespace embedshard::server
