@@ -74,8 +74,39 @@ struct SquareRows {
   double* squares = nullptr;
 };
 
-using Operation =
-    std::variant<FillBytes, MapIds, MarkRows, SquareRows, AddSlots, IndexSlots, FindIds, LendSlots,
-                 CountAdmitted, InsertIds, TouchSlots, CountRanks, ReleaseSlots>;
+// Counts how many of some rows lie in each of kCount ranges of equal width.
+struct RowRanges {
+  static constexpr int64_t kCount = 128;
+
+  int64_t count() const { return row_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const { AtomicAdd(sizes + rows[i] / width, 1); }
+
+  const int64_t* rows = nullptr;
+  int64_t row_count = 0;
+  int64_t width = 1;
+  int32_t* sizes = nullptr;
+};
+
+// Lists the rows that have been counted, each with its slot, range after range.
+struct GroupByRange {
+  int64_t count() const { return ranges.row_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const auto range = static_cast<int>(ranges.rows[i] / ranges.width);
+    int32_t place = AtomicAdd(placed + range, 1);
+    for (int before = 0; before < range; ++before) place += ranges.sizes[before];
+    grouped_rows[place] = ranges.rows[i];
+    grouped_slots[place] = slots[i];
+  }
+
+  RowRanges ranges;
+  const int32_t* slots = nullptr;
+  int32_t* placed = nullptr;  // A counter for each range.
+  int64_t* grouped_rows = nullptr;
+  int32_t* grouped_slots = nullptr;
+};
+
+using Operation = std::variant<FillBytes, MapIds, MarkRows, SquareRows, RowRanges, GroupByRange,
+                               AddSlots, IndexSlots, FindIds, LendSlots, CountAdmitted, InsertIds,
+                               TouchSlots, CountRanks, ReleaseSlots>;
 
 }  // namespace embedshard::kernels

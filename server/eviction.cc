@@ -6,6 +6,7 @@
 
 #include "kernels/status_macros.h"
 #include "server/fatal.h"
+#include "server/row_traffic.h"
 
 namespace embedshard::server {
 namespace {
@@ -179,13 +180,13 @@ absl::Status TrimCaches(std::span<const std::shared_ptr<Table>> tables, wire::Wo
   ES_RETURN_IF_ERROR(Select(removals, work));
   ES_RETURN_IF_ERROR(Release(removals, work));
 
-  std::vector<kernels::RowCopy> copies;
+  std::vector<CachedRows> changed;
+  changed.reserve(removals.size());
   for (const Removal& removal : removals) {
-    Storage& storage = removal.table->storage();
-    storage.cache->slots.AddCopies({removal.release.used_slots, removal.used}, storage.rows,
-                                   {removal.release.used_ids, removal.used}, copies);
+    changed.push_back(
+        {removal.table, removal.release.used_ids, removal.release.used_slots, removal.used});
   }
-  return Fatal(work.backend().CopyRows(copies));
+  return Fatal(MoveRows(changed, Toward::kHost, work));
 }
 
 }  // namespace embedshard::server

@@ -7,6 +7,7 @@
 #include "kernels/status_macros.h"
 #include "server/eviction.h"
 #include "server/fatal.h"
+#include "server/row_traffic.h"
 
 namespace embedshard::server {
 namespace {
@@ -192,18 +193,17 @@ absl::Status Slots::FillCaches() {
   ES_RETURN_IF_ERROR(TrimCaches(cached, work_));  // If nothing has since their last use.
   ES_RETURN_IF_ERROR(Lend(&Mapped::cache));
 
-  std::vector<kernels::RowCopy> copies;
+  std::vector<CachedRows> lacking;
   for (const Mapped& mapped : mapped_) {
     if (mapped.cache.directory == nullptr) continue;
     const auto& [directory, rows, found, slots, missing, missing_count] = mapped.cache;
     Table& table = *mapped.member->table;
-    table.storage().rows.AddCopies({missing.ids, missing_count}, table.storage().cache->slots,
-                                   {missing.slots, missing_count}, copies);
+    lacking.push_back({&table, missing.ids, missing.slots, missing_count});
     if (purpose_ != Purpose::kLookup) continue;
     table.counters().cache_hits += rows.size() - missing_count;
     table.counters().cache_misses += missing_count;
   }
-  ES_RETURN_IF_ERROR(work_.backend().CopyRows(copies));
+  ES_RETURN_IF_ERROR(MoveRows(lacking, Toward::kCache, work_));
 
   Operations inserts;
   Operations touches;

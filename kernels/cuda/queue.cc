@@ -61,17 +61,19 @@ absl::StatusOr<const void*> Queue::StageBytes(std::span<const std::byte> bytes) 
 
 absl::Status Queue::Send() {
   constexpr const char* kDoing = "sending kernel arguments";
+  const bool beside = !idle_;
   bool any = false;
   for (Page& page : pages_) {
     if (page.sent == page.used) continue;
     ES_RETURN_IF_ERROR(
         ToStatus(cudaMemcpyAsync(page.device.data() + page.sent, page.host.data() + page.sent,
-                                 page.used - page.sent, cudaMemcpyHostToDevice, copy_stream_.get()),
+                                 page.used - page.sent, cudaMemcpyHostToDevice,
+                                 beside ? copy_stream_.get() : stream()),
                  kDoing));
     page.sent = page.used;
     any = true;
   }
-  if (!any) return absl::OkStatus();
+  if (!any || !beside) return absl::OkStatus();
   ES_RETURN_IF_ERROR(ToStatus(cudaEventRecord(sent_.get(), copy_stream_.get()), kDoing));
   return ToStatus(cudaStreamWaitEvent(stream(), sent_.get(), 0), kDoing);
 }
@@ -79,6 +81,7 @@ absl::Status Queue::Send() {
 absl::Status Queue::Wait() {
   ES_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream()), "running queued work"));
   for (Page& page : pages_) page.used = page.sent = 0;
+  idle_ = true;
   return absl::OkStatus();
 }
 

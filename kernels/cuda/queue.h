@@ -35,7 +35,10 @@ class Queue {
   static absl::StatusOr<std::unique_ptr<Queue>> Create(const cudaDeviceProp& properties,
                                                        int code_version);
 
-  cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t stream() {
+    idle_ = false;
+    return stream_.get();
+  }
   int multiprocessors() const { return multiprocessors_; }
   bool launches_early() const { return launches_early_; }  // See launch.cuh.
 
@@ -51,8 +54,8 @@ class Queue {
     return static_cast<const T*>(staged);
   }
 
-  // Call between staging and launching. It sends all that is staged in one copy, on a stream of
-  // its own, so that the copy overlaps the work already queued.
+  // Call between staging and launching. It sends all that is staged in one copy. If work may be
+  // queued already, the copy overlaps that on a stream of its own.
   absl::Status Send();
 
   absl::Status Wait();
@@ -76,6 +79,7 @@ class Queue {
   Stream stream_;
   Stream copy_stream_;
   Event sent_;
+  bool idle_ = true;  // Nothing has used the stream since the last Wait.
   int multiprocessors_ = 0;
   bool launches_early_ = false;
   std::atomic<int64_t> scratch_bytes_ = 0;
