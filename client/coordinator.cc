@@ -37,8 +37,8 @@ Checkpoint CheckpointOf(const v1::CheckpointInfo& info) {
           info.damage()};
 }
 
-const v1::Progress& ProgressOf(const v1::Progress& progress) { return progress; }
-const v1::Progress& ProgressOf(const auto& reply) { return reply.progress(); }
+v1::Progress ProgressOf(const v1::Progress& progress) { return progress; }
+v1::Progress ProgressOf(const auto& reply) { return reply.progress(); }
 
 using Positions = std::map<std::pair<uint64_t, int>, int64_t>;  // By writer and first rank.
 
@@ -119,7 +119,7 @@ class Lease {
       v1::Progress all;
       all.set_done(true);
       for (const absl::StatusOr<Reply>& reply : replies) {
-        const v1::Progress& own = ProgressOf(*reply);
+        const v1::Progress own = ProgressOf(*reply);
         all.set_done(all.done() && own.done());
         all.set_bytes(all.bytes() + own.bytes());
         all.set_total_bytes(all.total_bytes() + own.total_bytes());

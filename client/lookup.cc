@@ -123,7 +123,7 @@ absl::Status Lookup::Fetch(const std::function<bool()>* interrupted) {
 
 absl::StatusOr<ConstMatrixView> Lookup::Received(const Route& route, int shard) const {
   const Share& share = route.split.shares[shard];
-  const absl::StatusOr<ConstMatrixView> matrix =
+  absl::StatusOr<ConstMatrixView> matrix =
       wire::PayloadReader(calls_[shard].reply_payload)
           .Matrix(replies_[shard].outputs(static_cast<int>(share.index)), share.rows(),
                   route.definition().dim, "a shard's output");

@@ -65,7 +65,7 @@ absl::Status CheckOptions(const FleetOptions& options) {
 }
 
 absl::Status CheckAnswered(const ShardStatus& shard, const FleetOptions& options) {
-  const absl::Status status = shard.info.status();
+  absl::Status status = shard.info.status();
   if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
   return absl::UnavailableError(absl::StrFormat(
       "no shard answered at %s within %d ms; is embedshard-server running there, and with the same "

@@ -32,6 +32,7 @@ def parse_arguments(description: str, epochs: int, **switches: str) -> argparse.
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--batch-size", type=int, default=256, help="of each rank")
+    parser.add_argument("--wire-dtype", choices=["bfloat16", "float16"], help="halves the traffic")
     parser.add_argument(
         "--checkpoint-dir",
         "--checkpoint_dir",
@@ -95,7 +96,7 @@ def train(
             dist.init_process_group(backend, store=store, rank=rank, world_size=world)
             stack.callback(dist.destroy_process_group)
             dist.broadcast_object_list(addresses)
-        fleet = stack.enter_context(es.connect(addresses[0]))
+        fleet = stack.enter_context(es.connect(addresses[0], wire_dtype=arguments.wire_dtype))
 
         saver = None if directory is None else Saver(directory, job)
         saved = None if saver is None else saver.restore_fleet(fleet)

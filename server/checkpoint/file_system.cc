@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
@@ -19,7 +21,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kLargestReadWhole = INT32_MAX;  // As protobuf's messages.
+constexpr int64_t kLargestReadWhole = INT32_MAX;   // As protobuf's messages.
+constexpr size_t kPieceBytes = size_t{256} << 10;  // Still in the core's cache when it is summed.
 
 absl::Status Checked(std::error_code error, const char* doing, const std::string& path) {
   if (!error) return absl::OkStatus();
@@ -79,14 +82,14 @@ class PosixFileSystem final : public FileSystem {
     return size;
   }
 
-  absl::Status Read(const std::string& path, std::span<char> bytes) override {
+  absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) override {
     const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
     if (!file) return Failed("read", path);
-    while (!bytes.empty()) {
+    for (std::span<char> bytes = next(); !bytes.empty();) {
       const ssize_t got = TEMP_FAILURE_RETRY(read(file.get(), bytes.data(), bytes.size()));
       if (got < 0) return Failed("read", path);
       if (got == 0) return absl::DataLossError(path + " has been cut short");
-      bytes = bytes.subspan(got);
+      bytes = got < std::ssize(bytes) ? bytes.subspan(got) : next();
     }
     return absl::OkStatus();
   }
@@ -117,8 +120,24 @@ absl::StatusOr<std::string> FileSystem::ReadAll(const std::string& path) {
   ES_ASSIGN_OR_RETURN(const int64_t size, Size(path));
   if (size > kLargestReadWhole) return absl::DataLossError(path + " is far too large");
   std::string bytes(size, '\0');
-  ES_RETURN_IF_ERROR(Read(path, bytes));
+  std::span<char> unread = bytes;
+  ES_RETURN_IF_ERROR(Read(path, [&] { return std::exchange(unread, {}); }));
   return bytes;
+}
+
+absl::StatusOr<uint64_t> FileSystem::ReadSummed(const std::string& path, std::span<char> to,
+                                                size_t kept) {
+  XXH3_state_t sum;
+  XXH3_INITSTATE(&sum);
+  XXH3_64bits_reset(&sum);
+  std::span<char> piece;
+  size_t done = 0;
+  ES_RETURN_IF_ERROR(Read(path, [&] {
+    XXH3_64bits_update(&sum, piece.data(), piece.size());
+    done += piece.size();
+    return piece = to.subspan(std::min(done, kept), std::min(kPieceBytes, to.size() - done));
+  }));
+  return XXH3_64bits_digest(&sum);
 }
 
 absl::Status FileSystem::Replace(const std::string& folder, const std::string& name,

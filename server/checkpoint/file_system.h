@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 namespace embedshard::server {
@@ -26,8 +27,8 @@ class FileSystem {
   // Makes or replaces a file, and syncs its contents.
   virtual absl::Status Write(const std::string& path, std::string_view bytes) = 0;
   virtual absl::StatusOr<int64_t> Size(const std::string& path) = 0;
-  // Fills `bytes` from the start of a file.
-  virtual absl::Status Read(const std::string& path, std::span<char> bytes) = 0;
+  // From the start of a file, fills each span that `next` gives, until it gives an empty one.
+  virtual absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) = 0;
   virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
   // A file, or a folder with all that is in it. It need not exist.
   virtual absl::Status Remove(const std::string& path) = 0;
@@ -36,6 +37,9 @@ class FileSystem {
   virtual absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& path) = 0;
 
   absl::StatusOr<std::string> ReadAll(const std::string& path);
+  // Reads as many bytes as `to` has, and returns their Checksum. Only the first `kept` are sure to
+  // stay in `to`: the others may pass through the cache alone, which is quicker.
+  absl::StatusOr<uint64_t> ReadSummed(const std::string& path, std::span<char> to, size_t kept);
   // After a crash the file is as it was, or has all of `bytes`. On return, that is durable.
   absl::Status Replace(const std::string& folder, const std::string& name, std::string_view bytes);
 };

@@ -15,6 +15,8 @@
 namespace embedshard::server {
 namespace {
 
+constexpr size_t kShortHeaderBytes = 4096;
+
 std::shared_ptr<Table> TableFor(const v1::SavedTable& saved,
                                 const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
                                 const Shard& shard) {
@@ -74,8 +76,8 @@ Loader::Loader(v1::Manifest manifest,
   }
 }
 
-absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, std::span<char> buffer,
-                                          std::vector<int32_t>& own) const {
+absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, bool only_ids,
+                                          std::span<char> buffer, std::vector<int32_t>& own) const {
   const v1::SavedFile& file = *source.file;
   const Table& table = *source.target->table;
   const std::string path = store_.PathOf(file.path());
@@ -87,12 +89,16 @@ absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, std::span<char> 
   ES_RETURN_IF_ERROR(size.status());
   if (*size != file.bytes()) return damaged(absl::StrCat(*size, " bytes, want ", file.bytes()));
   buffer = buffer.first(*size);
-  ES_RETURN_IF_ERROR(store_.files().Read(path, buffer));
-  if (Checksum({buffer.data(), buffer.size()}) != file.checksum()) {
-    return damaged("it does not match its checksum");
-  }
+  // As shards write a file, its ids follow a short header. Any other is read again, whole.
+  const size_t kept = only_ids ? kShortHeaderBytes + file.rows() * sizeof(int64_t) : buffer.size();
+  ES_ASSIGN_OR_RETURN(const uint64_t sum, store_.files().ReadSummed(path, buffer, kept));
+  if (sum != file.checksum()) return damaged("it does not match its checksum");
 
   absl::StatusOr<PartFile> part = PartFile::Parse(table.definition(), file, buffer);
+  if (kept < buffer.size() &&
+      (!part.ok() || reinterpret_cast<char*>(std::to_address(part->ids.end())) > &buffer[kept])) {
+    return ReadFile(source, /*only_ids=*/false, buffer, own);
+  }
   if (!part.ok()) return damaged(part.status().message());
   const IndexView ids(part->ids.data(), std::ssize(part->ids));
   absl::Status good =
@@ -113,7 +119,7 @@ absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, std::span<char> 
   return part;
 }
 
-absl::Status Loader::ForEachFile(Pacer& pacer, Visit visit) {
+absl::Status Loader::ForEachFile(Pacer& pacer, bool only_ids, Visit visit) {
   int64_t largest = 0;
   for (const Source& source : sources_) largest = std::max(largest, source.file->bytes());
   std::atomic<size_t> next = 0;
@@ -126,7 +132,7 @@ absl::Status Loader::ForEachFile(Pacer& pacer, Visit visit) {
                       const size_t index = next++;
                       if (index >= sources_.size()) return false;
                       std::vector<int32_t> own;
-                      const auto part = ReadFile(sources_[index], buffer, own);
+                      const auto part = ReadFile(sources_[index], only_ids, buffer, own);
                       std::unique_lock lock(mutex);
                       visited.wait(lock, [&] { return turn == index; });
                       const absl::Status status =
@@ -161,13 +167,14 @@ absl::Status Loader::Verify(Pacer& pacer) {
   ES_RETURN_IF_ERROR(Require(std::ssize(targets_), shard_.limits().tables, "tables"));
   for (Target& target : targets_) target.keys = 0;
   ES_RETURN_IF_ERROR(CheckFit());  // Before hours of reading.
-  ES_RETURN_IF_ERROR(ForEachFile(pacer, [](const Source& source, auto& /*part*/, auto& own) {
-    Target& target = *source.target;
-    if (source.file->kind() == v1::SavedFile::ROWS) target.rows += std::ssize(own);
-    if (source.file->kind() == v1::SavedFile::KEYS) target.keys += std::ssize(own);
-    if (source.file->kind() == v1::SavedFile::CANDIDATES) target.candidates += std::ssize(own);
-    return absl::OkStatus();
-  }));
+  ES_RETURN_IF_ERROR(
+      ForEachFile(pacer, /*only_ids=*/true, [](const Source& source, auto& /*part*/, auto& own) {
+        Target& target = *source.target;
+        if (source.file->kind() == v1::SavedFile::ROWS) target.rows += std::ssize(own);
+        if (source.file->kind() == v1::SavedFile::KEYS) target.keys += std::ssize(own);
+        if (source.file->kind() == v1::SavedFile::CANDIDATES) target.candidates += std::ssize(own);
+        return absl::OkStatus();
+      }));
   for (const Target& target : targets_) {
     if (target.rows >= (target.table->keyed() ? target.keys : IdsOf(*target.table))) continue;
     return InTable(target.table->name(), absl::DataLossError("the checkpoint lacks rows of it"));
@@ -234,8 +241,9 @@ absl::Status Loader::Put(const Source& source, const PartFile& part,
 
 absl::Status Loader::Load(Pacer& pacer) {
   ES_RETURN_IF_ERROR(CreateTables());
-  return ForEachFile(
-      pacer, [this](auto& source, auto& part, auto& own) { return Put(source, part, own); });
+  return ForEachFile(pacer, /*only_ids=*/false, [this](auto& source, auto& part, auto& own) {
+    return Put(source, part, own);
+  });
 }
 
 }  // namespace embedshard::server

@@ -47,8 +47,9 @@ class Loader {
   using Visit = absl::FunctionRef<absl::Status(const Source&, const PartFile&,
                                                const std::vector<int32_t>& own)>;
 
-  absl::Status ForEachFile(Pacer& pacer, Visit visit);
-  absl::StatusOr<PartFile> ReadFile(const Source& source, std::span<char> buffer,
+  // With `only_ids`, a file's other tensors are checked against its sum but must not be used.
+  absl::Status ForEachFile(Pacer& pacer, bool only_ids, Visit visit);
+  absl::StatusOr<PartFile> ReadFile(const Source& source, bool only_ids, std::span<char> buffer,
                                     std::vector<int32_t>& own) const;
   absl::Status CheckFit() const;
   absl::Status CreateTables();

@@ -97,7 +97,7 @@ absl::Status ShardFolder::Start() {
     return absl::IsNotFound(serving) ? absl::OkStatus() : serving;
   }
   // Any other failure ends the process, and leaves the state for a start that has what it lacked.
-  const absl::Status resumed = state.ok() ? Resume(*state) : state.status();
+  absl::Status resumed = state.ok() ? Resume(*state) : state.status();
   if (!absl::IsDataLoss(resumed)) return resumed;
   NeedRestore(std::string(resumed.message()));
   return absl::OkStatus();

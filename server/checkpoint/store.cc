@@ -152,7 +152,7 @@ absl::Status Store::Prune(const v1::Manifest& latest, int keep) const {
 }
 
 absl::Status Store::Delete(const std::string& name) const {
-  const absl::Status found = Read(name).status();
+  absl::Status found = Read(name).status();
   if (absl::IsNotFound(found) || absl::IsInvalidArgument(found)) return found;
   ES_RETURN_IF_ERROR(files_.Remove(PathOf(name + kSuffix)));
   return Sweep();

@@ -1,9 +1,9 @@
 """Times a remote step of each workload from Python, on one local shard.
 
 A step is a lookup and an acknowledged update, with the tensors on the shard's device. Times are in
-milliseconds. "p50" and "p99" call `Fleet.lookup` and `Writer.step`; "torch" is the same step through
-`EmbeddingBagCollection`, autograd and `Optimizer`. The last columns are means of the client's
-stages, from `Fleet.statistics`.
+milliseconds. "p50" and "p99" call `Fleet.lookup` and `Writer.step`; "torch" is the same step
+through `EmbeddingBagCollection`, autograd and `Optimizer`. The last columns are means of the
+client's stages, from `Fleet.statistics`.
 """
 
 import argparse

@@ -9,6 +9,7 @@ import re
 import statistics
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import embedshard as es
 from problem import Problem, create_tables, drawn, scaled
@@ -47,7 +48,9 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="of the rows and the batch")
     args = parser.parse_args()
     workload = scaled(WORKLOADS["dlrm-v2"], args.scale, args.scale)
-    ids = [drawn(workload, step, args.device) for step in range(args.warm + args.steps)]
+    with ThreadPoolExecutor() as threads:
+        steps = range(args.warm + args.steps)
+        ids = list(threads.map(lambda step: drawn(workload, step, args.device), steps))
 
     whole, _ = measure(workload, ids, None, args)
     tenth, hit_rate = measure(workload, ids, 0.1, args)

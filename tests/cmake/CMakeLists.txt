@@ -36,5 +36,7 @@ if(EMBEDSHARD_WITH_CUDA)
     "75-real.80-real.90-real.90-virtual" -DCMAKE_CUDA_ARCHITECTURES=release)
 endif()
 
-add_test(NAME InstallTest.AnOutsideProjectFindsTheClientAndTrains
-  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install_test ${PROJECT_BINARY_DIR})
+if(NOT EMBEDSHARD_SANITIZE)  # The outside project would lack the sanitizer's runtime.
+  add_test(NAME InstallTest.AnOutsideProjectFindsTheClientAndTrains
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install_test ${PROJECT_BINARY_DIR})
+endif()

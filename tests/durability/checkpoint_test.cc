@@ -4,11 +4,14 @@
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <future>
 #include <mutex>
 #include <optional>
 
+#include "server/checkpoint/file_system.h"
+#include "server/checkpoint/manifest.h"
 #include "tests/durability/job.h"
 
 namespace embedshard {
@@ -275,6 +278,29 @@ TEST_P(CheckpointTest, RetentionKeepsWhatAKeptCheckpointNeeds) {
   EXPECT_TRUE(fs::is_empty(folder_ / "parts"));
   EXPECT_FAILS(fleet().DeleteCheckpoint("step-12"), kNotFound, "step-12");
   EXPECT_FAILS(fleet().Restore(), kNotFound, "no checkpoint");
+}
+
+TEST_P(CheckpointTest, PartsWithLongHeadersRestore) {
+  const Snapshot saved = Train(0, 3);
+  ASSERT_OK(fleet().Save("c"));
+  const std::string path = folder_ / "c.manifest.json";
+  v1::Manifest manifest = ValueOf(server::DecodeManifest(ReadFile(path)));
+  for (v1::SavedTable& table : *manifest.mutable_tables()) {
+    for (v1::SavedFile& file : *table.mutable_files()) {
+      std::string part = ReadFile(folder_ / file.path());
+      uint64_t header = 0;
+      std::memcpy(&header, part.data(), sizeof(header));
+      part.insert(sizeof(header) + header, 600'000, ' ');
+      header += 600'000;
+      std::memcpy(part.data(), &header, sizeof(header));
+      WriteFile(folder_ / file.path(), part);
+      file.set_bytes(std::ssize(part));
+      file.set_checksum(server::Checksum(part));
+    }
+  }
+  WriteFile(path, server::EncodeManifest(manifest));
+  Train(3, 4);
+  EXPECT_TRUE(Restores("c", saved));
 }
 
 TEST_P(CheckpointTest, ADamagedPartIsNamedAndChangesNoShard) {

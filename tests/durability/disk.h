@@ -91,9 +91,13 @@ class Disk final : public FileSystem {
     }));
     return size;
   }
-  absl::Status Read(const std::string& path, std::span<char> bytes) override {
+  absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) override {
     return Do(false, [&] {
-      if (live_.contains(path)) live_[path].copy(bytes.data(), bytes.size());
+      if (!live_.contains(path)) return Find(path);
+      std::string_view left = live_[path];
+      for (std::span<char> bytes = next(); !bytes.empty(); bytes = next()) {
+        left.remove_prefix(left.copy(bytes.data(), bytes.size()));
+      }
       return Find(path);
     });
   }

@@ -1,4 +1,4 @@
-"""The protocol still has all that proto/released.binpb has. CONTRIBUTING.md says how to renew it."""
+"""The protocol still has all that proto/released.binpb has. See CONTRIBUTING.md to renew it."""
 
 import subprocess
 from pathlib import Path
