@@ -12,7 +12,7 @@ namespace embedshard::kernels::cpu {
 
 inline constexpr int64_t kCacheLineBytes = 64;
 
-// Prefetching runs about this far ahead: enough to hide a miss, and a quarter of an L1 cache.
+// Prefetching runs about this far ahead: enough to hide a miss.
 inline constexpr int64_t kPrefetchBytes = 8192;
 inline constexpr int64_t kMostRowsAhead = 32;
 
@@ -22,10 +22,11 @@ ES_INLINE int64_t RowsAhead(int64_t row_bytes) {
 
 // Starts to load a row, or the start of a long one, whose rest the hardware fetches by itself.
 ES_INLINE void PrefetchRow(const void* row, int64_t bytes) {
+  constexpr int kToL2 = 2;  // Which can have more lines on their way than L1.
   const char* const begin = static_cast<const char*>(row);
   const int64_t length = std::min(bytes, kPrefetchBytes);
-  for (int64_t at = 0; at < length; at += kCacheLineBytes) __builtin_prefetch(begin + at);
-  if (length % kCacheLineBytes != 0) __builtin_prefetch(begin + length - 1);
+  for (int64_t at = 0; at < length; at += kCacheLineBytes) __builtin_prefetch(begin + at, 0, kToL2);
+  if (length % kCacheLineBytes != 0) __builtin_prefetch(begin + length - 1, 0, kToL2);
 }
 
 template <typename Isa>
