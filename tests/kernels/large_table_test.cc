@@ -100,9 +100,9 @@ TEST_P(BackendTest, TheLastRowOfALargeTableIsReachedWithBothWidthsOfId) {
   const DeviceMatrix row(backend(), DType::kFloat32, 1, kDim, Layout::kContiguous,
                          std::vector<float>(kDim, 8));
   const MatrixView weights = table.view().weights;
-  Must(backend().CopyRows(std::array{
-      RowCopy{.from = row.view(), .to = weights, .to_rows = last.view()},
-      RowCopy{.from = weights, .to = row.view(), .from_rows = last.view(), .add = true}}));
+  Must(backend().CopyRows({{{.from = row.view(), .to = weights, .to_rows = last.view()}}}));
+  Must(backend().CopyRows(
+      {{{.from = weights, .to = row.view(), .from_rows = last.view(), .add = true}}}));
   EXPECT_TRUE(SameBits(row.Read(), std::vector<float>(kDim, 16)));
   const Changes written = table.ChangedWeights();
   ASSERT_EQ(std::ssize(written), kDim);
