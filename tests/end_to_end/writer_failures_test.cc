@@ -179,7 +179,8 @@ TEST_F(WriterFailureTest, AStoppingShardTurnsIncompleteUpdatesAway) {
   auto waiting = StartStep(job[0]);
   AwaitParts(servers, 2);
   for (const int shard : {0, 1}) servers.process(shard).Signal(SIGTERM);
-  EXPECT_FAILS(waiting.get(), kUnavailable, "the shard is stopping");
+  EXPECT_FAILS(waiting.get(), kUnavailable,
+               "the shard is stopping; the outcome is unknown on shards [0, 1]");
   for (const int shard : {0, 1}) EXPECT_EQ(servers.process(shard).Wait(), 0);
 }
 
