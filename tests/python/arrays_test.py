@@ -49,6 +49,28 @@ def test_results_are_of_the_kind_and_device_of_the_ids(table, device, dtype):
     assert table.lookup(ids[:0]).shape == (0, 4)
 
 
+def test_an_output_is_never_a_copy(table):
+    class Copying(Foreign):
+        def __init__(self, tensor):
+            super().__init__(tensor)
+            self.__dlpack__ = lambda copy=None, **_: tensor.__dlpack__(copy=copy is not False)
+
+    out = torch.zeros(1, 4)
+    table.fleet.lookup([es.Feature(table, [1])], [Copying(out)])
+    assert out.tolist() == [[4, 5, 6, 7]]
+
+
+def test_a_slice_of_a_tensor_that_only_wraps_others_is_refused(table):
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, *args, **kwargs):
+            raise NotImplementedError(func)
+
+    rows = torch.Tensor._make_wrapper_subclass(Wrapper, (1, 4), (4, 1), storage_offset=4)
+    with pytest.raises(es.InvalidArgumentError, match="no memory of its own"):
+        table.write([0], weights=rows)
+
+
 def test_numpy_arrays_may_be_reversed_or_read_only(table):
     ids = np.arange(4, dtype=np.int32)[::-1]
     ids.flags.writeable = False

@@ -27,6 +27,8 @@ def export(array: Array, is_output: bool) -> object:
     """Returns an object that the bindings can view. Only an input may be a converted copy."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
+        if array.numel() > 0 and array.data_ptr() == array.storage_offset() * array.element_size():
+            raise ValueError(f"the {type(array).__name__} has no memory of its own")
         if array.is_neg():  # DLPack would drop the sign.
             if is_output:
                 raise ValueError("it is a negated view")
@@ -47,7 +49,8 @@ def export(array: Array, is_output: bool) -> object:
     kind, index = array.__dlpack_device__()
     options = {"stream": stream(index)} if kind == _CUDA else {}
     try:
-        return array.__dlpack__(max_version=(1, 0), **options)
+        # Otherwise its library may hand over a copy, and the output would stay as it is.
+        return array.__dlpack__(max_version=(1, 0), copy=False if is_output else None, **options)
     except TypeError:  # Older libraries know no versions.
         return array.__dlpack__(**options)
 

@@ -154,6 +154,25 @@ def a_16_bit_allreduce_under_join_loses_no_step():
     assert rows_of(ddp.module).item() == -2
 
 
+def a_join_can_be_entered_again_and_loses_no_pipelined_step():
+    # Over TCP, so large a step is still on its way when the ranks leave the Join.
+    fleet, rows = es.connect(sys.argv[1], cpu_threads=1, share_memory=False), 200_000
+    table = fleet.table("again", rows=rows, dim=64, optimizer=es.SGD(lr=1.0), init=es.Constant(0))
+    ddp = nn.parallel.DistributedDataParallel(es.torch.Embedding(table).to(DEVICE))
+    sparse = es.torch.Optimizer(ddp, pipelined=True)
+    join = Join([ddp, sparse], divide_by_initial_world_size=False)
+    for _ in range(2):
+        with join:
+            for _ in range(1 + RANK):
+                ddp(torch.arange(rows, device=DEVICE)).sum().backward()
+                sparse.step()
+                ddp.zero_grad()
+    assert rows_of(ddp.module).unique().tolist() == [-4]
+    dist.barrier()
+    if RANK == 0:
+        fleet.drop("again")
+
+
 def asynchronous_ranks_wait_only_for_the_staleness_bound():
     table = FLEET.table("async", rows=1, dim=1, optimizer=es.SGD(lr=1.0), init=es.Constant(0))
     module = es.torch.Embedding(table).to(DEVICE)

@@ -356,3 +356,36 @@ def test_a_copy_of_the_model_does_not_add_to_its_step(fleet):
         copy.deepcopy(side.model)(*batch(1)).backward()
         side.step()
     assert_same_weights(plain, ours)
+
+
+def test_gradients_that_are_replaced_through_the_param_groups_still_scale_the_step(fleet):
+    sides = make_twins(fleet)
+    for side in sides:
+        scaler = torch.amp.GradScaler("cpu")
+        for seed in range(2):
+            scaler.scale(side.model(*batch(seed))).backward()
+            for group in side.sparse.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = torch.nan_to_num(parameter.grad) / 4
+            scaler.step(side.sparse)
+            scaler.update()
+            side.model.zero_grad()
+    assert_same_weights(*sides)
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+@pytest.mark.parametrize("foreach", [None, False])
+def test_clipping_the_param_groups_is_refused(fleet, clip, foreach):
+    _, ours = make_twins(fleet)
+    ours.model(*batch(0)).backward()
+    parameters = [p for group in ours.sparse.param_groups for p in group["params"]]
+    with pytest.raises(es.Error, match=r"use es\.torch\.clip_grad_norm_"):
+        clip(parameters, 0.1, foreach=foreach)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_is_a_step(fleet):
+    plain, ours = make_twins(fleet)
+    ours.model.users(batch(0)[0]).sgn().sum().backward()
+    ours.sparse.step()
+    assert fleet.status()["users"].steps == [1, 1]
+    assert_same_weights(plain, ours)

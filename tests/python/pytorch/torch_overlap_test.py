@@ -60,3 +60,17 @@ def test_a_model_takes_prefetched_inputs_once_and_at_their_own_modules(fleet):
     assert_same_weights(plain, ours)
     with pytest.raises(ValueError, match="used before"):
         ours.model(*ahead)
+
+
+def test_a_cuda_prefetch_on_a_side_stream_waits_for_what_used_its_memory(cuda_fleet):
+    table = cuda_fleet.table("t", rows=2, dim=128, optimizer=es.SGD(), init=es.Constant(3))
+    module, side = es.torch.Embedding(table).cuda(), torch.cuda.Stream()
+    for _ in range(2):  # The first time allocates and loads kernels, which wait for the GPU.
+        with torch.cuda.stream(side):
+            ahead = module.prefetch(torch.tensor([1], device="cuda"))
+            # As a tensor that was freed before the outputs took its place.
+            torch.cuda._sleep(200_000_000)
+            ahead._outputs[0].fill_(-1)
+        output = module(ahead)
+        torch.cuda.synchronize()
+        assert output.unique().tolist() == [3]

@@ -14,6 +14,7 @@ SCENARIOS = [
     "overflow_without_a_scaler_raises_on_all",
     "uneven_batches_work_under_join",
     "a_16_bit_allreduce_under_join_loses_no_step",
+    "a_join_can_be_entered_again_and_loses_no_pipelined_step",
     "asynchronous_ranks_wait_only_for_the_staleness_bound",
     "pipelined_ranks_resume_bit_identically",
     "a_refusal_on_rank_0_raises_on_all",

@@ -30,8 +30,11 @@ class Prefetched:
         self._requests = requests
         self._fetching: Callable[[], list[SavedFeature]] | None = list
         self._outputs: list[Tensor] = []
+        self._stream: torch.cuda.Stream | None = None  # On which the outputs were allocated.
         if listed := list(requests.values()):
             self._outputs, matrices = _allocate(listed)
+            if matrices[0].is_cuda:
+                self._stream = torch.cuda.current_stream(matrices[0].device)
             fleet = listed[0].pending.table.fleet
             self._fetching = fleet.prefetch([r.feature for r in listed], matrices).finish
 
@@ -42,6 +45,11 @@ class Prefetched:
         if finish is None:
             raise InvalidArgumentError("the prefetched lookup has been used before")
         self._fetching, self._outputs = None, []
+        if self._stream is not None:
+            current = torch.cuda.current_stream(self._stream.device)
+            if current != self._stream:  # Which may have used their memory, and would again.
+                current.wait_stream(self._stream)
+                outputs[0].record_stream(current)
         results = _outputs_of(list(self._requests.values()), lambda _: (outputs, finish()))
         return dict(zip(self._requests, results, strict=True))
 
@@ -107,6 +115,11 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
+def _stored(gradient: Tensor) -> Tensor:
+    """Autograd gives some gradients that are all zeros no memory."""
+    return gradient.clone() if gradient._is_zerotensor() else gradient
+
+
 def _overflow(gradients: Sequence[Tensor]) -> Tensor:
     """Returns [0], or [NaN] if a gradient is not finite, without waiting for the device."""
     parts = []
@@ -155,7 +168,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = [None if output is None else _as_matrix(output) for output in outputs]
+        gradients = [None if output is None else _as_matrix(_stored(output)) for output in outputs]
         return None, *_keep(ctx, gradients), *_weight_gradients(ctx, gradients)
 
 

@@ -108,6 +108,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         self._ranks = Ranks(process_group)
         self._independent = not synchronous and self._ranks.size > 1
         self._pipelined = pipelined
+        self._chosen_reduction = reduction
         self._reduction: Reduction = reduction
         self._writer_options: dict[str, Any] = {
             "job": job,
@@ -358,10 +359,12 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """For `Join([ddp_model, optimizer])`."""
-        reduction = self._reduction
-        if reduction == "mean" and not kwargs.get("divide_by_initial_world_size", True):
-            self._reduction = "mean_of_active"
-        return _Leave(self, reduction)
+        # It can stay so after the Join, which may be entered again: the two means differ only once
+        # a rank has left.
+        of_active = not kwargs.get("divide_by_initial_world_size", True)
+        is_mean = self._chosen_reduction == "mean"
+        self._reduction = "mean_of_active" if is_mean and of_active else self._chosen_reduction
+        return _Leave(self)
 
     @property
     def join_device(self) -> torch.device:
@@ -377,9 +380,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 class _Leave(JoinHook):
     """Lets the other ranks step without one that has run out of batches."""
 
-    def __init__(self, optimizer: Optimizer, reduction: Reduction) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._reduction = reduction
         self._left = False
 
     def main_hook(self) -> None:
@@ -389,5 +391,7 @@ class _Leave(JoinHook):
             self._optimizer._writer.leave()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._optimizer._reduction = self._reduction
+        self._left = False
+        # A new writer would end the pipelined step that another rank still has under way.
+        self._optimizer._ranks.gather(self._optimizer.wait)
         self._optimizer._open_writer()
