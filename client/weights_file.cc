@@ -115,7 +115,7 @@ absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::st
   wide_ids_ = ids->dtype == "I64" || ids->dtype == "U64";
   if ((!wide_ids_ && ids->dtype != "I32") || ids->shape != std::vector{rows_}) {
     return absl::InvalidArgumentError(
-        absl::StrCat("want 'ids' to be one integer of 32 or 64 bits for each of ", rows_, " rows"));
+        absl::StrCat("want 'ids' to be one I32, I64 or U64 for each of ", rows_, " rows"));
   }
   ids_ = bytes.data() + ids->offset;
   return absl::OkStatus();

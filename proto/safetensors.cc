@@ -119,6 +119,17 @@ absl::StatusOr<std::vector<Entry>> ParseHeader(std::string_view start, int64_t f
     ES_ASSIGN_OR_RETURN(entries.emplace_back(), ParseEntry(name, value, data_start, file_bytes));
     end = std::max(end, entries.back().offset + entries.back().bytes);
   }
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  for (const Entry& entry : entries) {
+    if (entry.bytes > 0) ranges.emplace_back(entry.offset, entry.offset + entry.bytes);
+  }
+  std::ranges::sort(ranges);
+  const auto overlap = [](const auto& first, const auto& next) {
+    return next.first < first.second;
+  };
+  if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) {
+    return absl::InvalidArgumentError("two of its tensors overlap");
+  }
   if (end == file_bytes) return entries;
   return absl::InvalidArgumentError("it has bytes after its tensors; has it been copied as text?");
 }

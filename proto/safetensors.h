@@ -32,8 +32,8 @@ std::string MakeHeader(std::vector<Entry>& entries);
 // INVALID_ARGUMENT, and the caller adds the file's name.
 absl::StatusOr<int64_t> HeaderBytes(std::string_view start, int64_t file_bytes);
 
-// Every tensor lies within the file and, if its type is one that this project reads, has the size
-// that its shape says. `start` holds at least the header.
+// Every tensor lies by itself within the file and, if its type is one that this project reads, has
+// the size that its shape says. `start` holds at least the header.
 absl::StatusOr<std::vector<Entry>> ParseHeader(std::string_view start, int64_t file_bytes);
 
 }  // namespace embedshard::safetensors

@@ -154,6 +154,7 @@ TEST_P(TableFilesTest, AMalformedFileIsExplainedAndChangesNoRow) {
            {Safetensors(Tensor("weight", "F32", "[3,2]", 24, 0), OneToSix()), "past the end"},
            {Safetensors(Tensor("weight", "F32", "[3,3]", 0, 24), OneToSix()), "its shape"},
            {Safetensors(Tensor("weight", "I32", "[3,2]", 0, 24), OneToSix()), "no matrix"},
+           {Safetensors(weight + "," + Tensor("ids", "I64", "[3]", 0, 24), OneToSix()), "overlap"},
            {with_ids({0, 1, 3}), "is 3"},
            {with_ids({0, 1, 1}), "distinct"},
        }) {
