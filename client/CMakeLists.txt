@@ -1,12 +1,15 @@
-# The public headers are fleet.h and writer.h, with those that they include.
+# The public header is include/embedshard/client.h.
 add_library(embedshard_client STATIC
   catalog.cc
   channels.cc
   coordinator.cc
+  discovery.cc
   feature_messages.cc
   fleet.cc
   fork.cc
+  lease.cc
   lookup.cc
+  options.cc
   pipeline.cc
   round.cc
   route.cc
@@ -20,10 +23,13 @@ add_library(embedshard_client STATIC
   table_files.cc
   transport.cc
   update_messages.cc
+  verdict.cc
   weights_file.cc
   workspace.cc
   writer.cc
   writer_channel.cc)
+target_include_directories(embedshard_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(embedshard_client
   PUBLIC embedshard_tables
   PRIVATE embedshard_proto gRPC::grpc++ absl::cleanup absl::cord)

@@ -10,6 +10,7 @@
 #include "embedshard/v1/shard.pb.h"
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
+#include "proto/table_checks.h"
 #include "proto/table_codec.h"
 
 namespace embedshard::client {

@@ -5,7 +5,6 @@
 #include <grpcpp/security/tls_credentials_options.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <thread>
 
 #include "absl/base/internal/sysinfo.h"
@@ -14,6 +13,7 @@
 #include "kernels/cpu/host_limits.h"
 #include "kernels/status_macros.h"
 #include "proto/limits.h"
+#include "proto/pem_mirror.h"
 
 namespace embedshard::client {
 namespace {
@@ -21,20 +21,9 @@ namespace {
 // Any longer, and the deadline would overflow the clock.
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(1);
 
+constexpr std::chrono::seconds kRedial(2);
 constexpr int kCoresToSpin = 8;
 constexpr std::chrono::nanoseconds kLongestSpin = std::chrono::milliseconds(1);
-
-Credentials WithEnvironment(Credentials given) {
-  for (const auto& [field, variable] : {std::pair{&given.tls_ca_file, "EMBEDSHARD_TLS_CA_FILE"},
-                                        {&given.tls_cert_file, "EMBEDSHARD_TLS_CERT_FILE"},
-                                        {&given.tls_key_file, "EMBEDSHARD_TLS_KEY_FILE"},
-                                        {&given.tls_server_name, "EMBEDSHARD_TLS_SERVER_NAME"},
-                                        {&given.token_file, "EMBEDSHARD_TOKEN_FILE"}}) {
-    const char* const value = std::getenv(variable);
-    if (field->empty() && value != nullptr) *field = value;
-  }
-  return given;
-}
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(const Credentials& given) {
   namespace tls = grpc::experimental;
@@ -45,17 +34,16 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(const Cr
   }
   if (given.tls_ca_file.empty()) return grpc::InsecureChannelCredentials();
   // gRPC would wait for a file that is missing, and say nothing.
-  for (const auto& [path, what] : {std::pair{given.tls_ca_file, "tls_ca_file"},
-                                   {given.tls_cert_file, "tls_cert_file"},
-                                   {given.tls_key_file, "tls_key_file"}}) {
-    if (path.empty()) continue;
-    ES_ASSIGN_OR_RETURN(const std::string text, wire::ReadSecret(path, what));
-    if (absl::StrContains(text, "-----BEGIN ")) continue;
-    return absl::InvalidArgumentError(absl::StrFormat("%s '%s' is not a PEM file", what, path));
+  ES_RETURN_IF_ERROR(wire::ReadPem(given.tls_ca_file, "tls_ca_file").status());
+  std::string certificate;
+  std::string key;
+  if (!given.tls_cert_file.empty()) {
+    ES_ASSIGN_OR_RETURN(certificate, wire::MirrorPem(given.tls_cert_file, "tls_cert_file"));
+    ES_ASSIGN_OR_RETURN(key, wire::MirrorPem(given.tls_key_file, "tls_key_file"));
   }
   tls::TlsChannelCredentialsOptions options;
   options.set_certificate_provider(std::make_shared<tls::FileWatcherCertificateProvider>(
-      given.tls_key_file, given.tls_cert_file, given.tls_ca_file, /*refresh_interval_sec=*/1));
+      key, certificate, given.tls_ca_file, /*refresh_interval_sec=*/1));
   options.watch_root_certs();
   if (!given.tls_cert_file.empty()) options.watch_identity_key_cert_pairs();
   return tls::TlsCredentials(options);
@@ -94,7 +82,7 @@ absl::StatusOr<std::shared_ptr<Dialer>> Dialer::Make(const FleetOptions& options
   // contended, Abseil looks for the clock's rate in a file, and its ENOENT would fail the
   // connection.
   absl::base_internal::NominalCPUFrequency();
-  const Credentials given = WithEnvironment(options.credentials);
+  const Credentials& given = options.credentials;
   std::shared_ptr<Dialer> dialer(new Dialer);
   dialer->tls_ = !given.tls_ca_file.empty();
   ES_ASSIGN_OR_RETURN(dialer->credentials_, CredentialsOf(given));
@@ -136,20 +124,38 @@ void Dialer::Authorize(grpc::ClientContext& context) const {
     context.AddMetadata("authorization", "Bearer " + token_->tokens()->front());
 }
 
+// After a name has failed to resolve, gRPC waits for up to two minutes before it looks again, and
+// no argument shortens that. A new channel looks at once.
+std::shared_ptr<grpc::Channel> Channels::ChannelOf(Lane& lane) const {
+  const auto now = std::chrono::steady_clock::now();
+  const std::lock_guard lock(lane.mutex);
+  if (lane.channel == nullptr ||
+      (now - lane.dialed >= kRedial &&
+       lane.channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE)) {
+    lane.channel = dialer_->Dial(address_);
+    lane.dialed = now;
+  }
+  return lane.channel;
+}
+
 void Channels::Start(int lane, const std::string& path, const grpc::ByteBuffer& request,
                      std::chrono::milliseconds timeout, RawCall& call, ReplyQueue& queue,
                      void* tag) {
-  Lane& own = lanes_[lane];
-  std::call_once(own.dialing,
-                 [&] { own.stub = std::make_unique<grpc::GenericStub>(dialer_->Dial(address_)); });
   call.context.set_deadline(std::chrono::system_clock::now() + std::min(timeout, kLongestTimeout));
   dialer_->Authorize(call.context);
-  call.reader = own.stub->PrepareUnaryCall(&call.context, path, request, queue.get());
+  call.reader = grpc::GenericStub(ChannelOf(lanes_[lane]))
+                    .PrepareUnaryCall(&call.context, path, request, queue.get());
   call.reader->StartCall();
   call.reader->Finish(&call.reply, &call.status, tag);
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {
+  // Past its memory quota, a shard's gRPC resets calls at random, even those that the shard has
+  // taken. Only the text tells that from the shard's own refusal, which has changed nothing.
+  if (status.error_code() == grpc::RESOURCE_EXHAUSTED &&
+      absl::StartsWith(status.error_message(), "Received RST_STREAM")) {
+    return absl::UnavailableError(status.error_message());
+  }
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 

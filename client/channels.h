@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "client/options.h"
 #include "proto/token_file.h"
@@ -73,9 +74,12 @@ class Channels {
 
  private:
   struct Lane {
-    std::once_flag dialing;
-    std::unique_ptr<grpc::GenericStub> stub;
+    std::mutex mutex;
+    std::shared_ptr<grpc::Channel> channel ABSL_GUARDED_BY(mutex);
+    std::chrono::steady_clock::time_point dialed ABSL_GUARDED_BY(mutex);
   };
+
+  std::shared_ptr<grpc::Channel> ChannelOf(Lane& lane) const;
 
   const std::shared_ptr<const Dialer> dialer_;
   const std::string address_;

@@ -5,26 +5,20 @@
 #include <set>
 #include <utility>
 
-#include "client/interruption.h"
+#include "client/lease.h"
 #include "client/session.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
 #include "kernels/status_macros.h"
 #include "proto/checkpoint_name.h"
 #include "proto/instance.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::client {
 namespace {
 
-// An update that has reached one shard reaches the rest in far less, unless its trainer has died.
-constexpr std::chrono::seconds kCatchUp(10);
 // A restore reads them all.
 constexpr int kMostIncrements = 16;
-// A shard that restarts loses the lease, and a rolling restart may do that again and again.
-constexpr int kAttempts = 8;
-
-template <typename Reply>
-using Replies = std::vector<absl::StatusOr<Reply>>;
 
 Checkpoint CheckpointOf(const v1::CheckpointInfo& info) {
   return {info.name(),
@@ -37,121 +31,10 @@ Checkpoint CheckpointOf(const v1::CheckpointInfo& info) {
           info.damage()};
 }
 
-v1::Progress ProgressOf(const v1::Progress& progress) { return progress; }
-v1::Progress ProgressOf(const auto& reply) { return reply.progress(); }
-
-using Positions = std::map<std::pair<uint64_t, int>, int64_t>;  // By writer and first rank.
-
-// Returns whether any shard has come further than `furthest` was. Numbers start at 1.
-bool Advance(const Replies<v1::PauseResponse>& paused, Positions& furthest) {
-  bool advanced = false;
-  for (const auto& reply : paused) {
-    for (const v1::Position& position : reply->positions()) {
-      int64_t& number =
-          furthest.try_emplace({position.writer(), position.first_rank()}, 1).first->second;
-      advanced |= position.number() > number;
-      number = std::max(number, position.number());
-    }
-  }
-  return advanced;
-}
-
-// Pauses the fleet for as long as it lives.
-class Lease {
- public:
-  explicit Lease(Session& session)
-      : session_(session), interrupted_(session.options().interrupted) {}
-
-  // A shard that this does not reach resumes by itself.
-  ~Lease() {
-    v1::ResumeRequest request;
-    request.set_lease(id_);
-    request.set_committed(committed_);
-    const std::function<bool()> never;
-    Trip trip = session_.TripTo("Checkpoints/Resume");
-    trip.retry_timeout =
-        std::min<std::chrono::milliseconds>(trip.retry_timeout, std::chrono::seconds(1));
-    trip.interrupted = &never;
-    session_.transport().Ask<v1::ResumeResponse>(trip, Requests(session_.shard_count(), &request));
-  }
-
-  uint64_t id() const { return id_; }
-  void set_committed() { committed_ = true; }
-
-  // Shard 0 settles races between clients.
-  absl::StatusOr<Replies<v1::PauseResponse>> Take() {
-    v1::PauseRequest request;
-    request.set_lease(id_);
-    ES_RETURN_IF_ERROR(
-        session_.CallOne<v1::PauseResponse>(0, "Checkpoints/Pause", request).status());
-    return Pause(request, Clock::time_point::max());
-  }
-
-  // Lets the shards that lag finish the updates that others have. One that has lost the lease
-  // meanwhile, as in a restart, may have gone further, and the rest must then follow it.
-  absl::StatusOr<Replies<v1::PauseResponse>> CatchUp(Replies<v1::PauseResponse> paused) {
-    Positions furthest;
-    for (int round = 0; Advance(paused, furthest); ++round) {
-      if (round == kAttempts) return absl::AbortedError("the shards did not stay paused");
-      v1::PauseRequest request;
-      request.set_lease(id_);
-      for (const auto& [group, number] : furthest) {
-        v1::Position& position = *request.add_catch_up();
-        position.set_writer(group.first);
-        position.set_first_rank(group.second);
-        position.set_number(number);
-      }
-      ES_RETURN_IF_ERROR(Pause(request, Clock::now() + kCatchUp).status());
-      request.clear_catch_up();
-      ES_ASSIGN_OR_RETURN(paused, Pause(request, Clock::time_point::max()));
-    }
-    return paused;
-  }
-
-  // Makes a call on every shard until all are done.
-  template <typename Reply>
-  absl::StatusOr<Replies<Reply>> Pursue(const char* method,
-                                        const google::protobuf::MessageLite& request,
-                                        const Progress& report) {
-    while (!interrupted_()) {
-      Replies<Reply> replies = session_.Broadcast<Reply>(method, request);
-      ES_RETURN_IF_ERROR(FirstError(replies));
-      v1::Progress all;
-      all.set_done(true);
-      for (const absl::StatusOr<Reply>& reply : replies) {
-        const v1::Progress own = ProgressOf(*reply);
-        all.set_done(all.done() && own.done());
-        all.set_bytes(all.bytes() + own.bytes());
-        all.set_total_bytes(all.total_bytes() + own.total_bytes());
-      }
-      if (report) report(all.bytes(), std::max(all.bytes(), all.total_bytes()));
-      if (all.done()) return replies;
-    }
-    return Interrupted();
-  }
-
- private:
-  absl::StatusOr<Replies<v1::PauseResponse>> Pause(const v1::PauseRequest& request,
-                                                   Clock::time_point until) {
-    while (!interrupted_()) {
-      auto replies = session_.Broadcast<v1::PauseResponse>("Checkpoints/Pause", request);
-      ES_RETURN_IF_ERROR(FirstError(replies));
-      const auto done = [](const auto& reply) { return reply->done(); };
-      if (std::ranges::all_of(replies, done) || Clock::now() >= until) return replies;
-    }
-    return Interrupted();
-  }
-
-  Session& session_;
-  Interruption interrupted_;
-  const uint64_t id_ = NewInstance();
-  bool committed_ = false;
-};
-
 template <typename Attempt>
 absl::StatusOr<Checkpoint> WhileLeasesEnd(Attempt attempt) {
   absl::StatusOr<Checkpoint> result = attempt();
-  for (int n = 1; n < kAttempts && absl::IsAborted(result.status()); ++n) result = attempt();
+  for (int n = 1; n < Lease::kAttempts && absl::IsAborted(result.status()); ++n) result = attempt();
   return result;
 }
 

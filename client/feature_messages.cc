@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "proto/limits.h"
+#include "proto/table_checks.h"
 #include "proto/tensor_codec.h"
 
 namespace embedshard::client {

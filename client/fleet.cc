@@ -6,10 +6,12 @@
 #include "absl/strings/str_format.h"
 #include "client/catalog.h"
 #include "client/coordinator.h"
+#include "client/discovery.h"
 #include "client/fork.h"
 #include "client/lookup.h"
 #include "client/writer_channel.h"
 #include "kernels/status_macros.h"
+#include "proto/table_checks.h"
 
 namespace embedshard {
 namespace {
@@ -200,9 +202,5 @@ absl::Status Fleet::DeleteCheckpoint(const std::string& name) const {
 }
 
 Statistics Fleet::statistics() const { return session_->transport().statistics(); }
-
-int GpuOf(const SavedFeature& feature) { return feature->routing->workspace->gpu(); }
-
-int64_t Fleet::non_finite_updates() const { return session_->non_finite_updates; }
 
 }  // namespace embedshard

@@ -1,4 +1,4 @@
-// The C++ client: link `embedshard_client` and start from Fleet::Connect.
+// A fleet's tables, lookups, updates and checkpoints. Start from Fleet::Connect.
 #pragma once
 
 #include <cstdint>
@@ -136,9 +136,6 @@ class Fleet {
 
   Statistics statistics() const;
 
-  // The updates that this client has refused for a NaN or an infinity among their gradients.
-  int64_t non_finite_updates() const;
-
  private:
   friend class Table;
   friend class Writer;
@@ -147,9 +144,6 @@ class Fleet {
 
   std::shared_ptr<client::Session> session_;
 };
-
-// The GPU on which a feature was looked up, or kHost.
-int GpuOf(const SavedFeature& feature);
 
 // Given the result of an update: false if it is certain that no shard applied it. If true, sending
 // the update again could apply it twice.

@@ -8,6 +8,7 @@
 #include "client/feature_messages.h"
 #include "kernels/status_macros.h"
 #include "proto/stopwatch.h"
+#include "proto/table_checks.h"
 #include "proto/tensor_codec.h"
 
 namespace embedshard::client {

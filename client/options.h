@@ -3,18 +3,18 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
-#include "kernels/backend.h"
+#include "kernels/views.h"
 
 namespace embedshard {
 
-// Each that is empty is taken from the environment, as from $EMBEDSHARD_TLS_CA_FILE. The files are
-// read again while the client runs.
+// Each may be empty. The files are read again while the client runs.
 struct Credentials {
+  // Each field from its variable, such as $EMBEDSHARD_TLS_CA_FILE.
+  static Credentials FromEnvironment();
+
   std::string tls_ca_file;    // Turns TLS on: the authorities that sign the shards' certificates.
   std::string tls_cert_file;  // With its key, for shards that ask who the client is.
   std::string tls_key_file;
@@ -26,7 +26,7 @@ struct FleetOptions {
   // Every shard's host:port, in any order, with commas between; or one with "{i}" where a shard's
   // index goes. Empty means $EMBEDSHARD_ADDRESSES.
   std::string addresses;
-  Credentials credentials;
+  Credentials credentials = Credentials::FromEnvironment();
 
   // How long connecting waits for shards that are still starting.
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(10);
@@ -53,8 +53,6 @@ struct FleetOptions {
   // calling thread and with no lock held. True ends the call with CANCELLED, and it is not asked
   // again in that round trip. As after a timeout, the shards may still do what they were asked.
   std::function<bool()> interrupted;
-  // Opens the back end for arrays on a GPU. Unset: CUDA's.
-  std::function<absl::StatusOr<std::unique_ptr<kernels::Backend>>(int gpu)> open_gpu;
 };
 
 }  // namespace embedshard

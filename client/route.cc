@@ -8,6 +8,7 @@
 #include "client/session.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::client {
 namespace {

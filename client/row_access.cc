@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "client/interruption.h"
 #include "client/route.h"
 #include "client/session.h"
 #include "client/split.h"
@@ -16,6 +15,7 @@
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
 #include "proto/row_field.h"
+#include "proto/table_checks.h"
 #include "proto/table_codec.h"
 #include "proto/tensor_codec.h"
 
@@ -89,9 +89,8 @@ absl::Status InPieces(const TableState& table, IndexView ids,
       std::min({kPieceBytes, session.max_message_bytes() / 2, session.max_update().bytes / 2});
   const int64_t piece_rows = std::max<int64_t>(piece_bytes / row_bytes, 1);
 
-  Interruption interrupted(session.options().interrupted);
   for (int64_t begin = 0; begin < ids.size(); begin += piece_rows) {
-    if (interrupted()) return Interrupted();
+    if (begin > 0) ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
     const int64_t count = std::min(piece_rows, ids.size() - begin);
     Piece piece{session, table, *workspace};
     const Divisible list{&table, {.ids = ids.Slice(begin, count)}, &piece.split};
@@ -208,14 +207,13 @@ absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows
 absl::StatusOr<std::vector<int64_t>> ListIds(const TableState& table) {
   Session& session = *table.session;
   ES_RETURN_IF_ERROR(session.CatchUp());
-  Interruption interrupted(session.options().interrupted);
   std::vector<int64_t> ids;
   for (int shard = 0; shard < session.shard_count(); ++shard) {
     v1::ListIdsRequest request;
     *request.mutable_table() = RefOf(table);
     request.set_epoch(session.transport().epoch(shard));
     do {
-      if (interrupted()) return Interrupted();
+      ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
       ES_ASSIGN_OR_RETURN(const auto reply,
                           session.CallOne<v1::ListIdsResponse>(shard, "Shard/ListIds", request));
       ids.insert(ids.end(), reply.ids().begin(), reply.ids().end());

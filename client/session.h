@@ -1,7 +1,6 @@
 // What a Fleet and its Tables share.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -20,17 +19,6 @@
 #include "proto/limits.h"
 
 namespace embedshard::client {
-
-// One request for each shard, in their order. Null skips the shard.
-using Requests = std::vector<const google::protobuf::MessageLite*>;
-
-// Checks the options, and finds the addresses that they give or, failing that, the environment.
-// With `wait`, a shard that has to be asked for the fleet's size may still be starting.
-absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& options, bool wait);
-
-// Asks every shard to describe itself.
-std::vector<ShardStatus> AskShards(Transport& transport, std::chrono::milliseconds timeout,
-                                   std::chrono::milliseconds retry_timeout);
 
 v1::TableRef RefOf(const TableState& table);
 
@@ -66,6 +54,9 @@ class Session {
   // That, and waits for the steps that have been begun.
   absl::Status CatchUp();
 
+  // For work in pieces, between two of them: CANCELLED if the caller wants it to end.
+  absl::Status CheckNotInterrupted() const;
+
   LoneWriter TakeLoneWriter();
   void ReturnLoneWriter(LoneWriter writer);
 
@@ -90,8 +81,6 @@ class Session {
     requests[shard] = &request;
     return std::move(Call<Reply>(method, requests)[shard]);
   }
-
-  std::atomic<int64_t> non_finite_updates = 0;
 
  private:
   explicit Session(FleetOptions options) : options_(std::move(options)) {}

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/options.h"
 
@@ -44,15 +42,5 @@ struct ShardStatus {
 // Asks each address once, without waiting for shards to start. Fails only on bad options,
 // or if the fleet's size has to be asked of a shard that does not answer.
 absl::StatusOr<std::vector<ShardStatus>> ProbeShards(const FleetOptions& options);
-
-// OK if all have answered and together are each shard of one fleet exactly once.
-absl::Status CheckFleet(std::span<const ShardStatus> shards);
-
-// For shards that have passed that: DATA_LOSS if one needs a restore, or if a restore or a restart
-// has reached some and not others.
-absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards);
-
-// OK if gRPC's standard health check says that the process at the one address is alive.
-absl::Status CheckHealth(const FleetOptions& options);
 
 }  // namespace embedshard

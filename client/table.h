@@ -14,7 +14,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/batch.h"
+#include "kernels/pooling.h"
 #include "kernels/views.h"
 #include "proto/table_definition.h"
 

@@ -13,7 +13,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "client/interruption.h"
 #include "client/session.h"
 #include "client/weights_file.h"
 #include "kernels/buffer.h"
@@ -23,6 +22,7 @@
 #include "proto/instance.h"
 #include "proto/row_field.h"
 #include "proto/safetensors.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::client {
 namespace {
@@ -98,9 +98,8 @@ absl::Status InPieces(const Table& table, int64_t rows, int64_t done, int64_t to
   const TableDefinition& definition = table.definition();
   const int64_t row_bytes = definition.dim * SizeOf(definition.dtype);
   const int64_t step = kPieceValues / std::max<int64_t>(definition.dim, 4);
-  Interruption interrupted(table.state().session->options().interrupted);
   for (int64_t first = 0; first < rows; first += step) {
-    if (interrupted()) return Interrupted();
+    if (first > 0) ES_RETURN_IF_ERROR(table.state().session->CheckNotInterrupted());
     const int64_t count = std::min(step, rows - first);
     ES_RETURN_IF_ERROR(move(first, count));
     if (progress) progress((done + first + count) * row_bytes, total * row_bytes);

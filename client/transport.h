@@ -25,6 +25,9 @@ class Channels;
 class Dialer;
 class SharedLink;
 
+// One request for each shard, in their order. Null skips the shard.
+using Requests = std::vector<const google::protobuf::MessageLite*>;
+
 // What one shard is asked, and what comes of it.
 struct Call {
   const google::protobuf::MessageLite* request = nullptr;  // Null skips the shard.

@@ -7,6 +7,7 @@
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
 #include "proto/stopwatch.h"
+#include "proto/table_checks.h"
 #include "proto/tensor_codec.h"
 
 namespace embedshard::client {
@@ -229,7 +230,6 @@ class Encoder {
     ES_ASSIGN_OR_RETURN(const std::vector<kernels::Verdict> verdicts, backend.Check(checks));
     for (size_t c = 0; c < checks.size(); ++c) {
       if (verdicts[c].status.ok()) continue;
-      ++session_.non_finite_updates;
       update_.non_finite_table = owners[c]->route->table.name();
       return InFeature(update_.non_finite_table, owners[c]->index, verdicts[c].status);
     }

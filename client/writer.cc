@@ -13,6 +13,7 @@
 #include "client/writer_channel.h"
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
+#include "proto/table_checks.h"
 
 namespace embedshard {
 namespace {
@@ -111,12 +112,6 @@ class Writer::State {
 
   absl::StatusOr<StepResult> Skip(const std::string& non_finite_table) {
     return Send(v1::PartRequest::SKIP, NewParts(*session_, non_finite_table));
-  }
-
-  absl::StatusOr<StepResult> Idle() {
-    ES_ASSIGN_OR_RETURN(StepResult result, Send(v1::PartRequest::IDLE, NewParts(*session_)));
-    if (staged_) return Send(v1::PartRequest::IDLE, NewParts(*session_));
-    return result;
   }
 
   absl::Status Fail(const std::string& reason, const std::string& non_finite_table = "") {
@@ -234,12 +229,8 @@ absl::StatusOr<StepResult> Writer::Commit(const CommitOptions& options) const {
   return state_->Alone([&] { return state_->Commit(options); });
 }
 
-absl::Status Writer::Skip(const std::string& non_finite_table) const {
-  return state_->Alone([&] { return state_->Skip(non_finite_table).status(); });
-}
-
-absl::StatusOr<StepResult> Writer::Idle() const {
-  return state_->Alone([&] { return state_->Idle(); });
+absl::Status Writer::Skip() const {
+  return state_->Alone([&] { return state_->Skip("").status(); });
 }
 
 absl::Status Writer::Fail(const std::string& reason) const {

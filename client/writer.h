@@ -48,7 +48,7 @@ uint64_t NewWriterId();
 // What the sum of the ranks' gradients is divided by. An asynchronous update is never divided.
 enum class Reduction : uint8_t {
   kMean,          // The world size, as DDP does.
-  kMeanOfActive,  // The ranks that are not idle: DDP's divide_by_initial_world_size=False.
+  kMeanOfActive,  // The ranks that have not left: DDP's divide_by_initial_world_size=False.
   kSum,           // Nothing.
 };
 
@@ -80,7 +80,7 @@ struct StepResult {
 
 // One rank's handle. Cheap to copy; one call at a time, or the second is FAILED_PRECONDITION.
 //
-// In each step every rank makes one call of Step, Stage, Skip, Idle or Fail. Ranks may not mix Step
+// In each step every rank makes one call of Step, Stage, Skip or Fail. Ranks may not mix Step
 // and Stage. After a Stage that was not skipped, each calls Commit, Skip or Fail. An asynchronous
 // rank does the same, alone.
 //
@@ -122,13 +122,8 @@ class Writer {
   // Applies the staged update, unless another rank skips it.
   absl::StatusOr<StepResult> Commit(const CommitOptions& options = {}) const;
 
-  // Makes this step, staged or not, change no row. Waits for the other ranks as Step does. The
-  // shards count a table that is named as having had a gradient that is not finite.
-  absl::Status Skip(const std::string& non_finite_table = "") const;
-
-  // For a rank that has run out of batches: goes along with one whole step of the others, whether
-  // they stage it or not.
-  absl::StatusOr<StepResult> Idle() const;
+  // Makes this step, staged or not, change no row. Waits for the other ranks as Step does.
+  absl::Status Skip() const;
 
   // Makes this step, staged or not, fail on the other ranks with ABORTED and `reason`. Does not
   // wait for them. Step, Stage and Commit do this themselves when their input is bad.
@@ -138,7 +133,7 @@ class Writer {
   // synchronous ones fail at once. The destructor calls no shard. Does nothing the second time.
   absl::Status Close() const;
 
-  // As Close, but synchronous ranks go on without this one, as if it called Idle at every step.
+  // As Close, but synchronous ranks go on without this one: for a rank that has no more batches.
   absl::Status Leave() const;
 
   bool staged() const;  // True between a Stage and its decision.

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "kernels/random.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::examples {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/fleet.h"
+#include "embedshard/client.h"
 #include "examples/click.h"
 
 namespace embedshard::examples {

@@ -14,12 +14,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "client/fleet.h"
+#include "embedshard/client.h"
 #include "examples/criteo_reader.h"
 #include "examples/factorization_machine.h"
 #include "examples/generated_clicks.h"
 #include "examples/training.h"
-#include "kernels/status_macros.h"
 
 using embedshard::examples::ModelOptions;
 using embedshard::examples::TrainingOptions;

@@ -6,7 +6,6 @@
 
 #include "absl/strings/str_format.h"
 #include "examples/scores.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::examples {
 namespace {

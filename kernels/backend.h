@@ -46,14 +46,15 @@ class Plan {
 //
 // A call may only enqueue its work, which runs in order. The spans are read before it returns, but
 // the memory that they point to must stay valid until Wait. Scratch memory grows when a batch is
-// larger than any before it; otherwise nothing here allocates or waits for the device.
+// larger than any before it; otherwise nothing here allocates, and a call waits for the device only
+// if very many are queued.
 //
 // Input must have passed Check: the other kernels trust it. RESOURCE_EXHAUSTED means that nothing
 // was changed. After INTERNAL the device's memory cannot be trusted.
 //
-// Sums are float32, in an order that depends only on the arguments' values and shapes. The same
-// calls on the same kind of device give the same bits, whatever the strides, the alignment, the
-// width of the ids or the number of threads.
+// Sums are at least float32, in an order that depends only on the arguments' values and shapes. The
+// same calls on the same kind of device give the same bits, whatever the strides, the alignment,
+// the width of the ids or the number of threads.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -84,8 +85,8 @@ class Backend {
   // Blocks until all queued work is done.
   virtual absl::Status Wait() = 0;
 
-  // Enqueues a timestamp. TakeIntervals waits for the last one, returns the seconds between each
-  // and the next, and forgets them all.
+  // For benchmarks: enqueues a timestamp. TakeIntervals waits for the last one, returns the seconds
+  // between each and the next, and forgets them all.
   virtual absl::Status Mark() = 0;
   virtual absl::StatusOr<std::vector<double>> TakeIntervals() = 0;
 

@@ -6,15 +6,35 @@
 
 #include "kernels/host_device.h"
 #include "kernels/id_index.h"
+#include "kernels/ids.h"
 #include "kernels/optimizer.h"
 #include "kernels/placement.h"
+#include "kernels/pooling.h"
 #include "kernels/views.h"
 
 namespace embedshard {
 
-enum class Pooling : uint8_t { kNone, kSum, kMean, kMax };
-
 inline constexpr int64_t kMaxDim = 4096;
+
+// An optimizer keeps `arrays` float32 arrays, each with `width` values for every row.
+struct StateShape {
+  int arrays = 0;
+  int64_t width = 0;
+};
+
+EMBEDSHARD_HOST_DEVICE StateShape StateShapeOf(Optimizer::Kind kind, int64_t dim) {
+  switch (kind) {
+    case Optimizer::Kind::kRowwiseAdagrad:
+      return {1, 1};
+    case Optimizer::Kind::kAdagrad:
+      return {1, dim};
+    case Optimizer::Kind::kAdam:
+      return {2, dim};
+    case Optimizer::Kind::kSgd:
+      break;
+  }
+  return {};
+}
 
 namespace kernels {
 
@@ -65,7 +85,7 @@ struct TableView {
   RowMap map;
 };
 
-// The range of a feature's bag lengths, from CheckOffsets. Kernels choose their paths by it and
+// The range of a feature's bag lengths, from an OffsetCheck. Kernels choose their paths by it and
 // skip the offsets when all bags are equal, so it must be true. The default says nothing.
 struct BagLengths {
   int32_t shortest = 0;

@@ -7,6 +7,7 @@
 #include "kernels/atomics.h"
 #include "kernels/host_device.h"
 #include "kernels/id_index.h"
+#include "kernels/ids.h"
 #include "kernels/random.h"
 #include "kernels/views.h"
 

@@ -1,13 +1,11 @@
-// The optimizers' settings, and the state that each keeps beside the weights.
+// The optimizers' settings.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/host_device.h"
-
 namespace embedshard {
 
-// A kind ignores the fields that its rule does not name. kernels/update_rule.h has the rules.
+// A kind ignores the fields that its rule does not name. docs/semantics.md has the rules.
 struct Optimizer {
   enum class Kind : uint8_t { kRowwiseAdagrad, kAdagrad, kSgd, kAdam };
   enum class Decay : uint8_t { kNone, kL2, kDecoupled };
@@ -32,25 +30,5 @@ struct Optimizer {
   float beta1 = 0.9F;                      // Adam.
   float beta2 = 0.999F;                    // Adam.
 };
-
-// An optimizer keeps `arrays` float32 arrays, each with `width` values for every row.
-struct StateShape {
-  int arrays = 0;
-  int64_t width = 0;
-};
-
-EMBEDSHARD_HOST_DEVICE StateShape StateShapeOf(Optimizer::Kind kind, int64_t dim) {
-  switch (kind) {
-    case Optimizer::Kind::kRowwiseAdagrad:
-      return {1, 1};
-    case Optimizer::Kind::kAdagrad:
-      return {1, dim};
-    case Optimizer::Kind::kAdam:
-      return {2, dim};
-    case Optimizer::Kind::kSgd:
-      break;
-  }
-  return {};
-}
 
 }  // namespace embedshard

@@ -4,7 +4,6 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <type_traits>
 
 #include "kernels/host_device.h"
@@ -90,50 +89,6 @@ class IndexView {
   const void* data_ = nullptr;
   int64_t size_ = 0;
   bool wide_ = true;
-};
-
-// Room for contiguous, aligned int32 or int64 values, or no room at all.
-class IndexOutput {
- public:
-  IndexOutput() = default;
-  IndexOutput(int32_t* data) : data_(data), wide_(false) {}  // NOLINT(*-explicit-constructor)
-  IndexOutput(int64_t* data) : data_(data) {}                // NOLINT(*-explicit-constructor)
-  IndexOutput(void* data, bool wide) : data_(data), wide_(wide) {}
-
-  EMBEDSHARD_HOST_DEVICE void* data() const { return data_; }
-  EMBEDSHARD_HOST_DEVICE bool wide() const { return wide_; }
-
-  EMBEDSHARD_HOST_DEVICE void Set(int64_t i, int64_t value) const {
-    if (wide_) {
-      static_cast<int64_t*>(data_)[i] = value;
-    } else {
-      static_cast<int32_t*>(data_)[i] = static_cast<int32_t>(value);
-    }
-  }
-
-  // The room from value `begin` on.
-  IndexOutput From(int64_t begin) const {
-    return {static_cast<char*>(data_) + begin * (wide_ ? 8 : 4), wide_};
-  }
-
-  // Values [begin, begin + size).
-  IndexView View(int64_t begin, int64_t size) const {
-    return wide_ ? IndexView(static_cast<const int64_t*>(data_) + begin, size)
-                 : IndexView(static_cast<const int32_t*>(data_) + begin, size);
-  }
-
- private:
-  void* data_ = nullptr;
-  bool wide_ = true;
-};
-
-// An id or none, in a form that kernels can read.
-struct MaybeId {
-  static MaybeId Of(std::optional<int64_t> id) { return {id.value_or(0), id.has_value()}; }
-  EMBEDSHARD_HOST_DEVICE bool Is(int64_t other) const { return present && id == other; }
-
-  int64_t id = 0;
-  bool present = false;
 };
 
 }  // namespace embedshard

@@ -20,8 +20,8 @@ endfunction()
 
 # What client and server agree on about tables, files and payloads. Knows no protobuf.
 add_library(embedshard_tables STATIC
-  frame.cc payload.cc row_field.cc safetensors.cc sharing_socket.cc table_definition.cc
-  task_queue.cc token_file.cc)
+  frame.cc payload.cc pem_mirror.cc row_field.cc safetensors.cc sharing_socket.cc
+  table_checks.cc table_definition.cc task_queue.cc token_file.cc)
 target_link_libraries(embedshard_tables
   PUBLIC embedshard_kernels Threads::Threads
   PRIVATE absl::str_format absl::strings nlohmann_json::nlohmann_json)

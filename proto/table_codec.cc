@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
+#include "proto/table_checks.h"
 #include "proto/tensor_codec.h"
 
 namespace embedshard::wire {

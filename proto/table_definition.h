@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/status.h"
 #include "kernels/initializer.h"
 #include "kernels/optimizer.h"
 #include "kernels/views.h"
@@ -40,7 +39,7 @@ struct TableDefinition {
 
   std::string name;  // 1 to 255 printable ASCII characters.
   int64_t rows = 0;  // Ids are in [0, rows). 0 with `keys`.
-  int64_t dim = 0;   // 1 to kMaxDim.
+  int64_t dim = 0;   // 1 to 4,096.
   Optimizer optimizer;
   DType dtype = DType::kFloat32;      // Of the weights. Optimizer state is always float32.
   std::optional<int64_t> padding_id;  // Left out of bags, and never updated.
@@ -61,29 +60,5 @@ const char* NameOf(DType dtype);
 const char* NameOf(Sharding sharding);
 const char* NameOf(WhenFull when_full);
 const char* NameOf(Optimizer::Kind kind);
-
-// Puts "table 'NAME': " before the message of a failure, and keeps its code.
-absl::Status InTable(const std::string& name, const absl::Status& status);
-// Likewise, with the feature's place in its request.
-absl::Status InFeature(const std::string& table, size_t feature, const absl::Status& status);
-
-// INVALID_ARGUMENT unless a table can have this name.
-absl::Status CheckName(const std::string& name);
-
-// INVALID_ARGUMENT, naming the field, unless such a table can exist.
-absl::Status CheckDefinition(const TableDefinition& definition);
-
-// INVALID_ARGUMENT unless `lr` is finite and not negative.
-absl::Status CheckLearningRate(float lr);
-absl::Status CheckGradientScale(float scale);
-
-// ALREADY_EXISTS, naming the first field that differs. A wanted kAuto matches either sharding.
-absl::Status CheckSameDefinition(const TableDefinition& existing, const TableDefinition& wanted);
-
-// The bytes of one row's weights and optimizer state.
-int64_t BytesPerRow(const TableDefinition& definition);
-
-// kRows or kTable.
-Sharding ResolveSharding(const TableDefinition& definition);
 
 }  // namespace embedshard

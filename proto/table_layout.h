@@ -2,10 +2,27 @@
 
 #include <cstdint>
 
+#include "kernels/batch.h"
 #include "kernels/placement.h"
 #include "proto/table_definition.h"
 
 namespace embedshard {
+
+// Of one row's weights and optimizer state.
+inline int64_t BytesPerRow(const TableDefinition& definition) {
+  const StateShape state = StateShapeOf(definition.optimizer.kind, definition.dim);
+  return definition.dim * SizeOf(definition.dtype) +
+         state.arrays * state.width * SizeOf(DType::kFloat32);
+}
+
+// kRows or kTable.
+inline Sharding ResolveSharding(const TableDefinition& definition) {
+  // Below this, spreading a table saves too little memory to pay for a partial sum from each shard.
+  constexpr int64_t kRowwiseFromBytes = int64_t{64} << 20;
+  if (definition.sharding != Sharding::kAuto) return definition.sharding;
+  return definition.most_rows() * BytesPerRow(definition) >= kRowwiseFromBytes ? Sharding::kRows
+                                                                               : Sharding::kTable;
+}
 
 // Where a table's ids lie in a fleet: its parts are on consecutive shards, from `first_shard`.
 struct TableLayout {

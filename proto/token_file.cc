@@ -42,9 +42,10 @@ absl::StatusOr<TokenFile::Tokens> ReadTokens(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TokenFile>> TokenFile::Open(const std::string& path) {
+absl::StatusOr<std::unique_ptr<TokenFile>> TokenFile::Open(const std::string& path,
+                                                           Complaint complain) {
   ES_ASSIGN_OR_RETURN(Tokens tokens, ReadTokens(path));
-  return std::unique_ptr<TokenFile>(new TokenFile(path, std::move(tokens)));
+  return std::unique_ptr<TokenFile>(new TokenFile(path, std::move(complain), std::move(tokens)));
 }
 
 TokenFile::Tokens TokenFile::tokens() {
@@ -52,7 +53,10 @@ TokenFile::Tokens TokenFile::tokens() {
   const std::lock_guard lock(mutex_);
   if (now - read_at_ >= std::chrono::seconds(1)) {
     read_at_ = now;
-    tokens_ = ReadTokens(path_).value_or(tokens_);
+    const absl::StatusOr<Tokens> read = ReadTokens(path_);
+    if (!read.ok() && read.status() != last_read_ && complain_) complain_(read.status());
+    last_read_ = read.status();
+    tokens_ = read.value_or(tokens_);
   }
   return tokens_;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -18,18 +19,24 @@ class TokenFile {
  public:
   using Tokens = std::shared_ptr<const std::vector<std::string>>;
 
-  // Fails unless the file holds at least one token.
-  static absl::StatusOr<std::unique_ptr<TokenFile>> Open(const std::string& path);
+  using Complaint = std::function<void(const absl::Status&)>;
+
+  // Fails unless the file holds at least one token. If that stops being so, `complain` is told.
+  static absl::StatusOr<std::unique_ptr<TokenFile>> Open(const std::string& path,
+                                                         Complaint complain = nullptr);
 
   // While the file is missing or wrong, these are the last that it held.
   Tokens tokens();
 
  private:
-  TokenFile(std::string path, Tokens tokens) : path_(std::move(path)), tokens_(std::move(tokens)) {}
+  TokenFile(std::string path, Complaint complain, Tokens tokens)
+      : path_(std::move(path)), complain_(std::move(complain)), tokens_(std::move(tokens)) {}
 
   const std::string path_;
+  const Complaint complain_;
   std::mutex mutex_;
   Tokens tokens_ ABSL_GUARDED_BY(mutex_);
+  absl::Status last_read_ ABSL_GUARDED_BY(mutex_);
   std::chrono::steady_clock::time_point read_at_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -16,9 +16,9 @@ target_link_libraries(embedshard_shard
 add_library(embedshard_service STATIC
   call.cc decode.cc handlers.cc request_metrics.cc service.cc shard_metrics.cc shared_buffers.cc
   validator.cc writer_codec.cc
-  checkpoint/checkpointer.cc checkpoint/file_system.cc checkpoint/ledger.cc checkpoint/loader.cc
-  checkpoint/manifest.cc checkpoint/part_file.cc checkpoint/saver.cc checkpoint/shard_folder.cc
-  checkpoint/store.cc)
+  checkpoint/checkpointer.cc checkpoint/file_system.cc checkpoint/file_threads.cc
+  checkpoint/ledger.cc checkpoint/loader.cc checkpoint/manifest.cc checkpoint/part_file.cc
+  checkpoint/saver.cc checkpoint/shard_folder.cc checkpoint/store.cc)
 target_compile_definitions(embedshard_service PUBLIC EMBEDSHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(embedshard_service
   PUBLIC embedshard_proto embedshard_shard prometheus-cpp::core

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
 #include "proto/limits.h"
+#include "proto/pem_mirror.h"
 #include "proto/slices.h"
 #include "server/acceptor.h"
 #include "server/log.h"
@@ -89,11 +90,19 @@ class RawService final : public grpc::Service {
   int count_ = 0;
 };
 
-std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const SecurityOptions& security) {
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsOf(
+    const SecurityOptions& security) {
   namespace tls = grpc::experimental;
   if (security.tls_cert_file.empty()) return grpc::InsecureServerCredentials();
+  const auto warn = [](const absl::Status& problem) {
+    Log(Level::kWarning, "what was last read is still in use", problem);
+  };
+  ES_ASSIGN_OR_RETURN(const std::string certificate,
+                      wire::MirrorPem(security.tls_cert_file, "--tls_cert_file", warn));
+  ES_ASSIGN_OR_RETURN(const std::string key,
+                      wire::MirrorPem(security.tls_key_file, "--tls_key_file", warn));
   tls::TlsServerCredentialsOptions options(std::make_shared<tls::FileWatcherCertificateProvider>(
-      security.tls_key_file, security.tls_cert_file, security.tls_client_ca_file,
+      key, certificate, security.tls_client_ca_file,
       /*refresh_interval_sec=*/1));
   options.watch_identity_key_cert_pairs();
   if (!security.tls_client_ca_file.empty()) {
@@ -160,8 +169,8 @@ struct Front::State {
     return reactor;
   }
 
-  SecurityOptions security;
   Limits limits;
+  std::shared_ptr<grpc::ServerCredentials> credentials;
   Doorkeeper doorkeeper;
   OpenCalls calls;
   std::vector<std::string> paths;
@@ -181,7 +190,8 @@ absl::StatusOr<std::unique_ptr<Front>> Front::Listen(const std::string& address,
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   ES_RETURN_IF_ERROR(CheckSecurity(security, address));
-  auto state = std::make_unique<State>(security, limits);
+  auto state = std::make_unique<State>(limits);
+  ES_ASSIGN_OR_RETURN(state->credentials, CredentialsOf(security));
   ES_ASSIGN_OR_RETURN(state->doorkeeper, Doorkeeper::Open(security));
   ES_ASSIGN_OR_RETURN(state->acceptor, Acceptor::Listen(address, limits.connections, registry));
   state->port = state->acceptor->port();
@@ -222,8 +232,7 @@ absl::Status Front::Start(Service& service) {
     if (fresh) builder.RegisterService(&entry->second);
   }
   state.connections = builder.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-      CredentialsOf(state.security));
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, state.credentials);
   state.server = builder.BuildAndStart();
   if (state.server == nullptr) return absl::UnavailableError("gRPC could not start");
   state.acceptor->Start([&state](int listener, int connection) {

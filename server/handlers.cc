@@ -6,6 +6,7 @@
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
 #include "proto/limits.h"
+#include "proto/table_checks.h"
 #include "proto/table_codec.h"
 #include "server/decode.h"
 #include "server/listing.h"

@@ -132,6 +132,9 @@ void AllowAllDescriptors() {
 
 int main(int argc, char** argv) {
   namespace server = embedshard::server;
+  // By default CUDA loads a kernel at its first launch, which on a full GPU would fail an update
+  // half way. The environment may still say otherwise.
+  setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
   // Before any thread starts, so that all inherit the mask.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);

@@ -16,7 +16,8 @@ namespace embedshard::server {
 
 // One rank's share of an update, validated.
 struct Part {
-  enum class Kind : uint8_t { kApply, kStage, kCommit, kSkip, kIdle, kFail, kWrite };
+  // kIdle stands in for a rank that has left, and is never sent.
+  enum class Kind : uint8_t { kApply, kStage, kCommit, kSkip, kFail, kWrite, kIdle };
   enum class Reduction : uint8_t { kMean, kMeanOfActive, kSum };
 
   // What kCommit changes in a staged table.

@@ -39,6 +39,15 @@ RequestMetrics::RequestMetrics(prometheus::Registry& registry, std::string metho
           registry, "embedshard_request_stage_duration_seconds",
           "Time that a successful request spent queued, copying, validating or in kernels.")) {}
 
+void RequestMetrics::DeclareFailures() {
+  using enum absl::StatusCode;
+  for (const absl::StatusCode code :
+       {kInvalidArgument, kNotFound, kFailedPrecondition, kResourceExhausted, kUnavailable,
+        kDataLoss, kUnauthenticated, kPermissionDenied}) {
+    requests_.Add({{"method", method_}, {"code", absl::StatusCodeToString(code)}});
+  }
+}
+
 void RequestMetrics::Record(absl::StatusCode code, double seconds, int64_t received_bytes,
                             int64_t sent_bytes) {
   if (code == absl::StatusCode::kOk) {

@@ -18,6 +18,9 @@ class RequestMetrics {
  public:
   RequestMetrics(prometheus::Registry& registry, std::string method);
 
+  // Shows the failures at 0. rate() misses the first counts of a series that begins with them.
+  void DeclareFailures();
+
   void Record(absl::StatusCode code, double seconds, int64_t received_bytes, int64_t sent_bytes);
   void RecordStages(const Timing& timing);
 

@@ -15,15 +15,14 @@ using kernels::RowRanges;
 // memory for that.
 absl::Status GroupByAddress(std::span<CachedRows> lists, wire::Work& work) {
   std::vector<kernels::GroupByRange> groupings(lists.size());
-  int32_t* counters = nullptr;
-  const int64_t counter_count = std::ssize(lists) * 2 * RowRanges::kCount;
   kernels::Carving carving;
-  carving.Add(counters, counter_count);
   for (size_t i = 0; i < lists.size(); ++i) {
     carving.Add(groupings[i].grouped_rows, lists[i].count);
     carving.Add(groupings[i].grouped_slots, lists[i].count);
   }
-  if (!work.Borrow(carving).ok()) return absl::OkStatus();
+  const auto counters = work.NewCounters(lists.size() * 2 * RowRanges::kCount);
+  const absl::Status memory = counters.ok() ? work.Borrow(carving) : counters.status();
+  if (!memory.ok()) return absl::IsResourceExhausted(memory) ? absl::OkStatus() : memory;
 
   std::vector<kernels::Operation> counts;
   std::vector<kernels::Operation> groups;
@@ -32,7 +31,7 @@ absl::Status GroupByAddress(std::span<CachedRows> lists, wire::Work& work) {
     auto& [table, rows, slots, count] = lists[i];
     const int64_t all = table->storage().rows.View(RowField::kWeights).rows;
     grouping.ranges = {rows, count, all / RowRanges::kCount + 1,
-                       counters + i * 2 * RowRanges::kCount};
+                       counters->on_device + i * 2 * RowRanges::kCount};
     grouping.slots = slots;
     grouping.placed = grouping.ranges.sizes + RowRanges::kCount;
     counts.emplace_back(grouping.ranges);
@@ -40,8 +39,6 @@ absl::Status GroupByAddress(std::span<CachedRows> lists, wire::Work& work) {
     rows = grouping.grouped_rows;
     slots = grouping.grouped_slots;
   }
-  ES_RETURN_IF_ERROR(work.backend().Run(
-      {{kernels::FillBytes{counters, counter_count * int64_t{sizeof(int32_t)}}}}));
   ES_RETURN_IF_ERROR(work.backend().Run(counts));
   return work.backend().Run(groups);
 }

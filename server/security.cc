@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
+#include "server/log.h"
 
 namespace embedshard::server {
 namespace {
@@ -67,12 +68,16 @@ absl::Status CheckSecurity(const SecurityOptions& options, const std::string& li
 }
 
 absl::StatusOr<Doorkeeper> Doorkeeper::Open(const SecurityOptions& options) {
+  const auto warn = [](const absl::Status& problem) {
+    Log(Level::kWarning, "the tokens that were last read still hold", problem);
+  };
   Doorkeeper doorkeeper;
   if (!options.token_file.empty()) {
-    ES_ASSIGN_OR_RETURN(doorkeeper.full_, wire::TokenFile::Open(options.token_file));
+    ES_ASSIGN_OR_RETURN(doorkeeper.full_, wire::TokenFile::Open(options.token_file, warn));
   }
   if (!options.read_only_token_file.empty()) {
-    ES_ASSIGN_OR_RETURN(doorkeeper.read_only_, wire::TokenFile::Open(options.read_only_token_file));
+    ES_ASSIGN_OR_RETURN(doorkeeper.read_only_,
+                        wire::TokenFile::Open(options.read_only_token_file, warn));
   }
   return doorkeeper;
 }

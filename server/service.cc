@@ -138,6 +138,7 @@ class Service::State {
     };
     methods.push_back({absl::StrCat("/embedshard.v1.", service, "/", name), traits, run,
                        std::make_unique<RequestMetrics>(registry_, name)});
+    if ((traits & kOfAStep) != 0) methods.back().metrics->DeclareFailures();
   }
 
   template <typename Request, typename Reply>

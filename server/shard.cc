@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
+#include "proto/table_checks.h"
 #include "server/eviction.h"
 #include "server/executor.h"
 #include "server/fatal.h"

@@ -93,8 +93,8 @@ void CollectTable(Table& table, Samples& samples) {
   }
   samples.Counter("embedshard_rows_updated_total", "Distinct rows of each update, summed.", {name},
                   counters.rows_updated);
-  samples.Counter("embedshard_table_steps_total", "Updates applied to a table.", {name},
-                  counters.step);
+  samples.Gauge("embedshard_table_step", "Updates that a table holds. A restore sets it back.",
+                {name}, counters.step);
   samples.Counter("embedshard_non_finite_updates_total",
                   "Updates refused or skipped for a NaN or an infinity in a gradient.", {name},
                   counters.non_finite_updates);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
+#include "proto/table_checks.h"
 #include "server/eviction.h"
 #include "server/fatal.h"
 #include "server/row_traffic.h"

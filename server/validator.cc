@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::server {
 namespace {

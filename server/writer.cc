@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "kernels/random.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::server {
 namespace {

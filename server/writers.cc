@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
 #include "proto/limits.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::server {
 namespace {

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/text.h"
+#include "client/discovery.h"
 #include "kernels/status_macros.h"
 
 namespace embedshard::cli {
@@ -67,8 +68,8 @@ void AppendShardJson(std::string* json, const ShardStatus& shard) {
 absl::Status PrintStatus(const FleetOptions& options, bool json) {
   const absl::StatusOr<std::vector<ShardStatus>> probed = ProbeShards(options);
   const std::vector<ShardStatus> shards = probed.value_or(std::vector<ShardStatus>());
-  absl::Status status = probed.ok() ? CheckFleet(shards) : probed.status();
-  if (status.ok()) status = CheckHoldsAllUpdates(shards);
+  absl::Status status = probed.ok() ? client::CheckFleet(shards) : probed.status();
+  if (status.ok()) status = client::CheckHoldsAllUpdates(shards);
   if (json) {
     absl::PrintF("{\"healthy\":%s,\"error\":%s,\"shards\":[%s]}\n", status.ok() ? "true" : "false",
                  status.ok() ? "null" : JsonString(std::string(status.message())),

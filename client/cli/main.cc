@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "client/cli/commands.h"
+#include "client/discovery.h"
 #include "kernels/status_macros.h"
 
 ABSL_FLAG(std::string, addresses, "",
@@ -72,19 +73,28 @@ bool IsCommand(const std::vector<std::string>& words) {
          words.size() - 1 <= found->second.second;
 }
 
+// A flag takes the place of its variable.
+Credentials GivenCredentials() {
+  Credentials credentials = Credentials::FromEnvironment();
+  for (const auto& [flag, field] : {std::pair{&FLAGS_tls_ca_file, &credentials.tls_ca_file},
+                                    {&FLAGS_tls_cert_file, &credentials.tls_cert_file},
+                                    {&FLAGS_tls_key_file, &credentials.tls_key_file},
+                                    {&FLAGS_tls_server_name, &credentials.tls_server_name},
+                                    {&FLAGS_token_file, &credentials.token_file}}) {
+    if (!GetFlag(*flag).empty()) *field = GetFlag(*flag);
+  }
+  return credentials;
+}
+
 absl::Status Run(const std::string& command, const std::string& name, const std::string& file) {
   const auto timeout = absl::ToChronoMilliseconds(GetFlag(FLAGS_timeout));
   FleetOptions options{.addresses = GetFlag(FLAGS_addresses),
-                       .credentials = {.tls_ca_file = GetFlag(FLAGS_tls_ca_file),
-                                       .tls_cert_file = GetFlag(FLAGS_tls_cert_file),
-                                       .tls_key_file = GetFlag(FLAGS_tls_key_file),
-                                       .tls_server_name = GetFlag(FLAGS_tls_server_name),
-                                       .token_file = GetFlag(FLAGS_token_file)},
+                       .credentials = GivenCredentials(),
                        .connect_timeout = timeout,
                        .timeout = timeout,
                        .retry_timeout = timeout};
   if (command == "status") return PrintStatus(options, GetFlag(FLAGS_json));
-  if (command == "health") return CheckHealth(options);
+  if (command == "health") return client::CheckHealth(options);
   // A shard that is there may take longer over real work.
   if (command != "tables") options.timeout = std::max(timeout, FleetOptions().timeout);
 

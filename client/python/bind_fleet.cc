@@ -20,18 +20,20 @@ Fleet Connect(const nb::dict& given) {
   const auto get = [&](const char* name) -> nb::object { return given[name]; };
   const auto text = [&](const char* name) { return ToString(get(name), name); };
   const auto duration = [&](const char* name) { return ToDuration(get(name), name); };
-  FleetOptions options{
-      .addresses = text("addresses"),
-      .credentials = {text("tls_ca_file"), text("tls_cert_file"), text("tls_key_file"),
-                      text("tls_server_name"), text("token_file")},
-      .connect_timeout = duration("connect_timeout"),
-      .timeout = duration("timeout"),
-      .retry_timeout = get("retry_timeout").equal(nb::int_(0)) ? std::chrono::milliseconds(0)
-                                                               : duration("retry_timeout"),
-      .connections = ToInteger<int>(get("connections"), "connections"),
-      .share_memory = nb::cast<bool>(get("share_memory")),
-      .cpu_threads = ToInteger<int>(get("cpu_threads"), "cpu_threads"),
-      .interrupted = Interrupted};
+  FleetOptions options{.addresses = text("addresses"),
+                       .connect_timeout = duration("connect_timeout"),
+                       .timeout = duration("timeout"),
+                       .retry_timeout = get("retry_timeout").equal(nb::int_(0))
+                                            ? std::chrono::milliseconds(0)
+                                            : duration("retry_timeout"),
+                       .connections = ToInteger<int>(get("connections"), "connections"),
+                       .share_memory = nb::cast<bool>(get("share_memory")),
+                       .cpu_threads = ToInteger<int>(get("cpu_threads"), "cpu_threads"),
+                       .interrupted = Interrupted};
+  if (given.contains("token_file")) {
+    options.credentials = {text("tls_ca_file"), text("tls_cert_file"), text("tls_key_file"),
+                           text("tls_server_name"), text("token_file")};
+  }
   if (!get("wire_dtype").is_none()) options.wire_dtype = ToDType(get("wire_dtype"), "wire_dtype");
   return ValueOf(ResultWithoutGil([&] { return Fleet::Connect(options); }));
 }
@@ -90,8 +92,7 @@ void BindFleet(nb::module_& module) {
       .def("open_table", OpenTable, Any())
       .def("drop_table", DropTable, Any())
       .def("list_tables", ListTables)
-      .def("statistics", GetStatistics)
-      .def("non_finite_updates", &Fleet::non_finite_updates);
+      .def("statistics", GetStatistics);
   BindRows(module, fleet);
   BindFiles(fleet);
   module.def("connect", Connect);

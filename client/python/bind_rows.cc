@@ -10,6 +10,7 @@
 #include "client/python/bindings.h"
 #include "client/python/features.h"
 #include "client/python/gil.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::python {
 namespace {
@@ -38,7 +39,8 @@ nb::list Lookup(const Fleet& fleet, nb::handle features, nb::handle outputs, boo
     return fleet.Lookup(batch.features, batch.matrices, save ? &saved : nullptr, batch.device);
   }));
   nb::list result;
-  for (size_t i = 0; i < saved.size(); ++i) result.append(Saved{batch.features[i].table, saved[i]});
+  for (size_t i = 0; i < saved.size(); ++i)
+    result.append(Saved{batch.features[i].table, saved[i], batch.device.gpu});
   return result;
 }
 
@@ -64,7 +66,8 @@ nb::list Finish(const Pending& pending, nb::handle output_list) {
   std::vector<SavedFeature> saved;
   Check(arrays.Run([&] { return pending.lookup->Finish(outputs, &saved, stream); }));
   nb::list result;
-  for (size_t i = 0; i < saved.size(); ++i) result.append(Saved{pending.tables[i], saved[i]});
+  for (size_t i = 0; i < saved.size(); ++i)
+    result.append(Saved{pending.tables[i], saved[i], pending.gpu});
   return result;
 }
 
@@ -87,7 +90,7 @@ void PerSampleWeightGradients(const Fleet& fleet, nb::handle feature, nb::handle
                               nb::handle output_array) {
   const Saved saved = ToSaved(feature);
   Arrays arrays;
-  const Device device = arrays.DeviceOf(GpuOf(saved.feature));
+  const Device device = arrays.DeviceOf(saved.gpu);
   const ConstMatrixView gradient =
       arrays.Input(arrays.ImportInput(gradient_array, "the gradient"), device.gpu);
   const Array output = arrays.ImportOutput(output_array, "the output");

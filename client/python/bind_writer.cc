@@ -91,10 +91,6 @@ nb::tuple Commit(const Writer& writer, nb::handle lr, nb::handle scale) {
   });
 }
 
-nb::tuple Idle(const Writer& writer) {
-  return FromResult(ResultWithoutGil([&] { return writer.Idle(); }));
-}
-
 void Wait(const Writer& writer) {
   Check(WithoutGil([&] { return writer.Wait(); }));
 }
@@ -125,7 +121,6 @@ void BindWriter(nb::module_& module) {
       .def("wait", Wait)
       .def("commit", Commit, Any(), Any())
       .def("skip", Skip)
-      .def("idle", Idle)
       .def("fail", Fail)
       .def("leave", Leave)
       .def("close", Close)

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "client/python/arguments.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::python {
 namespace {

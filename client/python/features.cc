@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/python/arguments.h"
+#include "proto/table_checks.h"
 
 namespace embedshard::python {
 namespace {
@@ -151,15 +152,17 @@ std::vector<MatrixView> ToOutputs(std::span<const Table> tables, nb::handle outp
 SavedGradients ToSavedGradients(std::span<const nb::object> features, nb::handle gradients,
                                 Arrays& arrays) {
   std::vector<Table> tables;
+  std::vector<int> gpus;
   SavedGradients result;
   for (const nb::object& feature : features) {
     Saved saved = ToSaved(feature);
     tables.push_back(std::move(saved.table));
+    gpus.push_back(saved.gpu);
     result.features.push_back(std::move(saved.feature));
   }
   const std::vector<Array> matrices = ImportMatrices(tables, gradients, kGradients, arrays);
   for (size_t i = 0; i < matrices.size(); ++i) {
-    const int gpu = GpuOf(result.features[i]);
+    const int gpu = gpus[i];
     result.gradients.push_back(arrays.Input(matrices[i], gpu));
     result.streams[gpu] = arrays.DeviceOf(gpu).stream;
   }

@@ -15,6 +15,7 @@ namespace embedshard::python {
 struct Saved {
   Table table;
   SavedFeature feature;
+  int gpu = kHost;  // On which it was looked up.
 };
 
 // Features, and the output or the gradient of each, all on one device.

@@ -8,10 +8,8 @@
 namespace embedshard::python {
 namespace {
 
-constexpr size_t kAlignment = 64;
-constexpr size_t kSmallestBlock = size_t{1} << 20;
 // More than a training step needs. One upload of a whole table must not pin its size for good.
-constexpr size_t kMostKept = size_t{1} << 30;
+constexpr int64_t kMostKept = int64_t{1} << 30;
 
 size_t BytesOf(const ConstMatrixView& matrix) {
   return static_cast<size_t>(matrix.rows * matrix.cols * SizeOf(matrix.dtype));
@@ -31,31 +29,14 @@ Extent ExtentOf(const ConstMatrixView& matrix) {
           std::abs(down) + std::abs(across) + 1};
 }
 
-absl::StatusOr<void*> Stager::Arena::Take(size_t bytes, kernels::Backend& backend) {
-  bytes = (bytes + kAlignment - 1) / kAlignment * kAlignment;
-  auto block = std::ranges::find_if(
-      blocks_, [bytes](const Block& b) { return bytes <= b.buffer.size() - b.used; });
-  if (block == blocks_.end()) {
-    // Blocks grow, and have room to spare, so that batches of varying size soon stop allocating.
-    const size_t size = std::max({bytes + bytes / 8, capacity_ / 2, kSmallestBlock});
-    ES_ASSIGN_OR_RETURN(kernels::Buffer buffer, backend.Allocate(size, memory_));
-    capacity_ += size;
-    block = blocks_.insert(blocks_.end(), {std::move(buffer)});
-  }
-  return block->buffer.data() + std::exchange(block->used, block->used + bytes);
-}
-
-void Stager::Arena::Reset() {
-  if (capacity_ > kMostKept) {
-    blocks_.clear();
-    capacity_ = 0;
-  }
-  for (Block& block : blocks_) block.used = 0;
+absl::StatusOr<void*> Stager::Take(kernels::BlockPool& pool, size_t bytes) {
+  ES_ASSIGN_OR_RETURN(kernels::Loan loan, pool.Borrow(static_cast<int64_t>(bytes)));
+  return loans_.emplace_back(std::move(loan))->data();
 }
 
 absl::StatusOr<const void*> Stager::Input(const void* data, size_t bytes) {
   if (bytes == 0) return nullptr;
-  ES_ASSIGN_OR_RETURN(void* const host, host_.Take(bytes, *backend_));
+  ES_ASSIGN_OR_RETURN(void* const host, Take(host_, bytes));
   downloads_.push_back({data, host, bytes});
   return host;
 }
@@ -64,7 +45,7 @@ absl::StatusOr<ConstMatrixView> Stager::Input(const ConstMatrixView& matrix) {
   ConstMatrixView view = matrix;
   // A matrix that is contiguous, transposed or broadcast travels as it lies.
   if (ExtentOf(matrix).count > matrix.rows * matrix.cols) {
-    ES_ASSIGN_OR_RETURN(void* const packed, device_.Take(BytesOf(matrix), *backend_));
+    ES_ASSIGN_OR_RETURN(void* const packed, Take(device_, BytesOf(matrix)));
     packs_.push_back({.from = matrix, .to = ContiguousLike(matrix, packed)});
     view = packs_.back().to;
   }
@@ -79,10 +60,10 @@ absl::StatusOr<ConstMatrixView> Stager::Input(const ConstMatrixView& matrix) {
 absl::StatusOr<MatrixView> Stager::Output(const MatrixView& matrix) {
   const size_t bytes = BytesOf(matrix);
   if (bytes == 0) return ContiguousLike(matrix, nullptr);
-  ES_ASSIGN_OR_RETURN(void* const host, host_.Take(bytes, *backend_));
+  ES_ASSIGN_OR_RETURN(void* const host, Take(host_, bytes));
   void* target = matrix.data;
   if (matrix.row_stride != matrix.cols || matrix.col_stride != 1) {
-    ES_ASSIGN_OR_RETURN(target, device_.Take(bytes, *backend_));
+    ES_ASSIGN_OR_RETURN(target, Take(device_, bytes));
     unpacks_.push_back({.from = ContiguousLike(matrix, target), .to = matrix});
   }
   uploads_.push_back({host, target, bytes});
@@ -116,8 +97,10 @@ void Stager::Reset() {
   downloads_.clear();
   uploads_.clear();
   unpacks_.clear();
-  host_.Reset();
-  device_.Reset();
+  loans_.clear();
+  for (kernels::BlockPool* pool : {&host_, &device_}) {
+    if (pool->held_bytes() > kMostKept) pool->Trim();
+  }
 }
 
 }  // namespace embedshard::python

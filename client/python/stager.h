@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/block_pool.h"
 
 namespace embedshard::python {
 
@@ -46,28 +47,14 @@ class Stager {
     size_t bytes;
   };
 
-  class Arena {
-   public:
-    explicit Arena(kernels::Memory memory) : memory_(memory) {}
-    absl::StatusOr<void*> Take(size_t bytes, kernels::Backend& backend);
-    void Reset();
-
-   private:
-    struct Block {
-      kernels::Buffer buffer;
-      size_t used = 0;
-    };
-
-    const kernels::Memory memory_;
-    std::vector<Block> blocks_;
-    size_t capacity_ = 0;
-  };
-
+  absl::StatusOr<void*> Take(kernels::BlockPool& pool, size_t bytes);
   absl::Status Enqueue(const std::vector<Copy>& copies);
 
   const std::unique_ptr<kernels::Backend> backend_;
-  Arena host_{kernels::Memory::kStaging};
-  Arena device_{kernels::Memory::kDevice};  // Contiguous copies of matrices that have gaps.
+  kernels::BlockPool host_{*backend_, kernels::Memory::kStaging};
+  // For contiguous copies of matrices that have gaps.
+  kernels::BlockPool device_{*backend_, kernels::Memory::kDevice};
+  std::vector<kernels::Loan> loans_;
   std::vector<kernels::RowCopy> packs_;
   std::vector<Copy> downloads_;
   std::vector<Copy> uploads_;

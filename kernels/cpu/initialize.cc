@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/initial_values.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

@@ -29,7 +29,7 @@ class Slices {
  public:
   void Clear();
 
-  // Adds all outputs of `feature`, which is number `index` of its batch, for rows of `dim`.
+  // Adds all outputs of `feature`, for rows of `dim`, and labels them `index`.
   void Add(const Feature& feature, int64_t index, int64_t dim);
 
   int64_t size() const { return std::ssize(slices_); }

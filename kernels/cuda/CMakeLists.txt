@@ -1,6 +1,7 @@
 target_sources(embedshard_kernels PRIVATE
   backward.cu
   checker.cu
+  code_version.cu
   copies.cu
   count_bags.cu
   cuda_backend.cc

@@ -8,7 +8,7 @@
 
 namespace embedshard::kernels::cuda {
 
-// One launch, which allocates nothing.
+// One launch, which takes no scratch.
 absl::Status CopyBlocks(std::span<const BlockCopy> copies, Queue& queue);
 
 }  // namespace embedshard::kernels::cuda

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/cuda/backward.h"
 #include "kernels/cuda/checker.h"
+#include "kernels/cuda/code_version.h"
 #include "kernels/cuda/copies.h"
 #include "kernels/cuda/deduplicate.h"
 #include "kernels/cuda/device_scope.h"
@@ -235,9 +236,15 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenCudaBackend(int index) {
         index, count));
   }
   const DeviceScope scope(index);
+  if (const absl::Status opened = ToStatus(cudaSetDevice(index), "opening the GPU"); !opened.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("device 'cuda:%d': %s; is it full, or reserved for another process?", index,
+                        opened.message()));
+  }
   cudaDeviceProp properties{};
   ES_RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&properties, index), "describing the GPU"));
   const absl::StatusOr<int> code_version = CodeVersion();
+  if (absl::IsResourceExhausted(code_version.status())) return code_version.status();
   if (!code_version.ok()) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "%s; this %s needs a build for architecture %d%d", code_version.status().message(),

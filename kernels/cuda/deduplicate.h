@@ -8,7 +8,7 @@
 
 namespace embedshard::kernels::cuda {
 
-// Enqueues Backend::Deduplicate. The lists share one sort. Takes the queue's scratch.
+// Enqueues Backend::Deduplicate. The lists share their launches. Takes the queue's scratch.
 absl::Status Deduplicate(std::span<const Deduplication> lists, Queue& queue);
 
 }  // namespace embedshard::kernels::cuda

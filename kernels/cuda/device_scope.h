@@ -4,8 +4,9 @@
 
 namespace embedshard::kernels::cuda {
 
-// Makes a GPU the calling thread's current one, and then gives the thread back the one it had.
-// If the GPU is broken, the calls made inside the scope report it.
+// Makes a GPU the calling thread's current one, and then gives the thread back the one it had. A
+// thread that had none keeps this one. If the GPU is broken, the calls made inside the scope report
+// it.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) {

@@ -13,6 +13,9 @@ struct Grid {
   unsigned blocks;
   unsigned threads;
   size_t shared_bytes = 0;
+  // Only if nothing that the kernel reads through the read-only cache, as with __ldg, is written by
+  // one that it may overlap: such loads need not follow AwaitPreviousKernel.
+  bool early = true;
 };
 
 // A kernel that LaunchEarly starts must call this, in every thread, before it touches any memory
@@ -35,7 +38,7 @@ absl::Status LaunchEarly(void (*kernel)(Parameters...), Grid grid, const char* d
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = queue.stream(),
                                   .attrs = &early,
-                                  .numAttrs = queue.launches_early() ? 1U : 0U};
+                                  .numAttrs = grid.early && queue.launches_early() ? 1U : 0U};
   return ToStatus(cudaLaunchKernelEx(&config, kernel, arguments...), doing);
 }
 

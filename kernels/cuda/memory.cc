@@ -66,8 +66,11 @@ absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory) {
 
 absl::StatusOr<std::byte*> Scratch::Reserve(size_t bytes) {
   if (bytes > buffer_.size()) {
+    // cudaFree does not promise to wait for the work that uses the memory.
+    if (buffer_.size() > 0)
+      ES_RETURN_IF_ERROR(ToStatus(cudaDeviceSynchronize(), "growing scratch"));
     total_ -= static_cast<int64_t>(buffer_.size());
-    buffer_ = Buffer();  // cudaFree waits for the work that uses it.
+    buffer_ = Buffer();
     // The extra eighth lets batches vary in size without each new record allocating again.
     ES_ASSIGN_OR_RETURN(buffer_, Allocate(bytes + bytes / 8, Memory::kDevice));
     total_ += static_cast<int64_t>(buffer_.size());

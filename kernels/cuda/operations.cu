@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 template <typename Functor>
-absl::Status RunKind(std::span<const Operation> operations, Queue& queue) {
+absl::Status RunKind(std::span<const Operation> operations, bool& begun, Queue& queue) {
   std::vector<OperationJob<Functor>> jobs;
   for (const Operation& any : operations) {
     const auto* const operation = std::get_if<Functor>(&any);
@@ -53,13 +53,18 @@ absl::Status RunKind(std::span<const Operation> operations, Queue& queue) {
     }
   }
   if (jobs.empty()) return absl::OkStatus();
-  return LaunchJobs(OperationKernel<Functor>, jobs, "running a small kernel", queue);
+  const absl::Status status =
+      LaunchJobs(OperationKernel<Functor>, jobs, "running a small kernel", queue);
+  // Once another kind has changed something, no failure may pass for a harmless one.
+  return std::exchange(begun, true) && !status.ok() ? absl::InternalError(status.message())
+                                                    : status;
 }
 
 template <typename... Functors>
 absl::Status RunKinds(std::span<const std::variant<Functors...>> operations, Queue& queue) {
   absl::Status status;
-  (status.Update(RunKind<Functors>(operations, queue)), ...);
+  bool begun = false;
+  (status.Update(status.ok() ? RunKind<Functors>(operations, begun, queue) : status), ...);
   return status;
 }
 

@@ -8,7 +8,7 @@
 
 namespace embedshard::kernels::cuda {
 
-// One launch for each kind of operation. Allocates nothing.
+// One launch for each kind of operation. Takes no scratch.
 absl::Status Run(std::span<const Operation> operations, Queue& queue);
 
 }  // namespace embedshard::kernels::cuda

@@ -50,10 +50,10 @@ class RowGroup {
   __device__ void Sync() const {
     const int threads = 1 << barrier_bits_;
     const int barrier = threadIdx.x >> barrier_bits_;
-    if (barrier == 0) asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
-    if (barrier == 1) asm volatile("bar.sync 2, %0;" ::"r"(threads) : "memory");
-    if (barrier == 2) asm volatile("bar.sync 3, %0;" ::"r"(threads) : "memory");
-    if (barrier == 3) asm volatile("bar.sync 4, %0;" ::"r"(threads) : "memory");
+    if (barrier == 0) asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
+    if (barrier == 1) asm volatile("barrier.sync 2, %0;" ::"r"(threads) : "memory");
+    if (barrier == 2) asm volatile("barrier.sync 3, %0;" ::"r"(threads) : "memory");
+    if (barrier == 3) asm volatile("barrier.sync 4, %0;" ::"r"(threads) : "memory");
   }
 
   int lane_bits_;

@@ -6,6 +6,7 @@
 #include "kernels/cuda/row_group.cuh"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/status.h"
+#include "kernels/initial_values.h"
 
 namespace embedshard::kernels::cuda {
 namespace {
@@ -93,13 +94,6 @@ __global__ void CopyRowsKernel(JobList<CopyJob> list) {
 }
 
 }  // namespace
-
-absl::StatusOr<int> CodeVersion() {
-  cudaFuncAttributes attributes{};
-  ES_RETURN_IF_ERROR(
-      ToStatus(cudaFuncGetAttributes(&attributes, InitializeKernel), "loading the kernels"));
-  return attributes.ptxVersion;
-}
 
 absl::Status InitializeSlots(std::span<const Initialization> lists, Queue& queue) {
   std::vector<InitializeJob> jobs;

@@ -1,17 +1,13 @@
-// Launchers that fill or move whole rows. They allocate nothing and do not wait for the stream.
+// Launchers that fill or move whole rows. They take no scratch and do not wait for the stream.
 #pragma once
 
 #include <span>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/queue.h"
 
 namespace embedshard::kernels::cuda {
-
-// The architecture that the current GPU's kernels were compiled for. Fails if there are none.
-absl::StatusOr<int> CodeVersion();
 
 // Each is one launch.
 absl::Status InitializeSlots(std::span<const Initialization> lists, Queue& queue);

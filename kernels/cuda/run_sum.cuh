@@ -89,10 +89,13 @@ absl::Status RunSum(std::vector<Job> jobs, Queue& queue) {
   ES_ASSIGN_OR_RETURN(const auto join, StageBlocks(jobs, staged, join_blocks, queue));
   ES_RETURN_IF_ERROR(queue.Send());
 
-  // Rows change from the first launch on, so no failure may pass for a harmless one.
+  // Rows change from the first launch on, so no failure may pass for a harmless one. That launch
+  // waits for the kernels that have written the sum's input.
+  bool begun = false;
   const auto launch = [&](auto kernel, const JobList<Job>& list, unsigned threads, size_t shared) {
     const absl::Status status =
-        LaunchEarly(kernel, {list.blocks, threads, shared}, "summing rows", queue, list);
+        LaunchEarly(kernel, {list.blocks, threads, shared, begun}, "summing rows", queue, list);
+    begun |= list.blocks > 0;
     return status.ok() ? status : absl::InternalError(status.message());
   };
   const size_t shared = (largest_tile + 2) * sizeof(Term);

@@ -10,6 +10,7 @@
 //                void Load<Path>(position, row, place, quads);
 //                bool IsPlain(dtype), on the host.
 // A Sink has:    bool Wants(key); void Count(runs); bool IsPlain(dtype), on the host;
+//                void Prefetch(key, place), which may bring what Fetch needs into the cache;
 //                Fetched<N> Fetch<Path, N>(key, place), which starts the loads that Finish needs;
 //                void Finish<Path>(key, fetched, sums, place, group), which whole warps call.
 //                A group with nothing to fetch or finish passes a place with no columns.

@@ -11,8 +11,8 @@
 
 namespace embedshard::kernels::cuda {
 
-// Enqueues values[i] += values[i - 1] for each i in turn.
 absl::StatusOr<size_t> RunningSumScratchBytes(uint32_t count);
+// Enqueues values[i] += values[i - 1] for each i in turn.
 absl::Status RunningSum(uint32_t* values, uint32_t count, std::span<std::byte> scratch,
                         cudaStream_t stream);
 

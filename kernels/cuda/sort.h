@@ -31,8 +31,8 @@ inline constexpr uint32_t kLongestBlockSort = 12288;
 absl::Status SortInBlocks(Pairs from, Pairs to, std::span<const SortRange> ranges,
                           const SortRange* staged, Queue& queue);
 
-// Enqueues a sort of one range, of any length, over the whole GPU.
 absl::StatusOr<size_t> SortOnDeviceScratchBytes(const SortRange& range);
+// Enqueues a sort of one range, of any length, over the whole GPU.
 absl::Status SortOnDevice(Pairs from, Pairs to, const SortRange& range,
                           std::span<std::byte> scratch, cudaStream_t stream);
 

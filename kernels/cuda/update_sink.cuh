@@ -162,9 +162,11 @@ class UpdateSink {
       }
     }
 
-    // Every lane fetched the accumulator before Sum, and the first writes it after.
+    // Every lane fetched the accumulator before Sum, and the first writes it after. A shuffle
+    // alone does not order memory.
     __device__ float accumulator() const { return before; }
     __device__ void set_accumulator(float value) const {
+      __syncwarp();
       if (place.lane == 0 && place.dim != 0) __stcg(sink.state_ + row, value);
     }
 

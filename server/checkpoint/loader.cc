@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
+#include "proto/table_checks.h"
 #include "proto/table_codec.h"
 #include "server/slots.h"
 

@@ -9,6 +9,7 @@
 #include "kernels/status_macros.h"
 #include "proto/table_codec.h"
 #include "server/checkpoint/manifest.h"
+#include "server/checkpoint/part_file.h"
 #include "server/listing.h"
 
 namespace embedshard::server {

@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "embedshard/v1/checkpoint.pb.h"
-#include "server/checkpoint/part_file.h"
+#include "server/checkpoint/file_threads.h"
 #include "server/checkpoint/store.h"
 #include "server/shard.h"
 

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "kernels/status_macros.h"
-#include "proto/table_definition.h"
+#include "proto/table_checks.h"
 #include "server/checkpoint/manifest.h"
 #include "server/log.h"
 

@@ -104,15 +104,13 @@ def print_latencies(fleet, args):
     fleet.drop(table.name)
 
 
-def tls_options(folder):
-    """Returns the options of `local_fleet` for TLS with a new certificate."""
+def tls(folder):
+    """Returns a server's flags and a client's credentials, for a new certificate."""
     cert, key = f"{folder}/tls.crt", f"{folder}/tls.key"
     command = "openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=shard".split()  # noqa: SIM905
     subprocess.run([*command, "-out", cert, "-keyout", key], check=True, capture_output=True)
-    return {
-        "server_flags": [f"--tls_cert_file={cert}", f"--tls_key_file={key}"],
-        "credentials": es.Credentials(tls_ca_file=cert, tls_server_name="shard"),
-    }
+    flags = [f"--tls_cert_file={cert}", f"--tls_key_file={key}"]
+    return flags, es.Credentials(tls_ca_file=cert, tls_server_name="shard")
 
 
 def main():
@@ -128,11 +126,17 @@ def main():
 
     print(f"raw TCP: {raw_tcp.rate(args.connections, args.seconds) / 1e9:.1f} GB/s")
     folder = tempfile.TemporaryDirectory()
-    options = tls_options(folder.name) if args.tls else {}
-    with folder, es.local_fleet(1, args.device, **options) as shared:
-        options.pop("server_flags", None)
-        options |= {"share_memory": False, "connections": args.connections}
-        tcp = es.connect(shared.addresses, **options)
+    flags, credentials = tls(folder.name) if args.tls else ([], es.Credentials())
+    with (
+        folder,
+        es.local_fleet(1, args.device, server_flags=flags, credentials=credentials) as shared,
+    ):
+        tcp = es.connect(
+            shared.addresses,
+            credentials=credentials,
+            share_memory=False,
+            connections=args.connections,
+        )
         print_latencies(tcp, args)
         for name in args.workloads:
             workload = scaled(WORKLOADS[name], args.scale, args.scale)

@@ -10,7 +10,9 @@ import argparse
 import numpy as np
 from workloads import WORKLOADS, ids
 
+# The client's rules, as docs/cpp-client.md and docs/wire.md state them.
 WHOLE_BELOW_BYTES = 64 << 20  # A smaller table lies on one shard.
+LEAST_SAVING = 0.1  # Of the bytes, for a feature to go by rows.
 
 
 def megabytes(workload, shards):
@@ -18,14 +20,17 @@ def megabytes(workload, shards):
     total = 0
     for index, table in enumerate(workload.tables):
         drawn = ids(workload, index, 0)
-        row_bytes = 2 * 4 * table.dim
-        parts = shards if table.rows * (4 * table.dim + 4) >= WHOLE_BELOW_BYTES else 1
+        width = 4 if workload.dtype == "float32" else 2
+        parts = shards if table.rows * (width * table.dim + 4) >= WHOLE_BELOW_BYTES else 1
+        # Partial sums, and gradients that the client has summed, are float32.
+        partial = parts > 1 and workload.pooling != "none"
+        row_bytes = ((4 if partial else width) + width) * table.dim
         most = sent = drawn.size
         if workload.pooling != "none":
             most = workload.batch * min(table.bag, parts)
             sent = workload.batch * parts * (1 - (1 - 1 / parts) ** table.bag)
-        by_rows = np.unique(drawn).size * (4 + row_bytes)
-        goes_by_rows = by_rows < 0.9 * (4 * drawn.size + most * row_bytes)
+        by_rows = np.unique(drawn).size * (4 + (width + 4) * table.dim)
+        goes_by_rows = by_rows < (1 - LEAST_SAVING) * (4 * drawn.size + most * row_bytes)
         total += by_rows if goes_by_rows else 4 * drawn.size + sent * row_bytes
     return total / 1e6
 

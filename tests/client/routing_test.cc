@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "client/shard_status.h"
+#include "client/discovery.h"
 #include "client/split.h"
 #include "tests/harness/status_matchers.h"
 

@@ -1,4 +1,4 @@
-// Runs cases.json through real servers. docs/semantics.md has its format and its tolerances.
+// Runs cases.json through real servers. README.md has its format and its tolerances.
 
 #include <cmath>
 #include <cstring>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "proto/table_layout.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

@@ -70,9 +70,9 @@ tests:
   - name: a shard that stays one step short fires
     interval: 15s
     input_series:
-      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+      - series: embedshard_table_step{job="embedshard", instance="a", table="t"}
         values: 100x40
-      - series: embedshard_table_steps_total{job="embedshard", instance="b", table="t"}
+      - series: embedshard_table_step{job="embedshard", instance="b", table="t"}
         values: 99x40
     alert_rule_test:
       - {eval_time: 2m, alertname: EmbedshardShardBehind, exp_alerts: []}
@@ -87,9 +87,9 @@ tests:
   - name: shards that are scraped at different moments, or restored together, are not behind
     interval: 15s
     input_series:
-      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+      - series: embedshard_table_step{job="embedshard", instance="a", table="t"}
         values: 100+100x20 100+100x20
-      - series: embedshard_table_steps_total{job="embedshard", instance="b", table="t"}
+      - series: embedshard_table_step{job="embedshard", instance="b", table="t"}
         values: 10+100x21 110+100x19
     alert_rule_test:
       - {eval_time: 5m, alertname: EmbedshardShardBehind, exp_alerts: []}
@@ -205,15 +205,15 @@ tests:
     input_series:
       - series: embedshard_non_finite_updates_total{job="embedshard", instance="a", table="diverged"}
         values: 0x10 100+100x9
-      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="diverged"}
+      - series: embedshard_table_step{job="embedshard", instance="a", table="diverged"}
         values: 0+100x10 1000x9
       - series: embedshard_non_finite_updates_total{job="embedshard", instance="a", table="scaled"}
         values: 0x10 1x9
-      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="scaled"}
+      - series: embedshard_table_step{job="embedshard", instance="a", table="scaled"}
         values: 0+100x20
       - series: embedshard_non_finite_updates_total{job="embedshard", instance="a", table="idle"}
         values: 0x20
-      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="idle"}
+      - series: embedshard_table_step{job="embedshard", instance="a", table="idle"}
         values: 5x20
     alert_rule_test:
       - {eval_time: 10m, alertname: EmbedshardNonFiniteGradients, exp_alerts: []}
@@ -230,7 +230,7 @@ tests:
     input_series:
       - series: embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard", instance="a"}
         values: 0x99 6000x20
-      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+      - series: embedshard_table_step{job="embedshard", instance="a", table="t"}
         values: 0+10x120
     alert_rule_test:
       - {eval_time: 85m, alertname: EmbedshardCheckpointStale, exp_alerts: []}
@@ -248,7 +248,7 @@ tests:
     input_series:
       - series: embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard", instance="a"}
         values: 0x120
-      - series: embedshard_table_steps_total{job="embedshard", instance="a", table="t"}
+      - series: embedshard_table_step{job="embedshard", instance="a", table="t"}
         values: 10x120
     alert_rule_test:
       - {eval_time: 110m, alertname: EmbedshardCheckpointStale, exp_alerts: []}

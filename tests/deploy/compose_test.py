@@ -106,7 +106,7 @@ def test_the_services_train_save_and_are_scraped(folder, project, network):
         return json.loads(grafana.run(sys.executable, "-c", fetch, url))["data"]
 
     def steps():
-        result = ask("query?query=embedshard_table_steps_total")["result"]
+        result = ask("query?query=embedshard_table_step")["result"]
         return {each["metric"]["instance"]: each["value"][1] for each in result}
 
     wait_for("both shards' steps", lambda: steps() == {"shard-0:9470": "2", "shard-1:9470": "2"})

@@ -135,7 +135,7 @@ def test_each_query_gives_numbers_with_the_labels_of_its_legend(prometheus, pane
 
 
 def test_steps_and_ids_are_those_that_were_sent(prometheus):
-    steps = prometheus.query("sum by (instance, table) (embedshard_table_steps_total)")
+    steps = prometheus.query("sum by (instance, table) (embedshard_table_step)")
     assert list(steps.values()) == [STEPS] * (SHARDS * 2)
     sent = STEPS * RANKS * BATCH
     assert prometheus.query("sum by (method, table) (embedshard_ids_total)") == {

@@ -106,7 +106,8 @@ TEST_P(EdgeTest, NonFiniteGradientsAreRefusedAndCounted) {
   }
   EXPECT_FAILS(table.Update({.ids = Ids{1, 1, 2}, .by_rows = true}, ViewOf(Floats(6, 3e38F), 2)),
                kInvalidArgument, "summed gradient[0, 0] is");
-  EXPECT_EQ(fleet().non_finite_updates(), 4);
+  EXPECT_EQ(servers().Metric(R"(embedshard_non_finite_updates_total{table="t"})"),
+            4 * fleet().shard_count());
   ExpectUnharmed(table);
 }
 

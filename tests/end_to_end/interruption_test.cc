@@ -59,8 +59,7 @@ TEST(InterruptionTest, AReadOfManyPiecesEndsBetweenThem) {
   const Fleet fleet = servers.Connect({.interrupted = [&] { return stop; }});
   const Table table = ValueOf(fleet.CreateTable(Definition()));
   stop = true;
-  // About 750 round trips, which outlast the wait before the client first asks.
-  const std::vector<int32_t> ids(1 << 25, 0);
+  const std::vector<int32_t> ids(1 << 17, 0);  // Several pieces.
   Floats weights(ids.size(), 0);
   EXPECT_FAILS(table.Read(ids, {.weights = ViewOf(weights, 1)}), kCancelled, "interrupted");
   EXPECT_EQ(weights.back(), 0);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/half.h"
+#include "kernels/initial_values.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

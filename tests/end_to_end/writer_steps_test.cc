@@ -206,8 +206,6 @@ TEST_P(WriterTest, ARankWithNoMoreBatchesGoesAlongWithTheOthers) {
       EXPECT_THAT(ValueOf(me.Stage(me.Uniform({2}, 6))).squared_norms,
                   ElementsAre(Pair("t", testing::DoubleNear(8, 1e-5))));
       EXPECT_OK(me.writer.Commit({.gradient_scale = {{"t", 2}}}));
-    } else if (me.rank == 1) {
-      for (int step = 0; step < 3; ++step) EXPECT_OK(me.writer.Idle());
     } else {
       EXPECT_OK(me.writer.Leave());
     }

@@ -10,6 +10,7 @@
 #include "server/service.h"
 #include "tests/fuzz/mutation.h"
 #include "tests/fuzz/targets.h"
+#include "tests/server/begin_call.h"
 
 namespace embedshard::fuzz {
 namespace {
@@ -76,17 +77,8 @@ class Subject {
 
   // A call that waits for other ranks is left waiting.
   absl::StatusOr<std::string> Make(const Call& call) {
-    const auto promise = std::make_shared<std::promise<absl::StatusOr<std::string>>>();
-    auto reply = promise->get_future();
-    const auto bytes = std::make_shared<std::string>(call.bytes);
-    const auto path = std::ranges::find(paths_, "/embedshard.v1.Shard/" + call.method->name());
-    service_->Handle(path - paths_.begin(),
-                     {.request = {*bytes},
-                      .request_owner = bytes,
-                      .finish = [promise](const absl::Status& status, std::string body, auto) {
-                        using Reply = absl::StatusOr<std::string>;
-                        promise->set_value(status.ok() ? Reply(std::move(body)) : Reply(status));
-                      }});
+    const auto reply = server::BeginRawCall<std::string>(*service_, "Shard/" + call.method->name(),
+                                                         call.bytes, std::identity());
     const int64_t waiting = waiting_;
     while (reply.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
       if (service_->load().waiting_parts <= waiting) continue;
@@ -107,7 +99,6 @@ class Subject {
   prometheus::Registry registry_;
   const std::unique_ptr<server::Service> service_ =
       *server::Service::Start({.request_threads = 1}, shard_, registry_);
-  const std::vector<std::string> paths_ = service_->paths();
   int64_t waiting_ = 0;
 };
 

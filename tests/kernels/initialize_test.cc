@@ -3,7 +3,7 @@
 #include <numbers>
 #include <vector>
 
-#include "kernels/initializer.h"
+#include "kernels/initial_values.h"
 #include "tests/kernels/comparison.h"
 #include "tests/kernels/device_batch.h"
 #include "tests/kernels/fixture.h"

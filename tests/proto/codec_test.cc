@@ -4,7 +4,9 @@
 
 #include "embedshard/v1/shard.pb.h"
 #include "proto/frame.h"
+#include "proto/table_checks.h"
 #include "proto/table_codec.h"
+#include "proto/table_layout.h"
 #include "proto/tensor_codec.h"
 #include "proto/uncached_copy.h"
 #include "tests/harness/status_matchers.h"

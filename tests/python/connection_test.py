@@ -71,6 +71,14 @@ def test_credentials_open_a_locked_shard(tmp_path):
     assert (denied.value.code, unknown.value.code) == ("PERMISSION_DENIED", "UNAUTHENTICATED")
 
 
+def test_the_environment_gives_credentials_only_where_there_are_none(monkeypatch):
+    monkeypatch.setenv("EMBEDSHARD_TLS_CA_FILE", "/no/such.crt")
+    with es.local_fleet(1, "cpu") as fleet:
+        assert es.connect(fleet.addresses, credentials=es.Credentials()).tables() == {}
+        with pytest.raises(es.Error, match=r"/no/such\.crt"):
+            es.connect(fleet.addresses)
+
+
 def test_a_stock_stub_looks_up_and_updates(tmp_path, monkeypatch):
     plugin = f"--plugin=protoc-gen-grpc={shutil.which('grpc_python_plugin')}"
     outputs = [f"--python_out={tmp_path}", f"--grpc_out={tmp_path}"]

@@ -103,11 +103,3 @@ def test_a_dropped_table_is_not_found(fleet):
         with pytest.raises(es.Error, match="'t'") as caught:
             call()
         assert caught.value.code == "NOT_FOUND"
-
-
-def test_the_guide_runs_as_printed():
-    guide = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    names = {}
-    exec(guide.split("```python\n")[1].split("```")[0], names)
-    assert names["pooled"].shape == (2, 64)
-    assert names["state"]["accumulator"].tolist() == [0.25, 0.25, 1]

@@ -97,6 +97,14 @@ class Server {
   // The address of all of this machine's interfaces, with this server's port.
   std::string wildcard() const { return "0.0.0.0" + address().substr(address().rfind(':')); }
 
+  void AwaitLog(const std::string& text) {
+    while (log_.find(text) == std::string::npos) {
+      const std::string line = process_.ReadLine();
+      if (line.empty()) throw std::runtime_error("the server has not logged: " + text);
+      log_ += line;
+    }
+  }
+
   harness::Finished Stop() {
     if (!ready_.empty()) process_.Signal(SIGTERM);
     for (std::string line; !(line = process_.ReadLine()).empty();) log_ += line;
@@ -280,14 +288,15 @@ TEST_F(AccessTest, TokensRotateOnBothEndsWithoutARestart) {
   EXPECT_TRUE(Eventually([&] { return fleet.ListTables().ok(); }));
 }
 
-TEST_F(AccessTest, ATokenFileThatGoesMissingKeepsItsLastTokens) {
-  const Server server(Tokens());
+TEST_F(AccessTest, ATokenFileThatGoesMissingKeepsItsLastTokensAndIsLogged) {
+  Server server(Tokens());
   std::filesystem::remove(folder_ + "/tokens");
   // The other file's change shows that both have been looked at again.
   Write("read_only_tokens", kOtherToken);
   ASSERT_TRUE(Eventually([&] { return Knock(server, Bearing(kOtherToken)).ok(); }));
   EXPECT_OK(Knock(server, Bearing(kToken)));
   EXPECT_FAILS(Knock(server, {}), kUnauthenticated, "bearer token");
+  EXPECT_THAT(server.Stop().output, HasSubstr("still hold: cannot read the token file"));
 }
 
 TEST_F(AccessTest, TheServersCertificateRotatesAndOpenConnectionsGoOn) {
@@ -302,6 +311,23 @@ TEST_F(AccessTest, TheServersCertificateRotatesAndOpenConnectionsGoOn) {
   Write("server.key", identity.key());
   EXPECT_TRUE(Eventually([&] { return Knock(server, next).ok(); }));
   EXPECT_OK(fleet.ListTables());
+}
+
+TEST_F(AccessTest, ACertificateOrAKeyThatIsEmptiedStaysInUse) {
+  Server server(Tls(authority_.Issue()) + ClientAuthority(authority_));
+  const Fleet fleet = Connect(server, Showing(authority_.Issue()));
+  for (const char* name : {"server.crt", "server.key", "client.crt", "client.key"}) Write(name, "");
+
+  // gRPC reads the authority with the others, so its change shows that it has met them.
+  const Identity identity = stranger_.Issue();
+  const Credentials stranger{Trusting(authority_).tls_ca_file,
+                             Write("other.crt", identity.certificate()),
+                             Write("other.key", identity.key())};
+  ClientAuthority(stranger_);
+  EXPECT_TRUE(Eventually([&] { return Knock(server, stranger).ok(); }));
+  EXPECT_OK(fleet.ListTables());
+  server.AwaitLog("is not a PEM file");
+  EXPECT_EQ(server.Stop().status, 0);
 }
 
 TEST_F(AccessTest, TheClientAuthorityAndAClientsCertificateRotate) {

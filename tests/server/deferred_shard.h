@@ -8,6 +8,7 @@
 #include "embedshard/v1/shard.pb.h"
 #include "server/service.h"
 #include "tests/harness/status_matchers.h"
+#include "tests/server/begin_call.h"
 #include "tests/server/deferred_backend.h"
 #include "tests/server/messages.h"
 
@@ -20,20 +21,12 @@ using Pending = std::shared_future<absl::StatusOr<Reply>>;
 template <typename Reply>
 Pending<Reply> BeginCall(Service& service, const std::string& method,
                          const google::protobuf::Message& request) {
-  const auto promise = std::make_shared<std::promise<absl::StatusOr<Reply>>>();
-  const Pending<Reply> pending = promise->get_future();
-  const auto bytes = std::make_shared<std::string>(request.SerializeAsString());
-  const auto finish = [promise](const absl::Status& status, const std::string& body,
-                                const wire::HostBytes&) {
-    Reply reply;
-    EXPECT_TRUE(reply.ParseFromString(body));
-    promise->set_value(status.ok() ? absl::StatusOr<Reply>(reply) : status);
-  };
-  const std::vector<std::string> paths = service.paths();
-  const auto path = std::ranges::find(paths, "/embedshard.v1." + method);
-  service.Handle(path - paths.begin(),
-                 {.request = {*bytes}, .request_owner = bytes, .finish = finish});
-  return pending;
+  return BeginRawCall<Reply>(service, method, request.SerializeAsString(),
+                             [](const std::string& body) {
+                               Reply reply;
+                               EXPECT_TRUE(reply.ParseFromString(body));
+                               return reply;
+                             });
 }
 
 // A whole shard without gRPC, on a back end that behaves as a GPU does. Requests are in protobuf's

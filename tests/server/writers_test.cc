@@ -130,7 +130,7 @@ TEST_F(WritersTest, OnlySoManyRepeatsWait) {
   std::vector<Call> calls(20);
   for (Call& call : calls) call = Send(0, 1, Gradient(0, 1));
   EXPECT_FAILS(Now(calls.front()), kUnavailable, "later repeats");
-  Send(1, 1, "kind: IDLE");
+  Send(1, 1, "reduction: SUM");
   EXPECT_EQ(OutcomeOf(calls.back()), v1::PartResponse::APPLIED);
   EXPECT_THAT(Weights(), ElementsAre(-1, 0, 0, 0));
 }
@@ -147,7 +147,7 @@ TEST_F(WritersTest, PartsOutOfTurnOrFromStrangersAreRefused) {
   Open(2);
   Send(0, 1, Gradient(0, 1));
   EXPECT_FAILS(Now(Send(0, 2, Gradient(0, 1))), kFailedPrecondition, "part 1 is unanswered");
-  Send(1, 1, "kind: IDLE");
+  Send(1, 1, "reduction: SUM");
   for (const int rank : {0, 1}) Send(rank, 2, "kind: SKIP");
   EXPECT_FAILS(Now(Send(0, 1, Gradient(0, 1))), kFailedPrecondition, "want 3");
   EXPECT_THAT(Weights(), ElementsAre(-1, 0, 0, 0));

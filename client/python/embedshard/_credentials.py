@@ -7,9 +7,7 @@ from embedshard._paths import Path
 
 @dataclass(frozen=True, kw_only=True)
 class Credentials:
-    """Each that is left out is taken from the environment, as from $EMBEDSHARD_TLS_CA_FILE.
-
-    The files are read again while the client runs.
+    """For `connect`, in place of the environment's. The files are read again as the client runs.
 
     Attributes:
         tls_ca_file: Turns TLS on: the authorities that sign the shards' certificates.

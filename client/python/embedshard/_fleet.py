@@ -216,11 +216,6 @@ class Fleet:
         """Returns the bytes and the time that this connection's calls have taken so far."""
         return Statistics(**self._client.statistics())
 
-    @property
-    def non_finite_updates(self) -> int:
-        """The updates that this client has refused for a NaN or an infinity."""
-        return self._client.non_finite_updates()
-
 
 # The arguments of `Fleet.table` after the name, when none is given.
 _NO_DEFINITION = (None, None, None, *(field.default for field in fields(TableDefinition)[4:]))
@@ -243,7 +238,8 @@ def connect(
     Args:
         addresses: Every shard's host:port in any order, as a list or with commas between; or one
             with "{i}" where a shard's index goes. The default is $EMBEDSHARD_ADDRESSES.
-        credentials: For TLS and tokens. The default is what the environment names.
+        credentials: For TLS and tokens. The default is what the environment names, as in
+            $EMBEDSHARD_TLS_CA_FILE.
         timeout: The deadline of each round trip, in seconds.
         connect_timeout: How long to wait for shards that are still starting.
         retry_timeout: How long a call goes on trying a shard that is down, busy or silent, up to
@@ -261,7 +257,7 @@ def connect(
         raise InvalidArgumentError(
             f"got {type(credentials).__name__} for credentials, want an embedshard.Credentials"
         )
-    files = vars(credentials or Credentials())
+    files = {} if credentials is None else vars(credentials)
     options: dict[str, object] = {
         "addresses": addresses or "",
         "timeout": timeout,

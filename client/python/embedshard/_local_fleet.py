@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from embedshard import _programs
+from embedshard._credentials import Credentials
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._fleet import Fleet, connect
 from embedshard._paths import Path, text_of
@@ -138,6 +139,7 @@ def local_fleet(
     if checkpoint_dir is not None:
         flags.append(f"--checkpoint_dir={text_of(checkpoint_dir, 'checkpoint_dir')}")
         seconds_to_stop = _SECONDS_TO_SAVE_AND_STOP
+    options.setdefault("credentials", Credentials())  # The environment's are another fleet's.
     options |= {"retry_timeout": retry_timeout, "cpu_threads": cpu_threads}
     servers: list[_Server] = []
     try:

@@ -9,8 +9,8 @@ from embedshard._core import SavedFeature
 from embedshard._fleet import Fleet
 from embedshard._table import Table
 
-# What the sum of the ranks' gradients is divided by: the world size, the number of ranks that are
-# not idle, or nothing.
+# What the sum of the ranks' gradients is divided by: the world size, the number of ranks that
+# have not left, or nothing.
 Reduction: TypeAlias = Literal["mean", "mean_of_active", "sum"]
 
 
@@ -30,7 +30,7 @@ class StepResult(NamedTuple):
 class Writer:
     """One rank's handle. It takes one call at a time.
 
-    In each step every rank calls one of `step`, `begin_step`, `stage`, `skip`, `idle` and `fail`.
+    In each step every rank calls one of `step`, `begin_step`, `stage`, `skip` and `fail`.
     After a `stage` that was not skipped, each calls `commit`, `skip` or `fail`. Errors with the
     codes "INVALID_ARGUMENT" (this rank's input), "ABORTED" (another's) and "RESOURCE_EXHAUSTED"
     change no row, and the writer takes the next step. Any other ends it.
@@ -157,10 +157,6 @@ class Writer:
     def skip(self) -> None:
         """Makes this step, staged or not, change no row. Waits for the other ranks."""
         self._open.skip()
-
-    def idle(self) -> StepResult:
-        """For a rank that has run out of batches: goes along with one whole step of the others."""
-        return StepResult(*self._open.idle())
 
     def fail(self, reason: str) -> None:
         """Makes this step, staged or not, fail on the other ranks with `reason`."""

@@ -39,9 +39,9 @@ groups:
       # where another was a minute ago.
       - alert: EmbedshardShardBehind
         expr: |
-          embedshard_table_steps_total{job="embedshard"}
+          embedshard_table_step{job="embedshard"}
           < on (job, table) group_left ()
-          max by (job, table) (min_over_time(embedshard_table_steps_total{job="embedshard"}[1m]))
+          max by (job, table) (min_over_time(embedshard_table_step{job="embedshard"}[1m]))
         for: 3m
         labels: {severity: critical}
         annotations:
@@ -97,7 +97,7 @@ groups:
       - alert: EmbedshardNonFiniteGradients
         expr: |
           max by (job, table) (increase(embedshard_non_finite_updates_total{job="embedshard"}[10m]))
-          > 0.01 * max by (job, table) (clamp_min(delta(embedshard_table_steps_total{job="embedshard"}[10m]), 0))
+          > 0.01 * max by (job, table) (clamp_min(delta(embedshard_table_step{job="embedshard"}[10m]), 0))
         labels: {severity: warning}
         annotations:
           summary: "Over 1% of the updates of table {{ $labels.table }} hold a NaN or an infinity."
@@ -106,7 +106,7 @@ groups:
       - alert: EmbedshardCheckpointStale
         expr: |
           time() - max by (job) (embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard"}) > 3600
-          and sum by (job) (changes(embedshard_table_steps_total{job="embedshard"}[1h])) > 0
+          and sum by (job) (changes(embedshard_table_step{job="embedshard"}[1h])) > 0
         for: 30m
         labels: {severity: warning}
         annotations:

@@ -1,0 +1,49 @@
+"""The manual's Python samples, as printed. Those that need PyTorch's modules are in pytorch/."""
+
+import re
+from pathlib import Path
+
+import embedshard as es
+import numpy as np
+
+
+def samples(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_guide_trains_one_table_and_then_two_at_once(fleet):
+    first, second = samples("python.md")
+    names = {}
+    exec(first, names)
+    assert names["pooled"].shape == (2, 64)
+    assert names["state"]["accumulator"].tolist() == [0.25, 0.25, 1]
+
+    names["fleet"] = fleet
+    exec(second, names)
+    assert np.allclose(names["users"].lookup([5]), names["out"][:1, 64:] - 0.1)
+    assert {name: table.steps for name, table in fleet.status().items()} == {
+        "items": [1, 1],
+        "users": [1, 1],
+    }
+
+
+def test_the_large_tables_are_made(fleet):
+    (sample,) = samples("large-tables.md")
+    exec(sample, {"es": es, "fleet": fleet})
+    assert fleet.table("users").keyed
+    assert fleet.table("items").definition.gpu_budget_bytes == 64 << 20
+
+
+def test_a_checkpoint_is_read_without_embedshard(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with es.local_fleet(2, "cpu", "checkpoints") as fleet:
+        table = fleet.table("items", rows=9, dim=4, optimizer=es.SGD(1), sharding="rows")
+        fleet.save("epoch-2")
+        table.update([3], np.ones((1, 4)))
+        fleet.save("epoch-3", incremental=True)
+        wanted = table.lookup(range(9))
+    (sample,) = samples("checkpoint-format.md")
+    names = {}
+    exec(sample, names)
+    assert np.array_equal(names["weights"], wanted)
