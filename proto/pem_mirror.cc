@@ -59,7 +59,7 @@ class Mirrors {
   absl::StatusOr<std::string> Add(const std::string& path, Mirror wanted) {
     const std::lock_guard lock(mutex_);
     Mirror& mirror = mirrors_.try_emplace(path, std::move(wanted)).first->second;
-    if (const absl::Status status = mirror.Refresh(path); !status.ok()) {
+    if (absl::Status status = mirror.Refresh(path); !status.ok()) {
       if (!mirror.copy) mirrors_.erase(path);
       return status;
     }
