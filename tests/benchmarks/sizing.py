@@ -41,7 +41,7 @@ def main():
     parser.add_argument("--trainers", type=int, default=32)
     parser.add_argument("--fixed_ms", type=float, default=4.5)
     parser.add_argument("--kernel_ms", type=float, default=0.5, help="for one trainer's batch")
-    parser.add_argument("--host_gb_s", type=float, default=17.0, help="that one process moves")
+    parser.add_argument("--host_gb_s", type=float, default=7.8, help="that one process moves")
     parser.add_argument("--shards", type=int, nargs="+", default=[8, 16, 32, 64])
     args = parser.parse_args()
     links = (25, 50, 100, 200, 400)
