@@ -1,19 +1,12 @@
 """The manual's Python samples, as printed. Those that need PyTorch's modules are in pytorch/."""
 
-import re
-from pathlib import Path
-
 import embedshard as es
 import numpy as np
-
-
-def samples(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+from manual import samples
 
 
 def test_the_guide_trains_one_table_and_then_two_at_once(fleet):
-    first, second = samples("python.md")
+    first, second = samples("docs/python.md")
     names = {}
     exec(first, names)
     assert names["pooled"].shape == (2, 64)
@@ -29,7 +22,7 @@ def test_the_guide_trains_one_table_and_then_two_at_once(fleet):
 
 
 def test_the_large_tables_are_made(fleet):
-    (sample,) = samples("large-tables.md")
+    (sample,) = samples("docs/large-tables.md")
     exec(sample, {"es": es, "fleet": fleet})
     assert fleet.table("users").keyed
     assert fleet.table("items").definition.gpu_budget_bytes == 64 << 20
@@ -43,7 +36,7 @@ def test_a_checkpoint_is_read_without_embedshard(tmp_path, monkeypatch):
         table.update([3], np.ones((1, 4)))
         fleet.save("epoch-3", incremental=True)
         wanted = table.lookup(range(9))
-    (sample,) = samples("checkpoint-format.md")
+    (sample,) = samples("docs/checkpoint-format.md")
     names = {}
     exec(sample, names)
     assert np.array_equal(names["weights"], wanted)

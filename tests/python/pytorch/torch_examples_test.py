@@ -11,6 +11,7 @@ import embedshard as es
 import pytest
 import torch
 from launch import launch
+from manual import samples
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples/pytorch"
@@ -91,10 +92,9 @@ def test_clicks_are_read_and_a_bad_line_is_named(example, tmp_path):
 
 def test_the_guide_runs_as_printed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    guide = ROOT / "docs/pytorch.md"
     names = {}
     try:
-        for sample in re.findall(r"```python\n(.*?)```", guide.read_text(), re.DOTALL):
+        for sample in samples("docs/pytorch.md"):
             exec(sample, names)
         assert names["norm"] > 0
         assert names["items"].read([4, 5])["accumulator"].any(axis=1).tolist() == [True, False]
@@ -104,7 +104,7 @@ def test_the_guide_runs_as_printed(tmp_path, monkeypatch):
 
 
 def test_the_readme_runs_as_printed():
-    (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (sample,) = samples("README.md")
     names = {}
     exec(sample, names)
     with names["fleet"]:
