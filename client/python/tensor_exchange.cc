@@ -35,6 +35,7 @@ TensorExchange::TensorExchange() {
   const auto* table = static_cast<const Functions*>(PyCapsule_GetPointer(capsule.ptr(), kCapsule));
   if (table->major != 1) return;
   is_negated_ = type_.attr("is_neg");
+  storage_offset_ = type_.attr("storage_offset");
   functions_ = table;
 }
 
@@ -52,7 +53,11 @@ const nb::dlpack::dltensor* TensorExchange::Borrow(nb::handle array) {
     PyErr_Clear();
     return nullptr;
   }
-  return &borrowed_.emplace_back(managed)->tensor;
+  const nb::dlpack::dltensor& tensor = borrowed_.emplace_back(managed)->tensor;
+  // A slice of a tensor with no memory has its offset for an address.
+  const uint64_t offset = nb::cast<uint64_t>(storage_offset_(array)) * (tensor.dtype.bits / 8);
+  const uint64_t address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
+  return offset > 0 && address == offset ? nullptr : &tensor;
 }
 
 }  // namespace embedshard::python

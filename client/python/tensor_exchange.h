@@ -25,6 +25,7 @@ class TensorExchange {
 
   nanobind::object type_;
   nanobind::object is_negated_;
+  nanobind::object storage_offset_;
   const Functions* functions_ = nullptr;
   std::vector<Managed*> borrowed_;
 };

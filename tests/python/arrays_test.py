@@ -71,6 +71,17 @@ def test_a_slice_of_a_tensor_that_only_wraps_others_is_refused(table):
         table.write([0], weights=rows)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_slice_of_a_tensor_whose_memory_was_freed_is_refused(table, device):
+    rows = torch.ones(2, 4, device=device)[1:]
+    rows.untyped_storage().resize_(0)
+    with pytest.raises(es.InvalidArgumentError, match="no memory of its own"):
+        table.write([0], weights=rows)
+    with pytest.raises(es.InvalidArgumentError, match="no memory of its own"):
+        table.fleet.lookup([es.Feature(table, [1])], [rows])
+    assert table.lookup([0]).tolist() == [[0, 1, 2, 3]]
+
+
 def test_numpy_arrays_may_be_reversed_or_read_only(table):
     ids = np.arange(4, dtype=np.int32)[::-1]
     ids.flags.writeable = False
