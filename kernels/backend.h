@@ -117,7 +117,8 @@ class Backend {
   // Sums each row's gradients over all features and takes one optimizer step on every row that an
   // id names, except the padding row. 16-bit tables round stochastically. `batch` is the one that
   // was planned, with its arrays unchanged. There is one gradient for each feature, of any type and
-  // strides, and one step for each table. A plan may be applied many times.
+  // strides, and one step for each table. A plan may be applied many times. A row keeps its weights
+  // and state if the step would take any of them outside the finite range of its type.
   virtual absl::Status Apply(const Batch& batch, const Plan& plan,
                              std::span<const ConstMatrixView> gradients,
                              std::span<const TableStep> steps) = 0;

@@ -128,6 +128,8 @@ struct TableStep {
   int64_t number = 1;        // Counts the table's updates from 1: Adam's t, and the rounding seed.
   float gradient_scale = 1;  // Multiplies each row's summed gradient.
   uint64_t* rows_updated = nullptr;  // Optional: grows by the number of rows touched.
+  // Optional: grows by the number of those that were left as they were, to keep them finite.
+  uint64_t* non_finite_rows = nullptr;
 };
 
 }  // namespace kernels

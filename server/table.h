@@ -66,6 +66,8 @@ class Table {
     std::atomic<int64_t> expired = 0;
     std::atomic<int64_t> reserved = 0;  // Rows that staged updates will add.
     std::atomic<int64_t> non_finite_updates = 0;
+    std::atomic<int64_t> non_finite_rows = 0;
+    std::atomic<int64_t> next_non_finite_warning = 0;  // In seconds of the steady clock.
   };
 
   // The definition has passed CheckDefinition. `on_gpu` is false on a shard that has none.
