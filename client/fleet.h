@@ -120,18 +120,22 @@ class Fleet {
                                         uintptr_t stream = 0) const;
 
   // Saves every table, cut at one step of each writer, in place of any checkpoint of this name.
-  // Updates wait meanwhile and lookups go on. DATA_LOSS if the shards hold half a step.
+  // Updates wait meanwhile and lookups go on. DATA_LOSS if the shards hold half a step, and
+  // DEADLINE_EXCEEDED if an update stays on its way to some of them.
   absl::StatusOr<Checkpoint> Save(const std::string& name, const SaveOptions& options = {}) const;
   // Replaces all tables with a checkpoint's, or the latest's if `name` is empty, whatever fleet
   // saved it. Nothing changes unless it is whole and fits. Every writer ends. Handles to tables
   // whose definitions are as saved stay good, but other clients must call Refresh.
   absl::StatusOr<Checkpoint> Restore(const std::string& name = "",
                                      const Progress& progress = nullptr) const;
-  // As a restore of no tables: the way on after a loss, if there is no checkpoint.
+  // Deletes all tables. Use it when a shard has lost data and there is no checkpoint.
   absl::Status Reset() const;
   // Accepts the rows that the shards have now, after another client's restore.
   absl::Status Refresh() const;
   absl::StatusOr<std::vector<Checkpoint>> Checkpoints() const;  // Oldest first.
+  // Reads the files of a checkpoint, or of all if `name` is empty, while training goes on.
+  // DATA_LOSS names those that are damaged, and Checkpoints shows them from then on.
+  absl::Status Verify(const std::string& name = "", const Progress& progress = nullptr) const;
   absl::Status DeleteCheckpoint(const std::string& name) const;
 
   Statistics statistics() const;

@@ -32,6 +32,8 @@ struct ShardInfo {
   int64_t last_checkpoint_time = 0;
   std::string sharing_socket;
   std::string gpu_uuid;
+  uint64_t fleet = 0;
+  std::vector<uint64_t> runs;
 };
 
 struct ShardStatus {

@@ -27,6 +27,13 @@ absl::Status Call::Parse(google::protobuf::Message& request) {
   return absl::OkStatus();
 }
 
+absl::Status Call::CheckCurrent() {
+  const Shard& shard = carriers_.shard;
+  if (frame_.epoch == 0) frame_.epoch = shard.epoch();
+  ES_RETURN_IF_ERROR(shard.CheckCurrent(frame_.epoch));
+  return shard.CheckNotRolledBack({envelope_.first_run(), envelope_.last_run()});
+}
+
 absl::StatusOr<kernels::Loan> Call::FindBuffer(uint64_t name, int64_t size) const {
   const SharedBuffers* const buffers = carriers_.shared_buffers;
   kernels::Loan buffer = buffers != nullptr ? buffers->Find(name) : nullptr;
@@ -134,6 +141,9 @@ void Call::Finish(google::protobuf::Message& reply) {
   }
   std::string message = reply.SerializeAsString();
   if (frame_.has_envelope) {
+    const wire::Lineage lineage = carriers_.shard.lineage();
+    envelope.set_first_run(lineage.first);
+    envelope.set_last_run(lineage.last);
     envelope.set_queue_seconds(static_cast<float>(timing_.queue));
     envelope.set_copy_seconds(static_cast<float>(timing_.copy));
     envelope.set_check_seconds(static_cast<float>(timing_.check));

@@ -34,6 +34,9 @@ class Call {
 
   // All of the request but its payload.
   absl::Status Parse(google::protobuf::Message& request);
+  // OK if the shard has the rows that the client expects. It takes a client that expects any to
+  // mean the present ones, so a second check fails if a restore has come between.
+  absl::Status CheckCurrent();
   uint64_t epoch() const { return frame_.epoch; }
   // The `payload` field as it has arrived, until Receive.
   std::span<const std::string_view> pieces() const { return frame_.payload; }

@@ -28,7 +28,7 @@ Shard::Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits
       backend_(std::move(backend)),
       on_failure_(std::move(on_failure)),
       pools_(*backend_),
-      standing_{.epoch = NewInstance()} {
+      standing_{.epoch = NewInstance(), .runs = {NewInstance()}} {
   MeasureUsage();
 }
 
@@ -71,6 +71,21 @@ absl::Status Shard::CheckCurrent(uint64_t epoch) const {
   return absl::DataLossError(
       "the shard has been restarted and has lost its rows; restore a checkpoint, or drop the "
       "tables and start again");
+}
+
+uint64_t Shard::epoch() const {
+  const std::lock_guard lock(mutex_);
+  return standing_.epoch;
+}
+
+absl::Status Shard::CheckNotRolledBack(wire::Lineage seen) const {
+  const std::lock_guard lock(mutex_);
+  return seen.CheckAmong(standing_.runs);
+}
+
+wire::Lineage Shard::lineage() const {
+  const std::lock_guard lock(mutex_);
+  return wire::Lineage::Of(standing_.runs);
 }
 
 absl::StatusOr<std::shared_ptr<Table>> Shard::Find(const std::string& name,

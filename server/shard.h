@@ -14,6 +14,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "proto/lineage.h"
 #include "proto/task_queue.h"
 #include "proto/work.h"
 #include "server/batch.h"
@@ -29,7 +30,12 @@ struct Standing {
   bool restored = false;
   std::string needs_restore;
   bool loading = false;
+  uint64_t fleet = 0;
+  std::vector<uint64_t> runs;  // Never empty.
+
   int64_t last_checkpoint_time = 0;
+  int64_t damaged_checkpoints = 0;  // Counted by shard 0 alone.
+  absl::Status last_save;
 };
 
 // One shard's tables and its device. Any thread may call it. The calls that take a Timing wait
@@ -58,6 +64,10 @@ class Shard {
   void ChangeStanding(absl::FunctionRef<void(Standing&)> change);
   // OK if a call that expects this epoch, or any if it is 0, may touch the tables.
   absl::Status CheckCurrent(uint64_t epoch) const;
+  uint64_t epoch() const;
+  // DATA_LOSS if a client has been served by a later process than these rows come from.
+  absl::Status CheckNotRolledBack(wire::Lineage seen) const;
+  wire::Lineage lineage() const;
 
   // An `instance` of 0 matches any.
   absl::StatusOr<std::shared_ptr<Table>> Find(const std::string& name, uint64_t instance) const;
