@@ -1,5 +1,6 @@
 # The public header is include/embedshard/client.h.
 add_library(embedshard_client STATIC
+  addresses.cc
   catalog.cc
   channels.cc
   coordinator.cc
@@ -21,10 +22,12 @@ add_library(embedshard_client STATIC
   stripes.cc
   table.cc
   table_files.cc
+  tensor_choice.cc
   transport.cc
   update_messages.cc
   verdict.cc
   weights_file.cc
+  whole_file.cc
   workspace.cc
   writer.cc
   writer_channel.cc)

@@ -2,16 +2,12 @@
 
 #include <google/protobuf/wrappers.pb.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
-#include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
+#include "client/addresses.h"
 #include "client/fork.h"
 #include "client/transport.h"
 #include "embedshard/v1/shard.pb.h"
@@ -22,8 +18,6 @@ namespace embedshard::client {
 namespace {
 
 using std::chrono::milliseconds;
-
-constexpr char kIndex[] = "{i}";
 
 absl::StatusOr<ShardInfo> InfoOf(const absl::StatusOr<v1::ShardInfo>& reply) {
   ES_RETURN_IF_ERROR(reply.status());
@@ -82,32 +76,18 @@ absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& opt
   const char* variable = std::getenv("EMBEDSHARD_ADDRESSES");
   const std::string list =
       options.addresses.empty() && variable != nullptr ? variable : options.addresses;
-  if (list.empty()) {
-    return absl::InvalidArgumentError(
-        "got no addresses; list every shard's host:port, or set EMBEDSHARD_ADDRESSES");
-  }
-  std::vector<std::string> addresses = absl::StrSplit(list, ',');
-  for (std::string& address : addresses) {
-    absl::StripAsciiWhitespace(&address);
-    if (address.find(':') == std::string::npos) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("got address '%s' in '%s', want host:port", address, list));
-    }
-  }
-  if (addresses.size() > 1 || !absl::StrContains(list, kIndex)) {
+  const bool tls = !options.credentials.tls_ca_file.empty();
+  if (!IsAddressPattern(list)) {
+    ES_ASSIGN_OR_RETURN(const auto addresses, ParseAddresses(list, tls));
     return Transport::Open(addresses, options);
   }
 
-  const std::string pattern = std::exchange(addresses, {})[0];
-  const auto add = [&] {
-    addresses.push_back(absl::StrReplaceAll(pattern, {{kIndex, absl::StrCat(addresses.size())}}));
-  };
-  add();
+  ES_ASSIGN_OR_RETURN(auto addresses, ExpandAddressPattern(list, 1, tls));
   ES_ASSIGN_OR_RETURN(const auto first, Transport::Open(addresses, options));
   const ShardStatus shard = AskShards(*first, options.connect_timeout,
                                       wait ? options.connect_timeout : milliseconds(0))[0];
   ES_RETURN_IF_ERROR(CheckAnswered(shard, options));
-  while (std::ssize(addresses) < shard.info->count) add();
+  ES_ASSIGN_OR_RETURN(addresses, ExpandAddressPattern(list, std::max(shard.info->count, 1), tls));
   return Transport::Open(addresses, options);
 }
 

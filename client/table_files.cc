@@ -5,21 +5,19 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 #include <numeric>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/session.h"
 #include "client/weights_file.h"
+#include "client/whole_file.h"
 #include "kernels/buffer.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
 #include "proto/descriptor.h"
-#include "proto/instance.h"
 #include "proto/row_field.h"
 #include "proto/safetensors.h"
 #include "proto/table_checks.h"
@@ -30,26 +28,9 @@ namespace {
 // The values that are in memory at a time.
 constexpr int64_t kPieceValues = int64_t{4} << 20;
 
-absl::Status Failed(const char* doing, const std::string& path) {
-  const absl::StatusCode code = errno == ENOENT   ? absl::StatusCode::kNotFound
-                                : errno == ENOSPC ? absl::StatusCode::kResourceExhausted
-                                                  : absl::StatusCode::kFailedPrecondition;
-  return {code, absl::StrCat("cannot ", doing, " ", path, ": ", std::strerror(errno))};
-}
-
 absl::Status InFile(const std::string& path, const absl::Status& status) {
   return status.ok() ? status
                      : absl::Status(status.code(), absl::StrCat(path, ": ", status.message()));
-}
-
-bool Append(const Descriptor& file, const void* data, size_t bytes) {
-  for (const auto* at = static_cast<const char*>(data); bytes > 0;) {
-    const ssize_t written = TEMP_FAILURE_RETRY(write(file.get(), at, bytes));
-    if (written < 0) return false;
-    at += written;
-    bytes -= written;
-  }
-  return true;
 }
 
 struct MappedWeights {
@@ -60,13 +41,13 @@ struct MappedWeights {
 absl::StatusOr<MappedWeights> MapWeights(const std::string& path, const std::string& tensor) {
   const Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
-  if (!descriptor || fstat(descriptor.get(), &status) != 0) return Failed("read", path);
+  if (!descriptor || fstat(descriptor.get(), &status) != 0) return FileError("read", path);
   const size_t bytes = status.st_size;
   if (!S_ISREG(status.st_mode) || bytes == 0) {
     return absl::InvalidArgumentError(path + " is empty, or is a folder or a pipe; want a file");
   }
   void* const data = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, descriptor.get(), 0);
-  if (data == MAP_FAILED) return Failed("read", path);
+  if (data == MAP_FAILED) return FileError("read", path);
   kernels::Buffer mapping(data, bytes, [bytes](void* mapped) { munmap(mapped, bytes); });
   const absl::StatusOr<WeightsFile> file =
       WeightsFile::Parse({mapping.data<char>(), bytes}, tensor);
@@ -87,8 +68,9 @@ absl::Status CheckFits(const WeightsFile& file, const TableDefinition& table) {
   if (!file.has_ids()) return absl::OkStatus();
   std::vector<int64_t> ids(file.rows());
   file.ReadIds(0, ids);
-  if (!table.keys) ES_RETURN_IF_ERROR(kernels::CheckIds(ids, table.rows));
-  return CheckDistinct(ids);
+  absl::Status good = table.keys ? absl::OkStatus() : kernels::CheckIds(ids, table.rows);
+  if (good.ok()) good = CheckDistinct(ids);
+  return InFile(absl::StrCat("tensor '", absl::CHexEscape(file.ids_name()), "'"), good);
 }
 
 // Calls move(first, count) on one piece of `rows` after another. Progress counts from `done`.
@@ -111,14 +93,8 @@ absl::Status InPieces(const Table& table, int64_t rows, int64_t done, int64_t to
 
 absl::Status Export(const Table& table, const std::string& path, const Progress& progress) {
   const TableDefinition& definition = table.definition();
-  // The rename would replace a device or a pipe.
-  if (struct stat status{}; stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
-    return absl::InvalidArgumentError(path + " is a folder, a pipe or a device; want a file");
-  }
-  const std::string unfinished = absl::StrFormat("%s.%016x.unfinished", path, NewInstance());
-  const Descriptor file(open(unfinished.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!file) return Failed("write", path);
-  const absl::Cleanup remove = [&] { unlink(unfinished.c_str()); };
+  WholeFile file(path);
+  ES_RETURN_IF_ERROR(file.Open());
 
   std::vector<int64_t> ids;
   std::vector<safetensors::Entry> tensors;
@@ -129,9 +105,8 @@ absl::Status Export(const Table& table, const std::string& path, const Progress&
   const int64_t rows = definition.keys ? std::ssize(ids) : definition.rows;
   tensors.push_back({"weight", safetensors::TypeName(definition.dtype), {rows, definition.dim}});
   const std::string header = safetensors::MakeHeader(tensors);
-  if (!Append(file, header.data(), header.size()) || !Append(file, ids.data(), 8 * ids.size())) {
-    return Failed("write", path);
-  }
+  ES_RETURN_IF_ERROR(file.Append(header.data(), header.size()));
+  ES_RETURN_IF_ERROR(file.Append(ids.data(), 8 * ids.size()));
 
   std::vector<float> room(std::min(kPieceValues, rows * definition.dim));
   ES_RETURN_IF_ERROR(InPieces(table, rows, 0, rows, progress, [&](int64_t first, int64_t count) {
@@ -142,12 +117,9 @@ absl::Status Export(const Table& table, const std::string& path, const Progress&
     const MatrixView weights{room.data(), definition.dtype, count, definition.dim};
     ES_RETURN_IF_ERROR(
         table.Read(IndexView(ids).Slice(definition.keys ? first : 0, count), {weights}));
-    return Append(file, weights.data, weights.bytes()) ? absl::OkStatus() : Failed("write", path);
+    return file.Append(weights.data, weights.bytes());
   }));
-  if (fsync(file.get()) != 0 || rename(unfinished.c_str(), path.c_str()) != 0) {
-    return Failed("write", path);
-  }
-  return absl::OkStatus();
+  return file.Commit();
 }
 
 absl::Status Import(const Table& table, const std::string& path, const std::string& tensor,

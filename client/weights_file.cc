@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -10,9 +11,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "client/tensor_choice.h"
 #include "kernels/half.h"
 #include "kernels/status_macros.h"
-#include "proto/safetensors.h"
 
 namespace embedshard::client {
 namespace {
@@ -87,37 +88,15 @@ absl::Status WeightsFile::ParseNpy(std::string_view bytes) {
 absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::string& tensor) {
   ES_ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries,
                       safetensors::ParseHeader(bytes, std::ssize(bytes)));
-  std::vector<const safetensors::Entry*> matrices;
-  std::string names;
-  for (const safetensors::Entry& entry : entries) {
-    if (entry.shape.size() != 2 || entry.shape[1] < 1) continue;
-    if (!safetensors::FloatType(entry.dtype) && entry.dtype != "F64") continue;
-    matrices.push_back(&entry);
-    if (matrices.size() <= 20) absl::StrAppend(&names, " '", absl::CHexEscape(entry.name), "'");
-  }
-  auto chosen = std::ranges::find_if(matrices, [&](const safetensors::Entry* entry) {
-    return tensor.empty() ? entry->name == "weight" || entry->name == "weights"
-                          : entry->name == tensor;
-  });
-  if (tensor.empty() && matrices.size() == 1) chosen = matrices.begin();
-  if (chosen == matrices.end()) {
-    return absl::InvalidArgumentError(
-        matrices.empty() ? "it has no matrix of floats"
-                         : absl::StrCat("name the tensor to import, which is one of", names));
-  }
-  data_ = bytes.data() + (*chosen)->offset;
-  dtype_ = safetensors::FloatType((*chosen)->dtype);
-  rows_ = (*chosen)->shape[0];
-  cols_ = (*chosen)->shape[1];
+  ES_ASSIGN_OR_RETURN(const safetensors::Entry* matrix, ChooseMatrix(entries, tensor));
+  data_ = bytes.data() + matrix->offset;
+  dtype_ = safetensors::FloatType(matrix->dtype);
+  rows_ = matrix->shape[0];
+  cols_ = matrix->shape[1];
 
-  const auto ids = std::ranges::find(entries, "ids", &safetensors::Entry::name);
-  if (ids == entries.end()) return absl::OkStatus();
-  wide_ids_ = ids->dtype == "I64" || ids->dtype == "U64";
-  if ((!wide_ids_ && ids->dtype != "I32") || ids->shape != std::vector{rows_}) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("want 'ids' to be one I32, I64 or U64 for each of ", rows_, " rows"));
-  }
-  ids_ = bytes.data() + ids->offset;
+  ES_ASSIGN_OR_RETURN(const safetensors::Entry* ids, ChooseIds(entries, *matrix, bytes));
+  if (ids != nullptr) ids_ = *ids;
+  bytes_ = bytes;
   return absl::OkStatus();
 }
 
@@ -135,11 +114,10 @@ absl::StatusOr<WeightsFile> WeightsFile::Parse(std::string_view bytes, const std
 }
 
 void WeightsFile::ReadIds(int64_t first, std::span<int64_t> to) const {
-  for (int64_t row = first; int64_t& id : to) {
-    id = ids_ == nullptr ? row
-         : wide_ids_     ? Load<int64_t>(ids_ + 8 * row)
-                         : Load<int32_t>(ids_ + 4 * row);
-    ++row;
+  if (ids_) {
+    safetensors::ReadIntegers(*ids_, bytes_, first, to);
+  } else {
+    std::iota(to.begin(), to.end(), first);
   }
 }
 

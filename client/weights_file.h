@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/views.h"
+#include "proto/safetensors.h"
 
 namespace embedshard::client {
 
@@ -22,7 +23,8 @@ class WeightsFile {
   int64_t rows() const { return rows_; }
   int64_t cols() const { return cols_; }
   DType dtype() const { return dtype_.value_or(DType::kFloat32); }
-  bool has_ids() const { return ids_ != nullptr; }
+  bool has_ids() const { return ids_.has_value(); }
+  std::string ids_name() const { return ids_ ? ids_->name : ""; }
 
   // Each fills `to`, from row `first` on. A file without ids counts its rows.
   void ReadIds(int64_t first, std::span<int64_t> to) const;
@@ -38,8 +40,8 @@ class WeightsFile {
   int64_t cols_ = 0;
   bool by_columns_ = false;
   bool big_endian_ = false;
-  const char* ids_ = nullptr;
-  bool wide_ids_ = true;
+  std::string_view bytes_;
+  std::optional<safetensors::Entry> ids_;
 };
 
 }  // namespace embedshard::client

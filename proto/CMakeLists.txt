@@ -20,11 +20,17 @@ endfunction()
 
 # What client and server agree on about tables, files and payloads. Knows no protobuf.
 add_library(embedshard_tables STATIC
-  frame.cc payload.cc pem_mirror.cc row_field.cc safetensors.cc sharing_socket.cc
+  frame.cc host_port.cc payload.cc pem_mirror.cc row_field.cc safetensors.cc sharing_socket.cc
   table_checks.cc table_definition.cc task_queue.cc token_file.cc)
 target_link_libraries(embedshard_tables
   PUBLIC embedshard_kernels Threads::Threads
   PRIVATE absl::str_format absl::strings nlohmann_json::nlohmann_json)
+
+# For the programs alone: a library must not bring flags into its host.
+add_library(embedshard_command_line STATIC command_line.cc)
+target_link_libraries(embedshard_command_line
+  PUBLIC absl::flags absl::statusor
+  PRIVATE absl::flags_parse absl::str_format absl::strings absl::time)
 
 # The messages, and their conversion to and from the types above. Knows no gRPC.
 set(files checkpoint manifest shard shard_state sharing table tensor)

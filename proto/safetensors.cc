@@ -17,13 +17,6 @@ constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
 constexpr size_t kAlignment = 128;
 
-// 0 for a type that this project does not read.
-int64_t WidthOf(std::string_view type) {
-  if (type == "I64" || type == "U64" || type == "F64") return 8;
-  if (type == "F32" || type == "I32" || type == "U32") return 4;
-  return type == "F16" || type == "BF16" ? 2 : 0;
-}
-
 std::optional<std::vector<int64_t>> Counts(const json& object, const char* key) {
   const auto list = object.find(key);
   if (list == object.end() || !list->is_array()) return std::nullopt;
@@ -67,6 +60,28 @@ absl::StatusOr<Entry> ParseEntry(const std::string& name, const json& object, in
 }
 
 }  // namespace
+
+int64_t WidthOf(std::string_view type) {
+  if (type == "I64" || type == "U64" || type == "F64") return 8;
+  if (type == "I32" || type == "U32" || type == "F32") return 4;
+  if (type == "I16" || type == "U16" || type == "F16" || type == "BF16") return 2;
+  return type == "I8" || type == "U8" ? 1 : 0;
+}
+
+bool IsInteger(std::string_view type) {
+  return WidthOf(type) != 0 && (type[0] == 'I' || type[0] == 'U');
+}
+
+void ReadIntegers(const Entry& entry, std::string_view file, int64_t first, std::span<int64_t> to) {
+  const int64_t width = WidthOf(entry.dtype);
+  const int64_t sign_bits = entry.dtype[0] == 'I' ? 64 - 8 * width : 0;
+  for (const char* from = file.data() + entry.offset + first * width; int64_t& value : to) {
+    value = 0;
+    std::memcpy(&value, from, width);
+    value = value << sign_bits >> sign_bits;
+    from += width;
+  }
+}
 
 const char* TypeName(DType dtype) {
   if (dtype == DType::kFloat32) return "F32";

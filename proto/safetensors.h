@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,12 @@ struct Entry {
   int64_t offset = 0;  // From the start of the file.
   int64_t bytes = 0;
 };
+
+// In bytes. 0 for a type that this project does not read.
+int64_t WidthOf(std::string_view type);
+bool IsInteger(std::string_view type);
+// Fills `to` from a tensor of integers, from element `first` on. A U64 keeps its bits.
+void ReadIntegers(const Entry& entry, std::string_view file, int64_t first, std::span<int64_t> to);
 
 const char* TypeName(DType dtype);
 std::optional<DType> FloatType(std::string_view name);

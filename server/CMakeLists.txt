@@ -27,4 +27,4 @@ target_link_libraries(embedshard_service
 add_executable(embedshard-server acceptor.cc flags.cc front.cc main.cc security.cc)
 target_link_libraries(embedshard-server PRIVATE
   embedshard_health embedshard_service gRPC::grpc++ gRPC::grpc++_reflection prometheus-cpp::pull
-  OpenSSL::SSL absl::flags absl::flags_parse absl::synchronization)
+  OpenSSL::SSL embedshard_command_line absl::synchronization)

@@ -4,16 +4,23 @@
 #include <vector>
 
 #include "absl/flags/flag.h"
-#include "absl/flags/parse.h"
 #include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "absl/time/time.h"
+#include "kernels/status_macros.h"
+#include "proto/command_line.h"
+#include "proto/host_port.h"
 #include "server/log.h"
+
+using embedshard::ByteSize;
 
 namespace {
 constexpr embedshard::server::Limits kDefaults;
@@ -39,14 +46,18 @@ ABSL_FLAG(std::string, token_file, "", "Bearer tokens that may do anything, one 
 ABSL_FLAG(std::string, read_only_token_file, "", "Bearer tokens that may only look up.");
 ABSL_FLAG(bool, insecure, false, "Listen beyond loopback even without TLS and authentication.");
 
-ABSL_FLAG(int64_t, max_message_bytes, kDefaults.message_bytes, "The largest request, and reply.");
-ABSL_FLAG(int64_t, max_update_bytes, kDefaults.update_bytes, "In one update, over its ranks.");
+ABSL_FLAG(ByteSize, max_message_bytes, ByteSize{kDefaults.message_bytes},
+          "The largest request, and reply.");
+ABSL_FLAG(ByteSize, max_update_bytes, ByteSize{kDefaults.update_bytes},
+          "In one update, over its ranks.");
 ABSL_FLAG(int64_t, max_update_ids, kDefaults.update_ids, "In one update, over its ranks.");
 ABSL_FLAG(int64_t, max_tables, kDefaults.tables, "In the fleet.");
-ABSL_FLAG(int64_t, max_ticket_bytes, kDefaults.ticket_bytes, "Of lookups kept for their updates.");
+ABSL_FLAG(ByteSize, max_ticket_bytes, ByteSize{kDefaults.ticket_bytes},
+          "Of lookups kept for their updates.");
 ABSL_FLAG(int64_t, max_unfinished_updates, kDefaults.unfinished_updates, "Begun, not decided.");
-ABSL_FLAG(int64_t, max_bytes_in_flight, kDefaults.bytes_in_flight, "Of lookups; and of updates.");
-ABSL_FLAG(int64_t, max_shared_bytes, kDefaults.shared_bytes, "With --share_memory.");
+ABSL_FLAG(ByteSize, max_bytes_in_flight, ByteSize{kDefaults.bytes_in_flight},
+          "Of lookups; and of updates.");
+ABSL_FLAG(ByteSize, max_shared_bytes, ByteSize{kDefaults.shared_bytes}, "With --share_memory.");
 ABSL_FLAG(int64_t, max_connections, kDefaults.connections, "A client opens up to 8.");
 ABSL_FLAG(absl::Duration, transfer_timeout, absl::FromChrono(kDefaults.transfer_timeout),
           "How long a payload waits for its next stripe.");
@@ -54,11 +65,13 @@ ABSL_FLAG(absl::Duration, transfer_timeout, absl::FromChrono(kDefaults.transfer_
 namespace embedshard::server {
 namespace {
 
+constexpr int64_t kHighest = int64_t{1} << 50;
+
 // Reads flags, and keeps the first complaint.
 class Reader {
  public:
   template <typename T>
-  T InRange(const absl::Flag<T>& flag, int64_t lowest, int64_t highest = int64_t{1} << 50) {
+  T InRange(const absl::Flag<T>& flag, int64_t lowest, int64_t highest = kHighest) {
     const T value = absl::GetFlag(flag);
     Require(value >= lowest && value <= highest,
             absl::StrFormat("--%s is %d, want %d to %d", absl::GetFlagReflectionHandle(flag).Name(),
@@ -66,16 +79,29 @@ class Reader {
     return value;
   }
 
-  std::string Address(const absl::Flag<std::string>& flag, bool optional) {
-    std::string address = absl::GetFlag(flag);
-    const size_t colon = address.rfind(':');
-    uint32_t port = 0;
-    Require((optional && address.empty()) ||
-                (colon != 0 && colon != std::string::npos &&
-                 absl::SimpleAtoi(address.substr(colon + 1), &port) && port <= 65535),
-            absl::StrFormat("--%s is '%s', want host:port",
-                            absl::GetFlagReflectionHandle(flag).Name(), address));
-    return address;
+  int64_t Size(const absl::Flag<ByteSize>& flag, int64_t lowest, int64_t highest = kHighest) {
+    const int64_t bytes = absl::GetFlag(flag).bytes;
+    Require(bytes >= lowest && bytes <= highest,
+            absl::StrFormat("--%s is %d bytes, want %s to %s",
+                            absl::GetFlagReflectionHandle(flag).Name(), bytes,
+                            AbslUnparseFlag(ByteSize{lowest}), AbslUnparseFlag(ByteSize{highest})));
+    return bytes;
+  }
+
+  // `text` is the flag's value, or a part of it.
+  std::string Address(const absl::Flag<std::string>& flag, absl::string_view text) {
+    const std::string given(absl::StripAsciiWhitespace(text));
+    absl::StatusOr<wire::HostPort> address = wire::ParseHostPort(given);
+    // The last number can only be the port here, so an IPv6 host needs no brackets.
+    if (const size_t colon = given.rfind(':'); !address.ok() && colon != std::string::npos) {
+      const absl::StatusOr<wire::HostPort> bracketed =
+          wire::ParseHostPort(absl::StrCat("[", given.substr(0, colon), "]", given.substr(colon)));
+      if (bracketed.ok()) address = bracketed;
+    }
+    Require(address.ok(),
+            absl::StrFormat("--%s is '%s', %s", absl::GetFlagReflectionHandle(flag).Name(),
+                            absl::GetFlag(flag), address.status().message()));
+    return address.ok() ? address->ToString() : "";
   }
 
   void Require(bool holds, const std::string& complaint) {
@@ -88,19 +114,36 @@ class Reader {
   absl::Status status_;
 };
 
+// The metrics' server takes a list.
+std::string MetricsAddresses(Reader& flags) {
+  std::vector<std::string> addresses =
+      absl::StrSplit(absl::GetFlag(FLAGS_metrics_listen), ',', absl::SkipWhitespace());
+  for (std::string& address : addresses) address = flags.Address(FLAGS_metrics_listen, address);
+  return absl::StrJoin(addresses, ",");
+}
+
+// gRPC listens there itself, and takes a prefix.
+std::string HealthAddress(Reader& flags) {
+  const std::string address = absl::GetFlag(FLAGS_health_listen);
+  if (address.empty()) return "";
+  return flags.Address(FLAGS_health_listen,
+                       absl::StripPrefix(absl::StripPrefix(address, "dns:///"), "dns:"));
+}
+
 Limits ReadLimits(Reader& flags) {
   const absl::Duration timeout = absl::GetFlag(FLAGS_transfer_timeout);
-  flags.Require(timeout >= absl::Milliseconds(100) && timeout <= absl::Hours(1),
-                "want a --transfer_timeout from 100ms to 1h");
+  flags.Require(
+      timeout >= absl::Milliseconds(100) && timeout <= absl::Hours(1),
+      absl::StrCat("--transfer_timeout is ", absl::FormatDuration(timeout), ", want 100ms to 1h"));
   // A message of 2 GiB can abort the process.
-  return {.message_bytes = flags.InRange(FLAGS_max_message_bytes, 1 << 20, 2000 << 20),
-          .update_bytes = flags.InRange(FLAGS_max_update_bytes, 1 << 20),
+  return {.message_bytes = flags.Size(FLAGS_max_message_bytes, 1 << 20, 2000 << 20),
+          .update_bytes = flags.Size(FLAGS_max_update_bytes, 1 << 20),
           .update_ids = flags.InRange(FLAGS_max_update_ids, 1, kernels::kMaxBatchSize - 1),
           .tables = flags.InRange(FLAGS_max_tables, 1),
-          .ticket_bytes = flags.InRange(FLAGS_max_ticket_bytes, 0),
+          .ticket_bytes = flags.Size(FLAGS_max_ticket_bytes, 0),
           .unfinished_updates = flags.InRange(FLAGS_max_unfinished_updates, 1),
-          .bytes_in_flight = flags.InRange(FLAGS_max_bytes_in_flight, 1 << 20),
-          .shared_bytes = flags.InRange(FLAGS_max_shared_bytes, 0),
+          .bytes_in_flight = flags.Size(FLAGS_max_bytes_in_flight, 1 << 20),
+          .shared_bytes = flags.Size(FLAGS_max_shared_bytes, 0),
           .connections = flags.InRange(FLAGS_max_connections, 1),
           .transfer_timeout = absl::ToChronoMilliseconds(timeout)};
 }
@@ -113,23 +156,23 @@ absl::StatusOr<Settings> ParseFlags(int argc, char** argv) {
       .contains_help_flags = [](auto file) { return absl::EndsWith(file, "server/flags.cc"); },
       .version_string = [] { return "embedshard-server " EMBEDSHARD_VERSION "\n"; },
   });
-  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
+  ES_ASSIGN_OR_RETURN(const std::vector<std::string> arguments, ParseCommandLine(argc, argv));
   const std::string format = absl::GetFlag(FLAGS_log_format);
   SetLogFormat(format == "json");
 
   Reader flags;
-  flags.Require(arguments.size() == 1,
-                absl::StrCat("got '", arguments.back(), "', want only flags"));
+  flags.Require(arguments.empty(),
+                absl::StrCat("got '", absl::StrJoin(arguments, " "), "', want only flags"));
   flags.Require(format == "text" || format == "json",
                 absl::StrCat("--log_format is '", format, "', want text or json"));
   const int32_t count = flags.InRange(FLAGS_shard_count, 1, 1 << 16);
-  Settings settings{.listen = flags.Address(FLAGS_listen, false),
-                    .metrics_listen = flags.Address(FLAGS_metrics_listen, true),
-                    .health_listen = flags.Address(FLAGS_health_listen, true),
+  Settings settings{.listen = flags.Address(FLAGS_listen, absl::GetFlag(FLAGS_listen)),
+                    .metrics_listen = MetricsAddresses(flags),
+                    .health_listen = HealthAddress(flags),
                     .id = {flags.InRange(FLAGS_shard_index, 0, int64_t{count} - 1), count},
                     .device = absl::GetFlag(FLAGS_device),
                     .cpu_threads = flags.InRange(FLAGS_cpu_threads, 0, 1024),
-                    .parent_pid = absl::GetFlag(FLAGS_parent_pid),
+                    .parent_pid = flags.InRange(FLAGS_parent_pid, 0, INT32_MAX),
                     .limits = ReadLimits(flags),
                     .security = {.tls_cert_file = absl::GetFlag(FLAGS_tls_cert_file),
                                  .tls_key_file = absl::GetFlag(FLAGS_tls_key_file),

@@ -145,6 +145,7 @@ absl::Status Bench(const Fleet& fleet, const BenchOptions& options) {
   };
   const uint64_t run = NewWriterId();
   for (int64_t t = 0; t < options.tables; ++t) {
+    if (Signalled()) return absl::CancelledError("stopped");
     const TableDefinition definition{
         .name = absl::StrFormat("bench-%x-%d", run, t), .rows = options.rows, .dim = options.dim};
     ES_ASSIGN_OR_RETURN(const Table table, fleet.CreateTable(definition));

@@ -17,7 +17,7 @@ absl::Status PrintCheckpoints(const Fleet& fleet);
 
 // An empty name means "auto-" and the time.
 absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options);
-// Saves as NAME-TIME after each period, until SIGINT or SIGTERM. Prints failures and goes on.
+// Saves as NAME-TIME after each period, until a signal. Prints failures and goes on.
 absl::Status SaveEvery(const FleetOptions& fleet, const std::string& name,
                        const SaveOptions& options, absl::Duration period);
 absl::Status Restore(const Fleet& fleet, const std::string& name);

@@ -5,16 +5,18 @@
 #include <string>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/flags/flag.h"
-#include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "client/cli/commands.h"
+#include "client/cli/signals.h"
 #include "client/discovery.h"
 #include "kernels/status_macros.h"
+#include "proto/command_line.h"
 
 ABSL_FLAG(std::string, addresses, "",
           "Every shard's host:port, with commas between, or one with {i} for the index. Empty "
@@ -88,6 +90,10 @@ Credentials GivenCredentials() {
 
 absl::Status Run(const std::string& command, const std::string& name, const std::string& file) {
   const auto timeout = absl::ToChronoMilliseconds(GetFlag(FLAGS_timeout));
+  if (timeout.count() < 1) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--timeout is %s, want at least 1ms", absl::FormatDuration(GetFlag(FLAGS_timeout))));
+  }
   FleetOptions options{.addresses = GetFlag(FLAGS_addresses),
                        .credentials = GivenCredentials(),
                        .connect_timeout = timeout,
@@ -102,6 +108,20 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   if (command == "save" && GetFlag(FLAGS_every) != absl::ZeroDuration()) {
     return SaveEvery(options, name, saving, GetFlag(FLAGS_every));
   }
+  if (command == "bench") {
+    ES_ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Connect(options));
+    return Bench(fleet, {GetFlag(FLAGS_tables), GetFlag(FLAGS_rows), GetFlag(FLAGS_dim),
+                         GetFlag(FLAGS_batch), GetFlag(FLAGS_bag), GetFlag(FLAGS_steps)});
+  }
+
+  // Those two stop between their steps. A signal interrupts the rest, which then give back the
+  // fleet's lease and remove an unfinished file.
+  CatchSignals();
+  options.interrupted = Signalled;
+  const absl::Cleanup end = [] {
+    std::fflush(stdout);
+    EndIfSignalled();
+  };
   ES_ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Connect(options));
   if (command == "tables") return PrintTables(fleet);
   if (command == "save") return Save(fleet, name, saving);
@@ -110,12 +130,14 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   if (command == "delete") return fleet.DeleteCheckpoint(name);
   if (command == "reset") return fleet.Reset();
   if (command == "export") return Export(fleet, name, file);
-  if (command == "import") {
-    return Import(fleet, name, file,
-                  {GetFlag(FLAGS_tensor), GetFlag(FLAGS_optimizer), GetFlag(FLAGS_lr)});
-  }
-  return Bench(fleet, {GetFlag(FLAGS_tables), GetFlag(FLAGS_rows), GetFlag(FLAGS_dim),
-                       GetFlag(FLAGS_batch), GetFlag(FLAGS_bag), GetFlag(FLAGS_steps)});
+  return Import(fleet, name, file,
+                {GetFlag(FLAGS_tensor), GetFlag(FLAGS_optimizer), GetFlag(FLAGS_lr)});
+}
+
+int Report(const absl::Status& status) {
+  std::fflush(stdout);
+  if (!status.ok()) absl::FPrintF(stderr, "embedshard: %s\n", status.message());
+  return status.ok() ? 0 : 1;
 }
 
 }  // namespace
@@ -127,15 +149,12 @@ int main(int argc, char** argv) {
       .contains_help_flags = [](auto file) { return absl::EndsWith(file, "cli/main.cc"); },
       .version_string = [] { return "embedshard " EMBEDSHARD_VERSION "\n"; },
   });
-  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
-  std::vector<std::string> words(arguments.begin() + 1, arguments.end());
-  if (!embedshard::cli::IsCommand(words)) {
+  absl::StatusOr<std::vector<std::string>> words = embedshard::ParseCommandLine(argc, argv);
+  if (!words.ok()) return embedshard::cli::Report(words.status());
+  if (!embedshard::cli::IsCommand(*words)) {
     absl::FPrintF(stderr, "%s\n", embedshard::cli::kUsage);
     return 2;
   }
-  words.resize(3);
-  const absl::Status status = embedshard::cli::Run(words[0], words[1], words[2]);
-  std::fflush(stdout);
-  if (!status.ok()) absl::FPrintF(stderr, "embedshard: %s\n", status.message());
-  return status.ok() ? 0 : 1;
+  words->resize(3);
+  return embedshard::cli::Report(embedshard::cli::Run((*words)[0], (*words)[1], (*words)[2]));
 }

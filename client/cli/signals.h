@@ -1,25 +1,14 @@
-// For commands that have something to finish or undo before they stop.
+// Lets a command finish or undo its work before a signal ends it.
 #pragma once
-
-#include <atomic>
-#include <csignal>
-#include <initializer_list>
 
 namespace embedshard::cli {
 
-inline std::atomic<bool>& Signalled() {
-  static constinit std::atomic<bool> signalled = false;
-  return signalled;
-}
+// From now on SIGINT, SIGTERM, SIGPIPE and, except under nohup, SIGHUP only make Signalled true.
+// Another SIGINT or SIGTERM, a moment later, ends the process at once.
+void CatchSignals();
+bool Signalled();
 
-// The first SIGINT or SIGTERM sets that flag. The second of a kind ends the process.
-inline void CatchSignals() {
-  for (const int number : {SIGINT, SIGTERM}) {
-    std::signal(number, [](int caught) {
-      Signalled() = true;
-      std::signal(caught, SIG_DFL);
-    });
-  }
-}
+// If a signal has been caught, ends the process by it, which is how a shell learns to stop too.
+void EndIfSignalled();
 
 }  // namespace embedshard::cli

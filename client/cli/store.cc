@@ -43,6 +43,11 @@ absl::StatusOr<Table> TableToImport(const Fleet& fleet, const std::string& name,
   return fleet.CreateTable(definition);
 }
 
+// A signal ends the process before any failure is printed, so this says what the work has left.
+void WarnIfInterrupted(const absl::Status& status, const char* warning) {
+  if (absl::IsCancelled(status)) absl::FPrintF(stderr, "embedshard: interrupted; %s\n", warning);
+}
+
 }  // namespace
 
 absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options) {
@@ -56,7 +61,10 @@ absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions optio
 
 absl::Status SaveEvery(const FleetOptions& fleet, const std::string& name,
                        const SaveOptions& options, absl::Duration period) {
-  if (period < absl::Seconds(1)) return absl::InvalidArgumentError("want --every of at least 1s");
+  if (period < absl::Seconds(1)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--every is ", absl::FormatDuration(period), ", want at least 1s"));
+  }
   CatchSignals();
   while (true) {
     for (const absl::Time due = absl::Now() + period; absl::Now() < due;) {
@@ -74,9 +82,11 @@ absl::Status SaveEvery(const FleetOptions& fleet, const std::string& name,
 }
 
 absl::Status Restore(const Fleet& fleet, const std::string& name) {
-  ES_ASSIGN_OR_RETURN(const Checkpoint restored, fleet.Restore(name, ProgressLines("read")));
-  absl::PrintF("restored %s: %d tables, saved at %s\n", restored.name, restored.steps.size(),
-               TimeText(restored.time));
+  const absl::StatusOr<Checkpoint> restored = fleet.Restore(name, ProgressLines("read"));
+  WarnIfInterrupted(restored.status(), "the fleet may be partly restored, so restore it again");
+  ES_RETURN_IF_ERROR(restored.status());
+  absl::PrintF("restored %s: %d tables, saved at %s\n", restored->name, restored->steps.size(),
+               TimeText(restored->time));
   return absl::OkStatus();
 }
 
@@ -90,7 +100,9 @@ absl::Status Export(const Fleet& fleet, const std::string& table, const std::str
 absl::Status Import(const Fleet& fleet, const std::string& table, const std::string& path,
                     const ImportOptions& options) {
   ES_ASSIGN_OR_RETURN(const Table target, TableToImport(fleet, table, path, options));
-  ES_RETURN_IF_ERROR(target.Import(path, options.tensor, ProgressLines("imported")));
+  const absl::Status imported = target.Import(path, options.tensor, ProgressLines("imported"));
+  WarnIfInterrupted(imported, "the table may have only some of the rows, so import it again");
+  ES_RETURN_IF_ERROR(imported);
   absl::PrintF("imported %s from %s\n", table, path);
   return absl::OkStatus();
 }

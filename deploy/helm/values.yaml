@@ -18,7 +18,7 @@ server:
   logFormat: json
   # Threads for the CPU's kernels. 0 means one for each core.
   cpuThreads: 0
-  # Each becomes the server's flag of that name, such as `max_tables: 100` or `transfer_timeout: 1m`.
+  # Each becomes the server's flag of that name, as in `max_ticket_bytes: 8GiB` or `max_tables: 100`.
   limits: {}
   extraArgs: []
   # Memory must cover messages in flight, and on the CPU or with a GPU budget also the tables.

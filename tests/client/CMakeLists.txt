@@ -1,1 +1,3 @@
-embedshard_test(client_test SOURCES routing_test.cc LIBRARIES embedshard_client)
+embedshard_test(client_test
+  SOURCES addresses_test.cc routing_test.cc whole_file_test.cc
+  LIBRARIES embedshard_client)

@@ -58,6 +58,8 @@ def test_the_chart_passes_lint():
         ("shards=0", "shards"),
         ("shard=2", "shard"),
         ("server.limits.max_tabels=5", "max_tabels"),
+        ("server.limits.max_ticket_bytes=lots", "max_ticket_bytes"),
+        ("server.limits.max_update_bytes=5", "max_update_bytes"),
         ("tokens.enabled=false", "insecure=true"),
         ("tls.enabled=false,tokens.enabled=false", "insecure=true"),
         ("tls.enabled=false,insecure=true", "need tls.enabled"),
@@ -68,6 +70,13 @@ def test_the_chart_passes_lint():
 def test_bad_values_are_refused(settings, message):
     with pytest.raises(CommandError, match=message):
         render(settings)
+
+
+def test_a_size_reaches_the_server_with_or_without_a_unit():
+    things = render("server.limits.max_ticket_bytes=8GiB,server.limits.max_update_bytes=1073741824")
+    [shards] = [thing for thing in things if thing["kind"] == "StatefulSet"]
+    arguments = shards["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert {"--max_ticket_bytes=8GiB", "--max_update_bytes=1073741824"} <= set(arguments)
 
 
 def test_existing_secrets_and_claims_replace_the_charts_own():

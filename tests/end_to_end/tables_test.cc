@@ -192,7 +192,7 @@ TEST(ConnectTest, AListThatIsNotOneWholeFleetIsRefused) {
   EXPECT_FAILS(Fleet::Connect({first}), kInvalidArgument, "shard 1 is missing");
   EXPECT_FAILS(Fleet::Connect({absl::StrCat(first, ",", first)}), kInvalidArgument,
                "shard 0 twice");
-  EXPECT_FAILS(Fleet::Connect({absl::StrCat(first, ",")}), kInvalidArgument, "want host:port");
+  EXPECT_FAILS(Fleet::Connect({absl::StrCat(first, ",7470")}), kInvalidArgument, "want host:port");
   servers.process(1).Freeze();
   EXPECT_FAILS(Fleet::Connect({.addresses = servers.addresses(),
                                .connect_timeout = std::chrono::milliseconds(300)}),
