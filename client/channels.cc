@@ -10,7 +10,7 @@
 #include "absl/base/internal/sysinfo.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "kernels/cpu/host_limits.h"
+#include "kernels/cpu/runtime/host_limits.h"
 #include "kernels/status_macros.h"
 #include "proto/limits.h"
 #include "proto/pem_mirror.h"

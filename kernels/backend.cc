@@ -9,7 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "kernels/cpu/host_memory.h"
+#include "kernels/cpu/runtime/host_memory.h"
 
 #ifdef EMBEDSHARD_WITH_CUDA
 #include "kernels/cuda/cuda_backend.h"

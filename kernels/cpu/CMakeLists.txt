@@ -1,20 +1,20 @@
 set(sources
-  apply.cc
-  check.cc
-  copy_rows.cc
+  arrays/check.cc
+  arrays/copy_rows.cc
+  arrays/deduplicate.cc
+  arrays/initialize.cc
+  arrays/operations.cc
+  arrays/partition.cc
   cpu_backend.cc
-  deduplicate.cc
-  host_limits.cc
-  host_memory.cc
-  id_weight_gradients.cc
-  initialize.cc
-  lookup.cc
-  operations.cc
-  partition.cc
-  plan.cc
-  slices.cc
-  sort.cc
-  thread_pool.cc)
+  lookup/lookup.cc
+  runtime/host_limits.cc
+  runtime/host_memory.cc
+  runtime/slices.cc
+  runtime/sort.cc
+  runtime/thread_pool.cc
+  update/apply.cc
+  update/id_weight_gradients.cc
+  update/plan.cc)
 target_sources(embedshard_kernels PRIVATE ${sources})
 
 # Without contraction, every instruction set gives the same bits. The next two flags change no

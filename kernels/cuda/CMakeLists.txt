@@ -1,27 +1,27 @@
 target_sources(embedshard_kernels PRIVATE
-  backward.cu
-  checker.cu
-  code_version.cu
-  copies.cu
-  count_bags.cu
+  arrays/checker.cu
+  arrays/copies.cu
+  arrays/deduplicate.cu
+  arrays/operations.cu
+  arrays/partition.cu
+  arrays/rows.cu
   cuda_backend.cc
-  deduplicate.cu
-  device_scope.cc
-  gpu_sharing.cc
-  id_weight_gradients.cu
-  mapping.cc
-  memory.cc
-  operations.cu
-  partition.cu
-  plan.cu
-  pool_by_max.cu
-  pool_long_bags.cu
-  pool_short_bags.cu
-  queue.cc
-  regions.cc
-  rows.cu
-  running_sum.cu
-  sort.cu)
+  lookup/pool_by_max.cu
+  lookup/pool_long_bags.cu
+  lookup/pool_short_bags.cu
+  runtime/code_version.cu
+  runtime/device_scope.cc
+  runtime/gpu_sharing.cc
+  runtime/mapping.cc
+  runtime/memory.cc
+  runtime/queue.cc
+  runtime/regions.cc
+  sort/running_sum.cu
+  sort/sort.cu
+  sums/count_bags.cu
+  update/backward.cu
+  update/id_weight_gradients.cu
+  update/plan.cu)
 target_compile_definitions(embedshard_kernels PRIVATE EMBEDSHARD_WITH_CUDA)
 target_link_libraries(embedshard_kernels PRIVATE CUDA::cudart_static)
 set_target_properties(embedshard_kernels PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)

@@ -10,8 +10,8 @@
 
 #include "gtest/gtest.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "kernels/cpu/host_limits.h"
-#include "kernels/cpu/thread_pool.h"
+#include "kernels/cpu/runtime/host_limits.h"
+#include "kernels/cpu/runtime/thread_pool.h"
 #include "tests/kernels/comparison.h"
 #include "tests/kernels/device_batch.h"
 

@@ -1,0 +1,19 @@
+#include "kernels/cuda/runtime/code_version.h"
+#include "kernels/cuda/runtime/status.h"
+#include "kernels/status_macros.h"
+
+namespace embedshard::kernels::cuda {
+namespace {
+
+__global__ void ProbeKernel() {}
+
+}  // namespace
+
+absl::StatusOr<int> CodeVersion() {
+  cudaFuncAttributes attributes{};
+  ES_RETURN_IF_ERROR(
+      ToStatus(cudaFuncGetAttributes(&attributes, ProbeKernel), "loading the kernels"));
+  return attributes.ptxVersion;
+}
+
+}  // namespace embedshard::kernels::cuda

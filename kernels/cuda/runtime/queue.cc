@@ -1,0 +1,94 @@
+#include "kernels/cuda/runtime/queue.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+
+#include "kernels/cuda/runtime/status.h"
+
+namespace embedshard::kernels::cuda {
+namespace {
+
+constexpr size_t kSmallestPage = size_t{128} << 10;  // A step on about a hundred tables.
+constexpr size_t kThrottleBytes = size_t{16} << 20;
+constexpr size_t kStageAlignment = 16;
+
+absl::StatusOr<Stream> NewStream() {
+  cudaStream_t stream = nullptr;
+  ES_RETURN_IF_ERROR(
+      ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
+  return Stream(stream);
+}
+
+}  // namespace
+
+absl::StatusOr<Event> NewEvent(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  ES_RETURN_IF_ERROR(ToStatus(cudaEventCreateWithFlags(&event, flags), "creating an event"));
+  return Event(event);
+}
+
+absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(const cudaDeviceProp& properties,
+                                                     int code_version) {
+  std::unique_ptr<Queue> queue(new Queue);
+  ES_ASSIGN_OR_RETURN(queue->stream_, NewStream());
+  ES_ASSIGN_OR_RETURN(queue->copy_stream_, NewStream());
+  ES_ASSIGN_OR_RETURN(queue->sent_, NewEvent(cudaEventDisableTiming));
+  queue->multiprocessors_ = properties.multiProcessorCount;
+  queue->launches_early_ = code_version >= 90;
+  return queue;
+}
+
+absl::StatusOr<const void*> Queue::StageBytes(std::span<const std::byte> bytes) {
+  if (bytes.empty()) return nullptr;
+  const size_t size = (bytes.size() + kStageAlignment - 1) / kStageAlignment * kStageAlignment;
+  auto page = std::ranges::find_if(pages_, [size](const Page& candidate) {
+    return candidate.used + size <= candidate.host.size();
+  });
+  if (page == pages_.end()) {
+    const size_t capacity = std::max(
+        std::bit_ceil(size), pages_.empty() ? kSmallestPage : 2 * pages_.back().host.size());
+    Page added;
+    ES_ASSIGN_OR_RETURN(added.host, Allocate(capacity, Memory::kStaging));
+    ES_ASSIGN_OR_RETURN(added.device, Allocate(capacity, Memory::kDevice));
+    scratch_bytes_ += static_cast<int64_t>(capacity);
+    page = pages_.insert(pages_.end(), std::move(added));
+  }
+  std::memcpy(page->host.data() + page->used, bytes.data(), bytes.size());
+  return page->device.data() + std::exchange(page->used, page->used + size);
+}
+
+absl::Status Queue::Send() {
+  constexpr const char* kDoing = "sending kernel arguments";
+  const bool beside = !idle_;
+  bool any = false;
+  for (Page& page : pages_) {
+    if (page.sent == page.used) continue;
+    ES_RETURN_IF_ERROR(
+        ToStatus(cudaMemcpyAsync(page.device.data() + page.sent, page.host.data() + page.sent,
+                                 page.used - page.sent, cudaMemcpyHostToDevice,
+                                 beside ? copy_stream_.get() : stream()),
+                 kDoing));
+    page.sent = page.used;
+    any = true;
+  }
+  if (!any || !beside) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(ToStatus(cudaEventRecord(sent_.get(), copy_stream_.get()), kDoing));
+  return ToStatus(cudaStreamWaitEvent(stream(), sent_.get(), 0), kDoing);
+}
+
+absl::Status Queue::Wait() {
+  ES_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream()), "running queued work"));
+  for (Page& page : pages_) page.used = page.sent = 0;
+  idle_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Queue::Throttle() {
+  size_t used = 0;
+  for (const Page& page : pages_) used += page.used;
+  return used < kThrottleBytes ? absl::OkStatus() : Wait();
+}
+
+}  // namespace embedshard::kernels::cuda

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/buffer.h"
+#include "kernels/cuda/runtime/memory.h"
+#include "kernels/status_macros.h"
+
+namespace embedshard::kernels::cuda {
+
+struct Destroy {
+  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
+  void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
+};
+using Stream = std::unique_ptr<CUstream_st, Destroy>;
+using Event = std::unique_ptr<CUevent_st, Destroy>;
+
+absl::StatusOr<Event> NewEvent(unsigned flags);
+
+// What every launcher needs: a stream on the current GPU, scratch memory, and a way to hand
+// kernels more arguments than a launch can carry. One thread at a time may use it.
+class Queue {
+ public:
+  // `code_version` is the architecture that the kernels were compiled for, such as 90.
+  static absl::StatusOr<std::unique_ptr<Queue>> Create(const cudaDeviceProp& properties,
+                                                       int code_version);
+
+  cudaStream_t stream() {
+    idle_ = false;
+    return stream_.get();
+  }
+  int multiprocessors() const { return multiprocessors_; }
+  bool launches_early() const { return launches_early_; }  // See launch.cuh.
+
+  // For the length of one launcher's work. The next launcher gets the same memory.
+  Scratch& scratch() { return scratch_; }
+  std::atomic<int64_t>& scratch_bytes() { return scratch_bytes_; }
+
+  // Returns a device copy of `values`, for the kernels that are launched before the next Wait.
+  template <typename T>
+  absl::StatusOr<const T*> Stage(std::span<const T> values) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    ES_ASSIGN_OR_RETURN(const void* staged, StageBytes(std::as_bytes(values)));
+    return static_cast<const T*>(staged);
+  }
+
+  // Call between staging and launching. It sends all that is staged in one copy. If work may be
+  // queued already, the copy overlaps that on a stream of its own.
+  absl::Status Send();
+
+  absl::Status Wait();
+
+  // Call before a launcher stages anything. If the caller has queued a great deal without waiting,
+  // this waits for it, which bounds the staging memory.
+  absl::Status Throttle();
+
+ private:
+  // Staged bytes lie at the same offset in `host` and `device`.
+  struct Page {
+    Buffer host;
+    Buffer device;
+    size_t used = 0;
+    size_t sent = 0;
+  };
+
+  Queue() = default;
+  absl::StatusOr<const void*> StageBytes(std::span<const std::byte> bytes);
+
+  Stream stream_;
+  Stream copy_stream_;
+  Event sent_;
+  bool idle_ = true;  // Nothing has used the stream since the last Wait.
+  int multiprocessors_ = 0;
+  bool launches_early_ = false;
+  std::atomic<int64_t> scratch_bytes_ = 0;
+  Scratch scratch_{scratch_bytes_};
+  std::vector<Page> pages_;
+};
+
+}  // namespace embedshard::kernels::cuda

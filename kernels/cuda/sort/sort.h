@@ -1,0 +1,39 @@
+// Stable radix sorts of 32-bit pairs, on the low `bits` bits of their keys.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/cuda/runtime/queue.h"
+
+namespace embedshard::kernels::cuda {
+
+struct Pairs {
+  uint32_t* keys = nullptr;
+  uint32_t* values = nullptr;
+};
+
+struct SortRange {
+  uint32_t first = 0;
+  uint32_t count = 0;
+  int bits = 0;
+};
+
+// Up to this many pairs fit the shared memory of every GPU, and one block sorts them sooner than
+// the whole GPU does, which needs a launch for every eight bits.
+inline constexpr uint32_t kLongestBlockSort = 12288;
+
+// Enqueues one launch that sorts each range of `from` into the same range of `to`, a block each.
+// `staged` is the device copy of `ranges`, already sent.
+absl::Status SortInBlocks(Pairs from, Pairs to, std::span<const SortRange> ranges,
+                          const SortRange* staged, Queue& queue);
+
+absl::StatusOr<size_t> SortOnDeviceScratchBytes(const SortRange& range);
+// Enqueues a sort of one range, of any length, over the whole GPU.
+absl::Status SortOnDevice(Pairs from, Pairs to, const SortRange& range,
+                          std::span<std::byte> scratch, cudaStream_t stream);
+
+}  // namespace embedshard::kernels::cuda

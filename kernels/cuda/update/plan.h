@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/backend.h"
+#include "kernels/batch.h"
+#include "kernels/cuda/runtime/memory.h"
+#include "kernels/cuda/runtime/queue.h"
+
+namespace embedshard::kernels::cuda {
+
+// For each id of a batch, a pair (key, term), sorted by table, then key, then position in the
+// batch. The key gives the id's row, and the term its gradient.
+struct SortedPlan : Plan {
+  struct Table {
+    std::vector<int32_t> features;  // Those with ids, in the batch's order.
+    uint32_t first_pair = 0;
+    uint32_t pairs = 0;
+    uint32_t first_key = 0;  // The key of row 0.
+  };
+
+  // A feature's terms count from `first_term`, through its bags or, where ids in one bag differ in
+  // what they receive, through its ids.
+  struct Feature {
+    uint32_t first_term = 0;
+    bool term_is_position = false;
+    const uint32_t* bag_of_position = nullptr;  // Set where terms are positions in uneven bags.
+    const int32_t* mean_counts = nullptr;
+  };
+
+  explicit SortedPlan(Queue& queue) : memory(queue.scratch_bytes()) {}
+
+  Scratch memory;
+  std::vector<Table> tables;
+  std::vector<Feature> features;
+  const uint32_t* keys = nullptr;
+  const uint32_t* terms = nullptr;
+};
+
+// Enqueues the work that fills `plan`. Takes the queue's scratch.
+absl::Status MakePlan(const Batch& batch, SortedPlan& plan, Queue& queue);
+
+}  // namespace embedshard::kernels::cuda
