@@ -1,6 +1,7 @@
 // One optimizer step on one row, written once for both devices.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -10,6 +11,16 @@
 #include "kernels/random.h"
 
 namespace embedshard::kernels {
+
+constexpr float LargestValue(DType dtype) {
+  if (dtype == DType::kFloat32) return FLT_MAX;
+  return dtype == DType::kFloat16 ? 65504.0F : 0x1.FEp127F;
+}
+
+// False of a NaN.
+EMBEDSHARD_HOST_DEVICE bool Within(float value, float limit = FLT_MAX) {
+  return fabsf(value) <= limit;
+}
 
 // The constants of one update of one table, worked out once on the host.
 struct UpdateRule {
@@ -23,6 +34,7 @@ struct UpdateRule {
         beta2(table.optimizer.beta2),
         inverse_dim(1.0F / static_cast<float>(table.weights.cols)),
         gradient_scale(step.gradient_scale),
+        largest_weight(LargestValue(table.weights.dtype)),
         rounding_key(Derive(~table.key, static_cast<uint64_t>(step.number))) {
     const Optimizer& optimizer = table.optimizer;
     if (optimizer.weight_decay_mode == Optimizer::Decay::kL2) l2 = optimizer.weight_decay;
@@ -50,6 +62,7 @@ struct UpdateRule {
   float beta2 = 0;
   float inverse_dim = 0;
   float gradient_scale = 1;
+  float largest_weight = 0;  // Anything larger could round to an infinity.
   uint64_t rounding_key = 0;
 };
 
@@ -67,14 +80,17 @@ EMBEDSHARD_HOST_DEVICE float MultiplyAdd(float a, float b, float c) {
 #endif
 }
 
-// A `Row` holds one row's weights w and summed gradient g as floats, however its device spreads
-// them over lanes, and the caller stores w afterwards. It offers:
+// A `Row` holds a copy of one row's weights w and state, and its summed gradient g, as floats,
+// however its device spreads them over lanes. It offers:
 //
 //   float Sum(f)             the sum of f(w, g) over the row's columns
 //   void Map(f)              w = f(w, g) in each column
 //   void MapWithState(f)     w = f(w, g, s), where f changes the column's state s
 //   void MapWithMoments(f)   w = f(w, g, a, v), likewise
 //   float accumulator(), void set_accumulator(float)   the state of row-wise Adagrad
+//
+// The caller stores the copy only if every weight is Within the rule's largest_weight and all the
+// state is finite. So whatever overflows on the way must show in one of them.
 template <typename Row>
 EMBEDSHARD_HOST_DEVICE void StepRowwiseAdagrad(const UpdateRule& rule, Row& row) {
   const float scale = rule.gradient_scale;
@@ -94,7 +110,8 @@ EMBEDSHARD_HOST_DEVICE void StepRowwiseAdagrad(const UpdateRule& rule, Row& row)
 
   if (rule.max_norm > 0) {
     const float norm = sqrtf(row.Sum([](float w, float /*g*/) { return w * w; }));
-    const float clip = norm > rule.max_norm ? rule.max_norm / norm : 1.0F;
+    float clip = norm > rule.max_norm ? rule.max_norm / norm : 1.0F;
+    if (!Within(norm)) clip = norm;  // A clip of 0 would hide the overflow, and erase the row.
     row.Map([=](float w, float /*g*/) { return w * clip; });
   }
 }

@@ -1,12 +1,15 @@
 #include "server/executor.h"
 
+#include <chrono>
 #include <numeric>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
 #include "server/eviction.h"
 #include "server/fatal.h"
+#include "server/log.h"
 #include "server/slots.h"
 
 namespace embedshard::server {
@@ -88,6 +91,21 @@ absl::StatusOr<std::vector<double>> SquaredNorms(const UpdateJob& job, PlanPool&
   return norms;
 }
 
+void CountNonFiniteRows(Table& table, int64_t rows) {
+  constexpr int64_t kSecondsBetweenWarnings = 60;
+  if (rows == 0) return;
+  Table::Counters& counters = table.counters();
+  counters.non_finite_rows += rows;
+  const int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(1);
+  if (now < counters.next_non_finite_warning) return;
+  counters.next_non_finite_warning = now + kSecondsBetweenWarnings;
+  Log(Level::kWarning,
+      absl::StrFormat("table '%s': step %d left %d rows as they were (%d so far), because their "
+                      "weights or optimizer state would not be finite; check the gradients' size "
+                      "and the learning rate, and overwrite any row that is not finite already",
+                      table.name(), counters.step + 1, rows, counters.non_finite_rows.load()));
+}
+
 absl::Status ApplyGradients(UpdateJob& job, PlanPool& plans, wire::Work& work) {
   Batch& batch = BatchOf(job);
   if (batch.members().empty()) return absl::OkStatus();
@@ -97,16 +115,17 @@ absl::Status ApplyGradients(UpdateJob& job, PlanPool& plans, wire::Work& work) {
   ES_RETURN_IF_ERROR(slots.FillSlots());
   ES_ASSIGN_OR_RETURN(const kernels::Plan* const plan, batch.Sort(plans, work.backend()));
 
-  // Each count takes two counters, of which the second stays 0.
+  // A table has two counts. Each takes two counters, of which the second stays 0.
   const std::vector<size_t> places = PlacesOfMembers(job);
-  ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(2 * places.size()));
+  ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(4 * places.size()));
   std::vector<kernels::TableStep> steps;
   for (const size_t place : places) {
-    steps.push_back(
-        {.lr = job.learning_rates[place],
-         .number = job.tables[place]->counters().step + 1,
-         .gradient_scale = job.gradient_scales[place],
-         .rows_updated = reinterpret_cast<uint64_t*>(counters.on_device) + steps.size()});
+    uint64_t* const counts = reinterpret_cast<uint64_t*>(counters.on_device) + 2 * steps.size();
+    steps.push_back({.lr = job.learning_rates[place],
+                     .number = job.tables[place]->counters().step + 1,
+                     .gradient_scale = job.gradient_scales[place],
+                     .rows_updated = counts,
+                     .non_finite_rows = counts + 1});
   }
   const auto [tables, features] = slots.ForApply();
   ES_RETURN_IF_ERROR(
@@ -115,7 +134,8 @@ absl::Status ApplyGradients(UpdateJob& job, PlanPool& plans, wire::Work& work) {
   ES_RETURN_IF_ERROR(Fatal(work.Read(counters)));
   for (size_t i = 0; i < places.size(); ++i) {
     Table::Counters& own = job.tables[places[i]]->counters();
-    own.rows_updated += counters.values[2 * i];
+    own.rows_updated += counters.values[4 * i];
+    CountNonFiniteRows(*job.tables[places[i]], counters.values[4 * i + 2]);
     own.ids_updated += batch.members()[i].id_count;
   }
   return absl::OkStatus();

@@ -98,6 +98,9 @@ void CollectTable(Table& table, Samples& samples) {
   samples.Counter("embedshard_non_finite_updates_total",
                   "Updates refused or skipped for a NaN or an infinity in a gradient.", {name},
                   counters.non_finite_updates);
+  samples.Counter("embedshard_non_finite_rows_total",
+                  "Rows that an update left as they were, because they would not have been finite.",
+                  {name}, counters.non_finite_rows);
 }
 
 void CollectMemory(Shard& shard, Samples& samples) {

@@ -12,6 +12,7 @@ embedshard_test(kernels_test
     large_table_test.cc
     lookup_test.cc
     memory_test.cc
+    overflow_test.cc
     placement_test.cc
     property_test.cc
     rounding_test.cc

@@ -43,7 +43,7 @@ void DeviceBatch::AddTable(const HostTable& table) {
       {{backend_, table.dtype, table.rows, table.dim, Layout::kContiguous, values.weights},
        {backend_, values.state},
        {backend_, values.second_state},
-       {backend_, {0}}});
+       {backend_, std::vector<uint64_t>(2)}});
   const TableArrays& arrays = tables_.back();
   table_views_.push_back({.weights = arrays.weights.view(),
                           .padding_row = table.padding_row,
@@ -53,7 +53,8 @@ void DeviceBatch::AddTable(const HostTable& table) {
                           .key = table.key,
                           .ids = {table.placement, table.part}});
   steps_.push_back(table.step);
-  steps_.back().rows_updated = arrays.rows_updated.data();
+  steps_.back().rows_updated = arrays.counts.data();
+  steps_.back().non_finite_rows = arrays.counts.data() + 1;
 }
 
 void DeviceBatch::AddFeature(const HostFeature& feature) {

@@ -31,14 +31,15 @@ class DeviceBatch {
 
   TableValues ReadTable(int64_t table) const;
   std::vector<int32_t> ReadArgmax(int64_t feature) const { return arrays_[feature].argmax.Read(); }
-  uint64_t RowsUpdated(int64_t table) const { return tables_[table].rows_updated.Read()[0]; }
+  uint64_t RowsUpdated(int64_t table) const { return tables_[table].counts.Read()[0]; }
+  uint64_t NonFiniteRows(int64_t table) const { return tables_[table].counts.Read()[1]; }
 
  private:
   struct TableArrays {
     DeviceMatrix weights;
     DeviceArray<float> state;
     DeviceArray<float> second_state;
-    DeviceArray<uint64_t> rows_updated;
+    DeviceArray<uint64_t> counts;
   };
 
   struct FeatureArrays {

@@ -69,11 +69,6 @@ TEST_P(BackendTest, RoundingIsUnbiasedAmongSubnormals) {
   ExpectUnbiased(backend(), DType::kBFloat16, 3 * 0x1p-133F, 0x1p-133F, 0.25F);
 }
 
-TEST_P(BackendTest, RoundingSaturatesRatherThanOverflows) {
-  EXPECT_TRUE(SameBits(AfterSteps(backend(), Drift(DType::kFloat16, 1, 64, 65504, 1e6), 1),
-                       std::vector<float>(64, 65504)));
-}
-
 TEST_P(BackendTest, ALargeNumberOfStepsTooSmallToRoundToStillAddUp) {
   const Scenario scenario = Drift(DType::kFloat16, 64, 64, 1, -0x1p-13F);
   const std::vector<float> weights = AfterSteps(backend(), scenario, 1024);

@@ -30,7 +30,7 @@ struct HostTable {
   TableValues values;
   int64_t padding_row = kNoPadding;
   Optimizer optimizer;
-  TableStep step;  // Without rows_updated.
+  TableStep step;  // Without its counters.
   uint64_t key = 0;
   Placement placement;
   int32_t part = 0;

@@ -27,7 +27,7 @@ class Sink {
       : steps_(!to.steps.empty()),
         stepper_(batch.tables[table], steps_ ? to.rules[table] : UpdateRule()),
         sums_(steps_ ? MatrixView() : to.sums[table]),
-        rows_updated_(steps_ ? to.steps[table].rows_updated : nullptr) {}
+        step_(steps_ ? to.steps[table] : TableStep()) {}
 
   ES_INLINE void Prefetch(int64_t row) const {
     if (steps_) stepper_.Prefetch(row);
@@ -36,21 +36,23 @@ class Sink {
   template <typename Isa>
   ES_INLINE void Take(int64_t row, const float* sum) const {
     if (steps_) {
-      stepper_.Take<Isa>(row, sum);
+      if (!stepper_.Take<Isa>(row, sum)) Add(step_.non_finite_rows, 1);
     } else {
       StoreRow(sum, sums_.cols, sums_.Row(row), sums_.dtype, 1);
     }
   }
 
-  void Count(uint64_t rows) const {
-    if (rows_updated_ != nullptr) std::atomic_ref(*rows_updated_) += rows;
-  }
+  void Count(uint64_t rows) const { Add(step_.rows_updated, rows); }
 
  private:
+  static void Add(uint64_t* counter, uint64_t rows) {  // NOLINT(readability-non-const-parameter)
+    if (counter != nullptr) std::atomic_ref(*counter) += rows;
+  }
+
   bool steps_;
   RowStepper stepper_;
   MatrixView sums_;
-  uint64_t* rows_updated_;
+  TableStep step_;
 };
 
 // Writes where each run of equal keys starts, then `size`, and returns the number of runs.

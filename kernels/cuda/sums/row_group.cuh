@@ -42,6 +42,12 @@ class RowGroup {
     return value;
   }
 
+  // Whether `value` is true in any lane of the group. Whole warps must call it.
+  __device__ bool Any(bool value) const {
+    const bool in_warp = __any_sync(kWholeWarp, value);
+    return (in_warp || lanes() > kWarpSize) && Sum(value ? 1 : 0) != 0;
+  }
+
  private:
   __device__ RowGroup(int lane_bits, int barrier_bits)
       : lane_bits_(lane_bits), barrier_bits_(barrier_bits) {}

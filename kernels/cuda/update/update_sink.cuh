@@ -20,6 +20,7 @@ class UpdateSink {
         state_(table.state),
         second_state_(table.second_state),
         rows_updated_(step.rows_updated),
+        non_finite_rows_(step.non_finite_rows),
         dim_(static_cast<uint32_t>(table.weights.cols)),
         row_bytes_(dim_ * SizeOf(table.weights.dtype)),
         padding_(PaddingKey(table)),
@@ -39,11 +40,7 @@ class UpdateSink {
 
   __device__ bool Wants(uint32_t row) const { return row != padding_; }
 
-  __device__ void Count(int rows) const {
-    if (rows_updated_ != nullptr && rows != 0) {
-      atomicAdd(reinterpret_cast<unsigned long long*>(rows_updated_), rows);
-    }
-  }
+  __device__ void Count(int rows) const { Add(rows_updated_, rows); }
 
   // Starts a row's weights on their way to L2. Unlike a load, it needs no registers.
   __device__ void Prefetch(uint32_t row, Place place) const {
@@ -91,10 +88,22 @@ class UpdateSink {
       StepSgd(rule_, values);
     }
 
+    if (group.Any(place.dim != 0 && !values.InRange())) {
+      if (place.lane == 0 && place.dim != 0) Add(non_finite_rows_, 1);
+      place = place.If(false);
+    }
+    // Every lane has fetched the accumulator by now, but a shuffle alone does not order memory.
+    __syncwarp();
+    if (place.dim == 0) return;
+    if (IsRowwise() && place.lane == 0) __stcg(state_ + row, values.row_state);
+    if (!Path::kPlain && HasColumnState()) values.StoreState(state_, values.first);
+    if (!Path::kPlain && rule_.kind == Optimizer::Kind::kAdam) {
+      values.StoreState(second_state_, values.second);
+    }
+
     void* const weights = WeightsOf(row);
     const auto store_rounded = [&]<typename Half>(Half) {
-      // A group with nothing to finish may have a `row` that is none, and has no id.
-      const uint64_t key = rule_.RoundingKey(place.dim != 0 ? ids_.IdOf(row) : 0);
+      const uint64_t key = rule_.RoundingKey(ids_.IdOf(row));
 #pragma unroll
       for (int q = 0; q < N; ++q) {
         StoreHalves(weights, format, place, q, values.w[q], [key](float value, uint32_t column) {
@@ -138,44 +147,57 @@ class UpdateSink {
 
     template <typename F>
     __device__ __forceinline__ void MapWithState(F f) {
-      Quad s[N];
-#pragma unroll
-      for (int q = 0; q < N; ++q) s[q] = LoadState(sink.state_, q);
+      LoadState(sink.state_, first);
 #pragma unroll
       for (int q = 0; q < N; ++q) {
 #pragma unroll
-        for (int i = 0; i < kQuad; ++i) w[q][i] = f(w[q][i], g[q][i], s[q][i]);
-        StoreState(sink.state_, q, s[q]);
+        for (int i = 0; i < kQuad; ++i) {
+          w[q][i] = f(w[q][i], g[q][i], first[q][i]);
+          finite &= Within(first[q][i]);
+        }
       }
     }
 
     template <typename F>
     __device__ __forceinline__ void MapWithMoments(F f) {
+      LoadState(sink.state_, first);
+      LoadState(sink.second_state_, second);
 #pragma unroll
       for (int q = 0; q < N; ++q) {
-        Quad a = LoadState(sink.state_, q);
-        Quad v = LoadState(sink.second_state_, q);
 #pragma unroll
-        for (int i = 0; i < kQuad; ++i) w[q][i] = f(w[q][i], g[q][i], a[i], v[i]);
-        StoreState(sink.state_, q, a);
-        StoreState(sink.second_state_, q, v);
+        for (int i = 0; i < kQuad; ++i) {
+          w[q][i] = f(w[q][i], g[q][i], first[q][i], second[q][i]);
+          finite &= Within(first[q][i]) & Within(second[q][i]);
+        }
       }
     }
 
-    // Every lane fetched the accumulator before Sum, and the first writes it after. A shuffle
-    // alone does not order memory.
-    __device__ float accumulator() const { return before; }
-    __device__ void set_accumulator(float value) const {
-      __syncwarp();
-      if (place.lane == 0 && place.dim != 0) __stcg(sink.state_ + row, value);
+    __device__ float accumulator() const { return row_state; }
+    __device__ void set_accumulator(float value) {
+      row_state = value;
+      finite &= Within(value);
     }
 
-    __device__ Quad LoadState(float* state, int q) const {
-      return LoadQuad<Streamed>(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place,
-                                q);
+    // Whether this thread's share of the row may be stored.
+    __device__ __forceinline__ bool InRange() const {
+      const float limit = sink.rule_.largest_weight;
+      bool all = finite;
+#pragma unroll
+      for (int q = 0; q < N; ++q) {
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) all &= Within(w[q][i], limit);
+      }
+      return all;
     }
-    __device__ void StoreState(float* state, int q, const Quad& quad) const {
-      StoreQuad(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place, q, quad);
+
+    __device__ __forceinline__ void LoadState(float* state, Quad (&quads)[N]) const {
+      LoadQuads<Streamed>(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place, quads);
+    }
+    __device__ __forceinline__ void StoreState(float* state, const Quad (&quads)[N]) const {
+#pragma unroll
+      for (int q = 0; q < N; ++q) {
+        StoreQuad(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place, q, quads[q]);
+      }
     }
 
     const UpdateSink& sink;
@@ -183,9 +205,18 @@ class UpdateSink {
     uint32_t row;
     Place place;
     const Quad (&g)[N];
-    float before;
+    float row_state;
+    bool finite = true;  // Of the state.
     Quad w[N];
+    Quad first[N];
+    Quad second[N];
   };
+
+  __device__ static void Add(uint64_t* counter, int rows) {
+    if (counter != nullptr && rows != 0) {
+      atomicAdd(reinterpret_cast<unsigned long long*>(counter), rows);
+    }
+  }
 
   __device__ static void PrefetchRow(const void* row, uint32_t bytes, Place place) {
     constexpr uint32_t kFetchBytes = 64;  // What L2 reads from memory at a time.
@@ -207,6 +238,7 @@ class UpdateSink {
   float* state_;
   float* second_state_;
   uint64_t* rows_updated_;
+  uint64_t* non_finite_rows_;
   uint32_t dim_;
   uint32_t row_bytes_;
   uint32_t padding_;
