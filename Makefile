@@ -14,7 +14,7 @@ CONFIGURE_ALL = $(CONFIGURE) -DEMBEDSHARD_TESTS=ON -DEMBEDSHARD_PYTHON=ON '-U_Py
     '-DPython_EXECUTABLE=$(shell command -v '$(PYTHON)' || echo '$(PYTHON)')'
 COMPILE = cmake --build '$(BUILD)' --parallel $(JOBS)
 
-.PHONY: programs install demo test lint bundle wheel
+.PHONY: programs install demo test compatibility lint bundle wheel
 .NOTPARALLEL:
 
 # The tests' libraries are needed only in a folder that has been used for tests before.
@@ -35,6 +35,14 @@ test:
 	@$(COMPILE)
 	@PATH="$(CURDIR)/.tools/bin:$$PATH" ctest --test-dir '$(BUILD)' --parallel $(JOBS) \
 	    --output-on-failure --no-tests=error $(if $(TESTS),--tests-regex '$(TESTS)')
+
+# Runs the last release, built from git, beside this checkout.
+compatibility:
+	@scripts/setup test
+	@$(CONFIGURE_ALL)
+	@$(COMPILE) --target embedshard_python
+	@PYTHON='$(PYTHON)' JOBS=$(JOBS) scripts/build-release '' $(CMAKE_FLAGS)
+	@PYTHONPATH='$(abspath $(BUILD))/python' '$(PYTHON)' -m pytest -v tests/release/side_by_side.py
 
 # clang-tidy reads generated headers, so this builds too.
 lint:

@@ -31,6 +31,7 @@ add_subdirectory(examples)
 add_subdirectory(scripts)
 add_subdirectory(python)
 add_subdirectory(deploy)
+add_subdirectory(release)
 
 # The list that a bundle's gpu-check runs, written once every folder has added its programs.
 function(embedshard_list_test_programs)

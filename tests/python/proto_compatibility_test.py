@@ -1,4 +1,4 @@
-"""The protocol still has all that proto/released.binpb has. See CONTRIBUTING.md to renew it."""
+"""The protocol still has all that proto/released.binpb has, which is the last release's."""
 
 import subprocess
 from pathlib import Path
