@@ -11,6 +11,16 @@ function(embedshard_test name)
   set_property(GLOBAL APPEND PROPERTY EMBEDSHARD_TEST_PROGRAMS ${name})
 endfunction()
 
+# Runs pytest in the caller's folder, on the built package. ctest shows a skip if pytest has skipped
+# any test, unless another has failed.
+function(embedshard_pytest_suite name)
+  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest ${ARGN}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python TIMEOUT 900
+    SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in;= [0-9]+ passed, [0-9]+ skipped in")
+endfunction()
+
 add_subdirectory(kernels)
 add_subdirectory(benchmarks)
 

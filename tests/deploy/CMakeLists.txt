@@ -2,14 +2,9 @@ if(NOT EMBEDSHARD_PYTHON)
   return()
 endif()
 
-# scripts/setup-deploy installs the programs that these run. ctest shows a skip if one is missing,
-# unless a test has also failed.
+# scripts/setup-deploy installs the programs that these run.
 function(embedshard_deploy_test name)
-  add_test(NAME Deploy.${name} COMMAND Python::Interpreter -m pytest ${ARGN}
-    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-  set_tests_properties(Deploy.${name} PROPERTIES
-    ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python TIMEOUT 900
-    SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in;= [0-9]+ passed, [0-9]+ skipped in")
+  embedshard_pytest_suite(Deploy.${name} ${ARGN})
 endfunction()
 
 embedshard_deploy_test(Alerts alerts_test.py)

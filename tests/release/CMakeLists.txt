@@ -7,17 +7,9 @@ if(NOT EMBEDSHARD_PYTHON)
   return()
 endif()
 
-function(embedshard_release_test name file)
-  add_test(NAME Release.${name} COMMAND Python::Interpreter -m pytest ${file}
-    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-  set_tests_properties(Release.${name} PROPERTIES
-    ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python TIMEOUT 900
-    SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in;= [0-9]+ passed, [0-9]+ skipped in")
-endfunction()
-
-embedshard_release_test(Python python_test.py)
-embedshard_release_test(Programs programs_test.py)
-embedshard_release_test(Chart chart_values_test.py)
+embedshard_pytest_suite(Release.Python python_test.py)
+embedshard_pytest_suite(Release.Programs programs_test.py)
+embedshard_pytest_suite(Release.Chart chart_values_test.py)
 if(NOT EMBEDSHARD_SANITIZE)  # The outside project would lack the sanitizer's runtime.
-  embedshard_release_test(Package package_test.py)
+  embedshard_pytest_suite(Release.Package package_test.py)
 endif()
