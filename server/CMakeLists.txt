@@ -16,7 +16,8 @@ target_link_libraries(embedshard_shard
 add_library(embedshard_service STATIC
   call.cc decode.cc handlers.cc request_metrics.cc service.cc shard_metrics.cc shared_buffers.cc
   validator.cc writer_codec.cc
-  checkpoint/checkpointer.cc checkpoint/file_system.cc checkpoint/file_threads.cc
+  checkpoint/checkpointer.cc checkpoint/damage.cc checkpoint/file_checks.cc checkpoint/file_system.cc
+  checkpoint/file_threads.cc checkpoint/janitor.cc checkpoint/retention.cc
   checkpoint/ledger.cc checkpoint/loader.cc checkpoint/manifest.cc checkpoint/part_file.cc
   checkpoint/saver.cc checkpoint/shard_folder.cc checkpoint/store.cc)
 target_compile_definitions(embedshard_service PUBLIC EMBEDSHARD_VERSION="${PROJECT_VERSION}")

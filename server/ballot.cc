@@ -125,6 +125,7 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
   ES_RETURN_IF_ERROR(CheckAlike(parts, job.has_value()));
   if (parts[0].kind == Kind::kWrite) {
     ES_RETURN_IF_ERROR(shard.Write(parts[0].write, timing));
+    ballot.changed = parts[0].write.tables;
     return Outcome{.kind = Outcome::Kind::kApplied};
   }
 
@@ -144,7 +145,7 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
     return outcome;
   }
   ES_RETURN_IF_ERROR(shard.Update(*job, timing));
-  ballot.stepped = job->tables;
+  ballot.changed = job->tables;
   return Outcome{.kind = Outcome::Kind::kApplied};
 }
 

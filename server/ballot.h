@@ -18,7 +18,7 @@ struct Ballot {
 
   Outcome outcome;
   bool ends_step = true;  // False if it was to be staged, whether or not it has been.
-  std::vector<std::shared_ptr<Table>> stepped;  // The tables that it changed.
+  std::vector<std::shared_ptr<Table>> changed;  // The tables that it stepped or wrote.
 };
 
 // Decides what the parts ask for, does it, and frees them. Waits for the device. Whether the parts

@@ -27,10 +27,11 @@ void Group::Receive(int64_t number, Part part, Answer answer) {
   }
   if (!repeat) {
     member.sent = number;
-    member.arrived = Clock::now();
+    member.arrived = Clock::now() - std::exchange(waited_, {});
     member.part = std::move(part);
     member.outcome.reset();
   }
+  held_ |= member.outcome.has_value();  // A restart may have come since it was first held.
   if (member.answers.size() == kMaxRepeats) {
     member.answers.front()(absl::UnavailableError("later repeats of the part wait in its place"));
     member.answers.erase(member.answers.begin());
@@ -55,6 +56,8 @@ void Group::Advance(bool ends_step) {
   ++number_;
   steps_ += ends_step ? 1 : 0;
   finished_ = Clock::now();
+  waited_ = {};
+  changed_.clear();
   refusal_.reset();
 }
 
@@ -93,6 +96,7 @@ void Group::Finish(Ballot& ballot) {
   staged_ = std::exchange(ballot.staged, std::nullopt);
   Settle(ballot.outcome);
   Advance(ballot.ends_step);
+  changed_ = ballot.changed;
 }
 
 void Group::Release() {
@@ -117,11 +121,18 @@ void Group::End(const absl::Status& error) {
 }
 
 void Group::TurnAway(const absl::Status& error) {
+  if (const auto first = first_arrival()) waited_ = Clock::now() - *first;
   for (Member& member : members_) {
     if (member.part) --member.sent;
     member.part.reset();
     for (const Answer& answer : std::exchange(member.answers, {})) answer(error);
   }
+}
+
+void Group::Excuse(Clock::time_point from, Clock::time_point to) {
+  const auto move = [&](Clock::time_point& time) { time = std::min(time + (to - from), to); };
+  move(finished_);
+  for (Member& member : members_) move(member.arrived);
 }
 
 std::optional<Clock::time_point> Group::first_arrival() const {

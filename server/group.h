@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -44,6 +45,9 @@ class Group {
   // Fails every call with `error`, and takes the parts that wait as not sent. Not while running().
   void TurnAway(const absl::Status& error);
 
+  // Leaves a stretch of time that has just ended out of every wait.
+  void Excuse(Clock::time_point from, Clock::time_point to);
+
   // Of a lone writer, which may begin at any number.
   void StartAt(int64_t number) { members_[0].sent = (number_ = number) - 1; }
 
@@ -56,6 +60,9 @@ class Group {
   // When the first of the parts that wait came.
   std::optional<Clock::time_point> first_arrival() const;
   Clock::time_point finished() const { return finished_; }  // When the previous update did.
+  // The tables whose rows that update changed.
+  const std::vector<std::shared_ptr<Table>>& changed() const { return changed_; }
+  void ForgetChanged() { changed_.clear(); }
 
   int64_t number() const { return number_; }  // Of the current update.
   int64_t steps() const { return steps_; }    // Updates finished, not counting those that staged.
@@ -90,6 +97,8 @@ class Group {
   int64_t number_ = 1;
   int64_t steps_ = 0;
   Clock::time_point finished_ = Clock::now();
+  std::vector<std::shared_ptr<Table>> changed_;
+  Clock::duration waited_{};  // By parts of the current update that were then turned away.
   bool running_ = false;
   bool held_ = false;
   std::optional<Outcome> refusal_;  // Of the current update.

@@ -51,11 +51,21 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInf
   reply.set_restored(standing.restored);
   reply.set_needs_restore(standing.needs_restore);
   reply.set_last_checkpoint_time(standing.last_checkpoint_time);
+  reply.set_fleet(standing.fleet);
+  reply.mutable_runs()->Add(standing.runs.begin(), standing.runs.end());
   reply.set_paused(checkpointer_.paused());
+  reply.set_paused_ms(checkpointer_.present_pause().count());
   if (carriers_.shared_buffers != nullptr) {
     reply.set_sharing_socket(carriers_.shared_buffers->socket_name());
   }
   if (const kernels::Sharing* gpu = shard_.backend().sharing()) reply.set_gpu_uuid(gpu->uuid());
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::JoinFleetRequest& request, v1::JoinFleetResponse& reply,
+                              Call& /*call*/) {
+  if (request.fleet() == 0) return absl::InvalidArgumentError("fleet is 0, want a random number");
+  reply.set_fleet(checkpointer_.JoinFleet(request.fleet()));
   return absl::OkStatus();
 }
 
@@ -117,10 +127,10 @@ absl::Status Handlers::Handle(v1::UpdateRequest& request, v1::UpdateResponse& re
 }
 
 absl::Status Handlers::Handle(v1::OpenWriterRequest& request, v1::OpenWriterResponse& reply,
-                              Call& /*call*/) {
+                              Call& call) {
   ES_ASSIGN_OR_RETURN(const WriterDefinition definition, Decode(request, shard_));
   ES_ASSIGN_OR_RETURN(const Histories histories,
-                      writers_.Open(definition, request.rank(), request.nonce()));
+                      writers_.Open(definition, request.rank(), request.nonce(), call.epoch()));
   for (const v1::TableRef& table : request.tables()) {
     *reply.add_histories() = Encode(histories.at(table.name()));
   }
@@ -135,7 +145,7 @@ absl::Status Handlers::Handle(v1::CloseWriterRequest& request, v1::CloseWriterRe
 
 absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call>& call) {
   const Writers::Address address{request.writer(), request.rank(), request.number(),
-                                 request.alone()};
+                                 request.alone(), call->epoch()};
   // A repeat is known before its payload and its tickets are looked at.
   absl::StatusOr<Part> part = absl::FailedPreconditionError("the part came out of turn");
   if (writers_.Wants(address)) {

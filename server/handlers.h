@@ -24,6 +24,7 @@ class Handlers {
         checkpointer_(checkpointer) {}
 
   absl::Status Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& reply, Call& call);
+  absl::Status Handle(v1::JoinFleetRequest& request, v1::JoinFleetResponse& reply, Call& call);
   absl::Status Handle(v1::CreateTableRequest& request, v1::TableInfo& reply, Call& call);
   absl::Status Handle(v1::DescribeTableRequest& request, v1::TableInfo& reply, Call& call);
   absl::Status Handle(v1::ListTablesRequest& request, v1::ListTablesResponse& reply, Call& call);

@@ -138,11 +138,15 @@ int main(int argc, char** argv) {
   // Before any thread starts, so that all inherit the mask.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGINT);
-  sigaddset(&stop_signals, SIGTERM);
+  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGXCPU, SIGPWR}) {
+    sigaddset(&stop_signals, number);
+  }
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);  // A file that is too large is then an error, as a full disk is.
+  // Terminals, log rotators and batch schedulers send these, and each would end the process with no
+  // save. Without SIGXFSZ, a file that is too large is an error, as a full disk is.
+  for (const int number : {SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGPIPE, SIGXFSZ}) {
+    std::signal(number, SIG_IGN);
+  }
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   embedshard::wire::KeepFreedMemory();
   server::AllowAllDescriptors();

@@ -15,12 +15,13 @@ namespace {
 
 // How a method is run.
 enum Trait : uint8_t {
-  kQuick = 1,      // It never waits for the device's queue, so it runs on the caller's thread.
-  kOfAStep = 2,    // It may run there.
-  kReadOnly = 4,   // A token that may only look up may call it.
-  kAnyState = 8,   // It works on a shard that has lost updates.
-  kGated = 16,     // It changes tables without a writer.
-  kSkippable = 32  // It need not run once its client has gone. Other shards' changes may follow.
+  kQuick = 1,       // It never waits for the device's queue, so it runs on the caller's thread.
+  kOfAStep = 2,     // It may run there.
+  kReadOnly = 4,    // A token that may only look up may call it.
+  kAnyState = 8,    // It works on a shard that has lost updates.
+  kGated = 16,      // It changes tables without a writer.
+  kSkippable = 32,  // It need not run once its client has gone. Other shards' changes may follow.
+  kReads = 64,      // Its reply is of no use if a restore has begun while it ran.
 };
 
 // Parsing a larger request would keep the caller's thread for long.
@@ -130,10 +131,10 @@ class Service::State {
 
   template <typename Request, typename Handle>
   void AddMethod(const char* service, const char* name, int traits, Handle handle) {
-    const auto run = [this, traits, handle](const std::shared_ptr<Call>& call) {
+    const auto run = [traits, handle](const std::shared_ptr<Call>& call) {
       Request request;
       ES_RETURN_IF_ERROR(call->Parse(request));
-      if ((traits & kAnyState) == 0) ES_RETURN_IF_ERROR(carriers.shard.CheckCurrent(call->epoch()));
+      if ((traits & kAnyState) == 0) ES_RETURN_IF_ERROR(call->CheckCurrent());
       return handle(request, call);
     };
     methods.push_back({absl::StrCat("/embedshard.v1.", service, "/", name), traits, run,
@@ -143,17 +144,19 @@ class Service::State {
 
   template <typename Request, typename Reply>
   void AddShard(const char* name, int traits) {
-    AddMethod<Request>("Shard", name, traits, [this](Request& request, const auto& call) {
+    AddMethod<Request>("Shard", name, traits, [this, traits](Request& request, const auto& call) {
       Reply reply;
-      ES_RETURN_IF_ERROR(handlers.Handle(request, reply, *call));
+      const absl::Status status = handlers.Handle(request, reply, *call);
+      if ((traits & kReads) != 0) ES_RETURN_IF_ERROR(call->CheckCurrent());
+      ES_RETURN_IF_ERROR(status);
       call->Finish(reply);
       return absl::OkStatus();
     });
   }
 
   template <typename Request, typename Reply>
-  void AddCheckpoints(const char* name) {
-    AddMethod<Request>("Checkpoints", name, kAnyState | kSkippable,
+  void AddCheckpoints(const char* name, int traits = 0) {
+    AddMethod<Request>("Checkpoints", name, traits | kAnyState | kSkippable,
                        [this](Request& request, const auto& call) {
                          Reply reply;
                          ES_RETURN_IF_ERROR(checkpointer.Handle(request, reply));
@@ -165,19 +168,22 @@ class Service::State {
   void AddShardMethods() {
     AddShard<v1::GetShardInfoRequest, v1::ShardInfo>("GetShardInfo",
                                                      kQuick | kReadOnly | kAnyState);
+    AddShard<v1::JoinFleetRequest, v1::JoinFleetResponse>("JoinFleet", kAnyState | kSkippable);
     AddShard<v1::CreateTableRequest, v1::TableInfo>("CreateTable", kGated | kSkippable);
-    AddShard<v1::DescribeTableRequest, v1::TableInfo>("DescribeTable", kQuick | kReadOnly);
-    AddShard<v1::ListTablesRequest, v1::ListTablesResponse>("ListTables", kQuick | kReadOnly);
+    AddShard<v1::DescribeTableRequest, v1::TableInfo>("DescribeTable", kQuick | kReadOnly | kReads);
+    AddShard<v1::ListTablesRequest, v1::ListTablesResponse>("ListTables",
+                                                            kQuick | kReadOnly | kReads);
     AddShard<v1::DropTableRequest, v1::DropTableResponse>("DropTable", kGated);
-    AddShard<v1::LookupRequest, v1::LookupResponse>("Lookup", kOfAStep | kReadOnly | kSkippable);
+    AddShard<v1::LookupRequest, v1::LookupResponse>("Lookup",
+                                                    kOfAStep | kReadOnly | kSkippable | kReads);
     AddShard<v1::UpdateRequest, v1::UpdateResponse>("Update", kGated);
     AddShard<v1::OpenWriterRequest, v1::OpenWriterResponse>("OpenWriter", kSkippable);
     AddMethod<v1::PartRequest>("Shard", "SendPart", kOfAStep,
                                std::bind_front(&Handlers::Park, &handlers));
     AddShard<v1::CloseWriterRequest, v1::CloseWriterResponse>("CloseWriter", kAnyState);
-    AddShard<v1::ReadRowsRequest, v1::ReadRowsResponse>("ReadRows", kSkippable);
+    AddShard<v1::ReadRowsRequest, v1::ReadRowsResponse>("ReadRows", kSkippable | kReads);
     AddShard<v1::WriteRowsRequest, v1::WriteRowsResponse>("WriteRows", kGated);
-    AddShard<v1::ListIdsRequest, v1::ListIdsResponse>("ListIds", kSkippable);
+    AddShard<v1::ListIdsRequest, v1::ListIdsResponse>("ListIds", kSkippable | kReads);
     AddShard<v1::UploadRequest, v1::UploadResponse>("Upload", kQuick | kReadOnly);
     AddShard<v1::DownloadRequest, v1::DownloadResponse>("Download", kQuick | kReadOnly);
   }
@@ -191,6 +197,8 @@ class Service::State {
     AddCheckpoints<v1::ResumeRequest, v1::ResumeResponse>("Resume");
     AddCheckpoints<v1::ListCheckpointsRequest, v1::ListCheckpointsResponse>("ListCheckpoints");
     AddCheckpoints<v1::DeleteCheckpointRequest, v1::DeleteCheckpointResponse>("DeleteCheckpoint");
+    AddCheckpoints<v1::CheckFilesRequest, v1::CheckFilesResponse>("CheckFiles");
+    AddCheckpoints<v1::AuditRequest, v1::AuditResponse>("Audit", kReadOnly);
   }
 
   prometheus::Registry& registry_;

@@ -160,6 +160,9 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
   samples.Gauge("embedshard_checkpoint_last_success_timestamp_seconds",
                 "When the latest checkpoint was made, or 0 if there is none.", {},
                 standing.last_checkpoint_time);
+  samples.Gauge("embedshard_damaged_checkpoints",
+                "Checkpoints that are known to be damaged. Shard 0 counts for the fleet.", {},
+                standing.damaged_checkpoints);
   CollectMemory(shard, samples);
   CollectLoad(service_.load(), samples);
   for (const std::shared_ptr<Table>& table : shard.Tables()) CollectTable(*table, samples);

@@ -60,6 +60,10 @@ Writer::Writer(WriterDefinition definition, const std::optional<Pause>& pause)
 
 bool Writer::running() const { return std::ranges::any_of(groups_, &Group::running); }
 
+bool Writer::IsOpen(const Group& group) const {
+  return end_.ok() && !(definition_.asynchronous && ranks_[group.first_rank()].closed);
+}
+
 const Group* Writer::FindGroup(int rank) const {
   return Has(rank) ? &groups_[definition_.asynchronous ? rank : 0] : nullptr;
 }
@@ -164,17 +168,28 @@ void Writer::Release(Group& changed) {
   }
 }
 
-void Writer::Expire(Clock::time_point now, Clock::time_point from) {
+void Writer::Expire(Clock::time_point now) {
   for (const Group& group : groups_) {
     if (!end_.ok()) return;
     std::optional<Group::Wait> wait = group.wait();
     if (const auto since = group.held_since()) wait = {*since, Laggards(group)};
     if (!wait || wait->ranks.empty()) continue;
-    if (now - std::max(wait->since, from) < definition_.timeout) continue;
+    if (now - wait->since < definition_.timeout) continue;
     End(absl::DeadlineExceededError(absl::StrFormat(
         "waited %d ms for %s to %s; restart the job, or raise its timeout if a rank is only slow",
         definition_.timeout.count(), NameRanks(wait->ranks),
         group.staged() ? "commit or skip a staged update" : "take a step")));
+  }
+}
+
+void Writer::Excuse(Clock::time_point from, Clock::time_point to) {
+  for (Group& group : groups_) group.Excuse(from, to);
+}
+
+void Writer::Accept(const std::map<std::string, std::shared_ptr<Table>>& tables) {
+  const auto accepted = [&](const auto& table) { return tables.contains(table->name()); };
+  for (Group& group : groups_) {
+    if (std::ranges::any_of(group.changed(), accepted)) group.ForgetChanged();
   }
 }
 

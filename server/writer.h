@@ -30,6 +30,9 @@ struct WriterDefinition {
   bool alone() const { return tables.empty(); }
 };
 
+// How far groups have come, by writer and first rank: the number of the next update of each.
+using Positions = std::map<std::pair<uint64_t, int>, int64_t>;
+
 // While a shard is paused, the only updates that go ahead are those that a group needs to reach its
 // number here.
 struct Pause {
@@ -38,7 +41,7 @@ struct Pause {
     return found == catch_up.end() ? 0 : found->second;
   }
 
-  std::map<std::pair<uint64_t, int>, int64_t> catch_up;
+  Positions catch_up;
 };
 
 // One launch of a training job on this shard: its ranks, and how long they may wait for each other.
@@ -54,6 +57,8 @@ class Writer {
   // True while a ballot is out.
   bool running() const;
   const std::vector<Group>& groups() const { return groups_; }
+  // False if the group will never take another part.
+  bool IsOpen(const Group& group) const;
   // Null if there is no such rank.
   const Group* FindGroup(int rank) const;
 
@@ -69,8 +74,12 @@ class Writer {
   // Returns a number that tells this update from all others. `rank` is the one that completed it.
   uint64_t Finish(int rank, Ballot& ballot);
 
-  // Ends the writer if a rank has been waited for too long, not counting time before `from`.
-  void Expire(Clock::time_point now, Clock::time_point from);
+  // Ends the writer if a rank has been waited for too long.
+  void Expire(Clock::time_point now);
+  // As Group's.
+  void Excuse(Clock::time_point from, Clock::time_point to);
+  // If the latest update changed one of these tables, it is not expected on other shards any more.
+  void Accept(const std::map<std::string, std::shared_ptr<Table>>& tables);
   // As Group::TurnAway, for those that are not running.
   void TurnAway(const absl::Status& error);
   // Answers every call with `error`, apart from those of updates that are running.

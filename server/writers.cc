@@ -18,8 +18,6 @@ constexpr size_t kMaxWriters = 1 << 16;
 constexpr size_t kMaxPaces = 4096;
 // How long a lone writer's staged update waits for its decision.
 constexpr std::chrono::minutes kLoneTimeout(10);
-// A lone writer whose last update is older than this is not waited for at a checkpoint.
-constexpr std::chrono::seconds kRecent(10);
 
 absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
 
@@ -34,6 +32,8 @@ absl::Status Replaced() {
 void Writers::Drain() {
   std::unique_lock lock(mutex_);
   draining_ = true;
+  ExcusePause();
+  stopped_ = Clock::now();
   finished_.wait(lock, [&] {
     return std::ranges::none_of(writers_,
                                 [](auto& entry) { return entry.second.writer.running(); });
@@ -44,7 +44,7 @@ void Writers::Drain() {
 void Writers::Expire(Clock::time_point now) {
   const std::lock_guard lock(mutex_);
   if (pause_ || draining_) return;
-  for (auto& [id, entry] : writers_) entry.writer.Expire(now, resumed_);
+  for (auto& [id, entry] : writers_) entry.writer.Expire(now);
   std::erase_if(writers_, [&](const auto& entry) {
     const Writer& writer = entry.second.writer;
     return writer.definition().alone() && !writer.running() && !writer.groups()[0].wait() &&
@@ -60,6 +60,7 @@ void Writers::Reset() {
   }
   writers_.clear();
   seats_.clear();
+  accepted_steps_.clear();
 }
 
 void Writers::Forget(uint64_t id) {
@@ -103,14 +104,20 @@ void Writers::Add(const WriterDefinition& definition) {
     Seat& seat = seats_[table][definition.job];
     seat = {definition.id, definition.accept_half_step ? History() : seat.history};
     inherited[name] = seat.history;
+    if (definition.accept_half_step) accepted_steps_[table] = table->counters().step;
+  }
+  for (auto& [id, entry] : writers_) {
+    if (definition.accept_half_step && entry.writer.definition().alone()) {
+      entry.writer.Accept(definition.tables);
+    }
   }
   writers_.emplace(definition.id, Entry{Writer(definition, pause_), std::move(inherited)});
 }
 
 void Writers::ForgetUnseated() {
-  std::erase_if(seats_, [&](const auto& entry) {
-    return !shard_.Find(entry.first->name(), entry.first->instance()).ok();
-  });
+  const auto dropped = [&](const auto& entry) { return !Holds(*entry.first); };
+  std::erase_if(seats_, dropped);
+  std::erase_if(accepted_steps_, dropped);
   std::set<uint64_t> seated;
   for (const auto& [table, seats] : seats_) {
     for (const auto& [job, seat] : seats) seated.insert(seat.writer);
@@ -128,11 +135,12 @@ void Writers::ForgetUnseated() {
 }
 
 absl::StatusOr<Histories> Writers::Open(const WriterDefinition& definition, int rank,
-                                        uint64_t nonce) {
+                                        uint64_t nonce, uint64_t epoch) {
   std::unique_lock lock(mutex_);
   if (draining_) return Stopping();
   ForgetUnseated();
   while (!writers_.contains(definition.id)) {
+    ES_RETURN_IF_ERROR(shard_.CheckCurrent(epoch));  // As in AddAlone.
     ES_RETURN_IF_ERROR(CheckNotGone(definition.id));
     ES_RETURN_IF_ERROR(CheckRoom(definition));
     if (Vacate(definition)) {
@@ -147,6 +155,8 @@ absl::StatusOr<Histories> Writers::Open(const WriterDefinition& definition, int 
 }
 
 absl::Status Writers::AddAlone(const Address& address) {
+  // A restore marks the shard before it resets the writers, so none can slip in from before it.
+  ES_RETURN_IF_ERROR(shard_.CheckCurrent(address.epoch));
   ES_RETURN_IF_ERROR(CheckNotGone(address.writer));
   if (!address.alone || address.writer == 0 || address.number < 1 || address.number == INT64_MAX) {
     return absl::FailedPreconditionError(absl::StrFormat(
@@ -213,10 +223,18 @@ void Writers::Close(uint64_t id, int rank, bool leave) {
   Run(entry->second.writer, rank, entry->second.writer.Close(rank, leave), lock);
 }
 
+void Writers::ExcusePause() {
+  if (!stopped_) return;
+  const Clock::time_point now = Clock::now();
+  for (auto& [id, entry] : writers_) entry.writer.Excuse(*stopped_, now);
+  stopped_.reset();
+}
+
 void Writers::SetPause(std::optional<Pause> pause) {
   std::unique_lock lock(mutex_);
   pause_ = std::move(pause);
-  resumed_ = Clock::now();
+  if (pause_ && !stopped_) stopped_ = Clock::now();
+  if (!pause_ && !draining_) ExcusePause();
   std::vector<std::pair<uint64_t, int>> waiting;
   for (const auto& [id, entry] : writers_) {
     for (const Group& group : entry.writer.groups()) {
@@ -230,26 +248,45 @@ void Writers::SetPause(std::optional<Pause> pause) {
   }
 }
 
-Writers::Cut Writers::cut() const {
+bool Writers::IsAwaited(const Writer& writer, const Group& group, Clock::time_point now) const {
+  // No client retries for longer than the first, and a job takes a rank as dead after the second.
+  const std::chrono::milliseconds patience =
+      writer.definition().alone() ? std::chrono::milliseconds(wire::kLoneWriterMs / 2)
+                                  : writer.definition().timeout;
+  return stopped_.value_or(now) - group.finished() < patience &&
+         std::ranges::any_of(group.changed(), [&](const auto& table) { return Holds(*table); });
+}
+
+Writers::Cut Writers::CutAt(const Positions& wanted) const {
   Cut cut;
   const Clock::time_point now = Clock::now();
   const std::lock_guard lock(mutex_);
   for (const auto& [id, entry] : writers_) {
     for (const Group& group : entry.writer.groups()) {
       cut.done &= !group.running();
-      if (entry.writer.definition().alone() && now - group.finished() > kRecent) continue;
-      cut.positions.catch_up[{id, group.first_rank()}] = group.number();
-      cut.done &= !entry.writer.end().ok() || !pause_ ||
-                  group.number() >= pause_->LimitOf(id, group.first_rank());
+      if (!IsAwaited(entry.writer, group, now)) continue;
+      cut.positions[{id, group.first_rank()}] = group.number();
     }
   }
-  // A lone writer's first part may still be on its way.
-  for (const auto& [group, number] : pause_.value_or(Pause()).catch_up) {
-    cut.done &= number == 1 || writers_.contains(group.first) || !CheckNotGone(group.first).ok();
+  for (const auto& [key, number] : wanted) {
+    const auto entry = writers_.find(key.first);
+    const Writer* const writer = entry == writers_.end() ? nullptr : &entry->second.writer;
+    const Group* const group = writer == nullptr ? nullptr : writer->FindGroup(key.second);
+    if (number <= (group == nullptr ? 1 : group->number())) continue;
+    // A lone writer is unknown until its first part has come.
+    const bool open = group == nullptr ? CheckNotGone(key.first).ok() : writer->IsOpen(*group);
+    const bool alone = writer == nullptr || writer->definition().alone();
+    cut.done &= !open || !pause_ || number > pause_->LimitOf(key.first, key.second);
+    // What a job's ended writer lacks shows in its history, and a lone one has none.
+    if (!open && (!alone || writer == nullptr)) continue;
+    cut.behind = alone ? "a plain update or write"
+                       : absl::StrFormat("an update of job '%s'", writer->definition().job);
   }
   for (const auto& [table, seats] : seats_) {
-    if (!shard_.Find(table->name(), table->instance()).ok()) continue;
-    for (const auto& [job, seat] : seats) cut.history_digest += seat.history.digest;
+    if (!Holds(*table)) continue;
+    TableRecord& record = cut.tables[table->name()];
+    for (const auto& [job, seat] : seats) record.histories[job] = seat.history;
+    if (accepted_steps_.contains(table)) record.accepted_step = accepted_steps_.at(table);
   }
   return cut;
 }
@@ -264,7 +301,7 @@ void Writers::Run(Writer& writer, int rank, std::optional<Ballot> ballot,
   finished_.notify_all();
   const uint64_t fingerprint = writer.Finish(rank, *ballot);
   if (writer.definition().alone()) return;
-  for (const std::shared_ptr<Table>& table : ballot->stepped) {
+  for (const std::shared_ptr<Table>& table : ballot->changed) {
     Seats& seats = seats_[table];
     const auto seat = seats.find(writer.definition().job);
     if (seat == seats.end()) continue;  // The table has just been dropped.

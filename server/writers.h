@@ -43,20 +43,29 @@ class Writers {
     int rank = 0;
     int64_t number = 0;
     bool alone = false;
+    uint64_t epoch = 0;
   };
 
-  // As a checkpoint's coordinator sees it. checkpoint.proto's PauseResponse says more.
+  struct TableRecord {
+    std::map<std::string, History> histories;  // By job.
+    int64_t accepted_step = 0;
+  };
+
+  // What has been applied, for comparing with other shards. checkpoint.proto's PauseResponse and
+  // AuditResponse say more.
   struct Cut {
     bool done = true;
-    Pause positions;
-    uint64_t history_digest = 0;
+    Positions positions;
+    std::string behind;
+    std::map<std::string, TableRecord> tables;  // By name.
   };
 
   explicit Writers(Shard& shard) : shard_(shard) {}
   ~Writers() { Drain(); }
 
   // Returns the histories as of when the writer's first rank came.
-  absl::StatusOr<Histories> Open(const WriterDefinition& definition, int rank, uint64_t nonce);
+  absl::StatusOr<Histories> Open(const WriterDefinition& definition, int rank, uint64_t nonce,
+                                 uint64_t epoch);
   // False if Receive would answer without looking at the part, which need then not be decoded.
   bool Wants(const Address& address) const;
   void Receive(const Address& address, Part part, const Answer& answer);
@@ -64,7 +73,8 @@ class Writers {
 
   // Sets the pause, or lifts it, and carries out the updates that may now go ahead.
   void SetPause(std::optional<Pause> pause);
-  Cut cut() const;
+  // `wanted` is how far other shards have come.
+  Cut CutAt(const Positions& wanted) const;
 
   // For a restore: forgets every writer and history. None may be running.
   void Reset();
@@ -90,6 +100,10 @@ class Writers {
     Histories inherited;
   };
 
+  // True if the group's latest change may still be on its way to other shards.
+  bool IsAwaited(const Writer& writer, const Group& group, Clock::time_point now) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Holds(const Table& table) const { return shard_.Find(table.name(), table.instance()).ok(); }
   absl::Status CheckNotGone(uint64_t id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoom(const WriterDefinition& definition) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -100,6 +114,7 @@ class Writers {
   // Releases the lock while the device works.
   void Run(Writer& writer, int rank, std::optional<Ballot> ballot,
            std::unique_lock<std::mutex>& lock);
+  void ExcusePause() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Forget(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status AddAlone(const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void NotePace(const Writer& writer, const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -110,10 +125,12 @@ class Writers {
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<uint64_t, Entry> writers_ ABSL_GUARDED_BY(mutex_);
   std::map<std::shared_ptr<Table>, Seats> seats_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::shared_ptr<Table>, int64_t> accepted_steps_ ABSL_GUARDED_BY(mutex_);
   // The latest writers to be forgotten, so that a straggler of theirs cannot open them again.
   std::deque<uint64_t> forgotten_ ABSL_GUARDED_BY(mutex_);
   std::optional<Pause> pause_ ABSL_GUARDED_BY(mutex_);
-  Clock::time_point resumed_ ABSL_GUARDED_BY(mutex_);  // Nobody is late for the time before it.
+  // Since when the shard has been paused or draining. Nobody is late for that time.
+  std::optional<Clock::time_point> stopped_ ABSL_GUARDED_BY(mutex_);
   std::map<std::pair<std::string, int>, Pace> paces_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -10,18 +10,35 @@
 #include "server/checkpoint/manifest.h"
 #include "server/checkpoint/saver.h"
 #include "server/log.h"
+#include "server/writer_codec.h"
 
 namespace embedshard::server {
 namespace {
 
 constexpr std::chrono::seconds kLease(15);
-// How long a call waits for its work before it reports progress.
-constexpr std::chrono::milliseconds kPatience(200);
+// How long Resume waits for old checkpoints to go.
+constexpr std::chrono::seconds kTidying(5);
 constexpr std::chrono::milliseconds kRecheck(1);
 
-bool HasSucceeded(const auto& task) {
-  return task && task->result.wait_for(std::chrono::seconds(0)) == std::future_status::ready &&
-         task->result.get().ok();
+bool HasSucceeded(const std::optional<LongTask>& task) { return task && task->succeeded(); }
+
+Positions Decode(const google::protobuf::RepeatedPtrField<v1::Position>& messages) {
+  Positions positions;
+  for (const v1::Position& position : messages) {
+    positions[{position.writer(), position.first_rank()}] = position.number();
+  }
+  return positions;
+}
+
+// For a PauseResponse or an AuditResponse.
+void EncodePositions(const Writers::Cut& cut, auto& reply) {
+  reply.set_behind(cut.behind);
+  for (const auto& [group, number] : cut.positions) {
+    v1::Position& position = *reply.add_positions();
+    position.set_writer(group.first);
+    position.set_first_rank(group.second);
+    position.set_number(number);
+  }
 }
 
 }  // namespace
@@ -33,7 +50,17 @@ Checkpointer::Checkpointer(const std::string& directory, FileSystem& files, Shar
       writers_(writers),
       gate_(gate),
       store_(directory, files),
-      folder_(store_, shard, writers) {}
+      folder_(store_, shard, writers),
+      checks_(store_, shard) {
+  if (enabled_ && shard.id().index == 0) janitor_.emplace(store_, shard);
+}
+
+absl::Status Checkpointer::LoadState() {
+  if (!enabled_) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, folder_.Start());
+  if (janitor_) janitor_->Note(entries);
+  return absl::OkStatus();
+}
 
 absl::Status Checkpointer::CheckEnabled() const {
   if (enabled_) return shard_.health();
@@ -49,17 +76,11 @@ absl::StatusOr<Checkpointer::Lock> Checkpointer::Enter(uint64_t lease) {
   return lock;
 }
 
-absl::Status Checkpointer::Pursue(std::optional<Task>& task,
+absl::Status Checkpointer::Pursue(std::optional<LongTask>& task,
                                   std::function<absl::Status(Pacer&)> work,
                                   v1::Progress& progress) {
-  if (!task) {
-    task.emplace().pacer.stop = lease_->stop.get_token();
-    task->result = std::async(std::launch::async, std::move(work), std::ref(task->pacer));
-  }
-  progress.set_done(task->result.wait_for(kPatience) == std::future_status::ready);
-  progress.set_bytes(task->pacer.bytes);
-  progress.set_total_bytes(progress.done() ? task->pacer.bytes : task->pacer.total_bytes);
-  return progress.done() ? task->result.get() : absl::OkStatus();
+  if (!task) task.emplace(lease_->stop.get_token(), std::move(work));
+  return task->Await(progress);
 }
 
 absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResponse& reply) {
@@ -71,54 +92,71 @@ absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResp
     return absl::UnavailableError("another client is saving or restoring");
   }
   if (!lease_) {
+    if (janitor_) janitor_->Hold();
     lease_.emplace(request.lease());
     paused_since_ = Clock::now();
   }
   lease_->renewed = Clock::now();
   // Once work has begun on the rows, a late repeat must let no update through.
   if (!lease_->saving && !lease_->verifying) {
-    Pause pause;
-    for (const v1::Position& position : request.catch_up()) {
-      pause.catch_up[{position.writer(), position.first_rank()}] = position.number();
-    }
+    Pause pause{Decode(request.catch_up())};
+    if (!pause.catch_up.empty()) lease_->wanted = pause.catch_up;
     gate_.Close();
     writers_.SetPause(std::move(pause));
   }
 
   Writers::Cut cut;
-  for (const auto deadline = Clock::now() + kPatience;; std::this_thread::sleep_for(kRecheck)) {
+  for (const auto deadline = Clock::now() + LongTask::kPatience;;
+       std::this_thread::sleep_for(kRecheck)) {
     const bool empty = gate_.Close();
-    cut = writers_.cut();
+    cut = writers_.CutAt(lease_->wanted);
     cut.done &= empty;
     if (cut.done || Clock::now() >= deadline) break;
   }
   lease_->still = cut.done;
   reply.set_done(lease_->still);
-  reply.set_history_digest(cut.history_digest);
   reply.set_base(base_);
-  for (const auto& [group, number] : cut.positions.catch_up) {
-    v1::Position& position = *reply.add_positions();
-    position.set_writer(group.first);
-    position.set_first_rank(group.second);
-    position.set_number(number);
+  EncodePositions(cut, reply);
+  for (const auto& [name, table] : cut.tables) {
+    for (const auto& [job, history] : table.histories) {
+      reply.set_history_digest(reply.history_digest() + history.digest);
+    }
   }
   return absl::OkStatus();
+}
+
+absl::Status Checkpointer::NoteSave(const absl::Status& status) {
+  if (status.ok() || absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status))
+    return status;
+  Log(Level::kError, "a save has failed", status);
+  shard_.ChangeStanding([&](Standing& standing) { standing.last_save = status; });
+  return status;
 }
 
 absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveResponse& reply) {
   ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
   if (lease_->verifying) return absl::FailedPreconditionError("the lease is for a restore");
   ES_RETURN_IF_ERROR(shard_.CheckCurrent(0));
-  if (!lease_->saving) lease_->save_id = request.id();
+  if (!lease_->saving) {
+    if (const std::string behind = writers_.CutAt(lease_->wanted).behind; !behind.empty()) {
+      return absl::AbortedError(
+          absl::StrCat("it still lacks ", behind, " that other shards have, so nothing was saved"));
+    }
+    lease_->save_id = request.id();
+  }
   const auto save = [this, request, &saved = lease_->saved](Pacer& pacer) {
-    // What a failed save has left may be what fills the disk.
-    if (shard_.id().index == 0) ES_RETURN_IF_ERROR(store_.Sweep(request.id()));
+    ES_RETURN_IF_ERROR(folder_.Repair());
+    if (janitor_) {  // What a failed save has left may be what fills the disk.
+      ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
+      ES_RETURN_IF_ERROR(store_.Sweep(entries, request.id()));
+    }
+    ES_RETURN_IF_ERROR(store_.BeginSave(request.id()));
     ES_ASSIGN_OR_RETURN(saved, SaveTables(shard_, store_, PartsFolder(request.id()),
                                           request.incremental() && base_ != 0, pacer));
     return absl::OkStatus();
   };
   v1::Progress progress;
-  ES_RETURN_IF_ERROR(Pursue(lease_->saving, save, progress));
+  ES_RETURN_IF_ERROR(NoteSave(Pursue(lease_->saving, save, progress)));
   if (progress.done()) reply = lease_->saved;
   *reply.mutable_progress() = progress;
   return absl::OkStatus();
@@ -126,8 +164,15 @@ absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveRespon
 
 absl::Status Checkpointer::Handle(const v1::CommitRequest& request, v1::CheckpointInfo& reply) {
   ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
-  ES_ASSIGN_OR_RETURN(const v1::Manifest manifest, store_.Commit(request));
+  const absl::StatusOr<Store::Committed> committed = store_.Commit(request);
   lease_->renewed = Clock::now();
+  // An increment that lacks its base is followed by a full save.
+  const bool will_retry =
+      !request.increments().empty() && !absl::IsResourceExhausted(committed.status());
+  ES_RETURN_IF_ERROR(will_retry ? committed.status() : NoteSave(committed.status()));
+  lease_->committed = true;
+  const v1::Manifest& manifest = committed->manifest;
+  if (janitor_) janitor_->Retain({manifest.name(), request.keep(), committed->set_aside}, manifest);
   reply = InfoOf(manifest);
   Log(Level::kInfo, absl::StrCat("saved checkpoint '", manifest.name(), "'"));
   return absl::OkStatus();
@@ -146,13 +191,17 @@ absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyRe
   }
   Loader& loader = *lease_->loader;
   *reply.mutable_checkpoint() = InfoOf(loader.manifest());
-  ES_RETURN_IF_ERROR(Pursue(lease_->verifying, std::bind_front(&Loader::Verify, &loader),
-                            *reply.mutable_progress()));
+  const absl::Status verified = Pursue(lease_->verifying, std::bind_front(&Loader::Verify, &loader),
+                                       *reply.mutable_progress());
+  // Not all damage can be recorded, as when the disk is read-only.
+  if (absl::IsDataLoss(verified) && loader.manifest().id() == base_) base_ = 0;
+  ES_RETURN_IF_ERROR(verified);
   reply.mutable_progress()->set_total_bytes(loader.bytes());
   return absl::OkStatus();
 }
 
 absl::Status Checkpointer::Replace(Loader& loader, uint64_t epoch, Pacer& pacer) {
+  ES_RETURN_IF_ERROR(folder_.Repair());
   ES_RETURN_IF_ERROR(folder_.NoteServing());
   ES_RETURN_IF_ERROR(folder_.DropState());
   const std::string& name = loader.manifest().name();
@@ -172,6 +221,8 @@ absl::Status Checkpointer::Replace(Loader& loader, uint64_t epoch, Pacer& pacer)
     standing.epoch = epoch;
     standing.restored = true;
     standing.needs_restore.clear();
+    // A restore mends no disk, but a saver that had died no longer matters.
+    if (absl::IsCancelled(standing.last_save)) standing.last_save = absl::OkStatus();
   });
   Log(Level::kInfo, name.empty() ? "dropped all tables" : "restored checkpoint '" + name + "'");
   return absl::OkStatus();
@@ -202,22 +253,24 @@ void Checkpointer::SetBase(uint64_t id) {
   base_ = status.ok() ? id : 0;  // With none, the next save is a full one.
 }
 
-absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeResponse& /*reply*/) {
-  const Lock lock(mutex_);
-  if (!lease_ || lease_->id != request.lease()) return absl::OkStatus();
-  returned_ = request.lease();
-  const bool saved = lease_->saving.has_value();
-  if (request.committed() && HasSucceeded(lease_->saving)) {
-    SetBase(lease_->save_id);
-    shard_.ChangeStanding([](Standing& s) { s.last_checkpoint_time = std::time(nullptr); });
+absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeResponse& reply) {
+  {
+    const Lock lock(mutex_);
+    returned_ = request.lease();  // Even if this has overtaken the call that would take it.
+    if (!lease_ || lease_->id != request.lease()) return absl::OkStatus();
+    if (request.committed() && HasSucceeded(lease_->saving)) {
+      SetBase(lease_->save_id);
+      const bool empty = lease_->saved.tables().empty();
+      shard_.ChangeStanding([&](Standing& standing) {
+        standing.last_save = absl::OkStatus();
+        if (!empty) standing.last_checkpoint_time = std::time(nullptr);
+      });
+    }
+    EndLease();
   }
-  EndLease();
-  // Updates go on meanwhile, and no other save can begin.
-  if (const absl::Status swept =
-          saved && shard_.id().index == 0 ? store_.Sweep() : absl::OkStatus();
-      !swept.ok()) {
-    Log(Level::kWarning, "could not delete files that no checkpoint needs", swept);
-  }
+  if (!janitor_) return absl::OkStatus();
+  janitor_->Await(Clock::now() + kTidying);
+  for (const v1::CheckpointInfo& info : janitor_->survey().damaged) *reply.add_damaged() = info;
   return absl::OkStatus();
 }
 
@@ -225,12 +278,9 @@ absl::Status Checkpointer::Handle(const v1::ListCheckpointsRequest& /*request*/,
                                   v1::ListCheckpointsResponse& reply) {
   ES_RETURN_IF_ERROR(CheckEnabled());
   ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
-  for (const auto& [name, manifest] : entries) {
-    if (!CheckCheckpointName(name).ok()) continue;
-    v1::CheckpointInfo& info = *reply.add_checkpoints();
-    if (manifest.ok()) info = InfoOf(*manifest);
-    info.set_name(name);
-    info.set_damage(std::string(manifest.status().message()));
+  if (janitor_) janitor_->Note(entries);
+  for (const Store::Entry& entry : entries) {
+    if (CheckCheckpointName(entry.name).ok()) *reply.add_checkpoints() = entry.Info();
   }
   return absl::OkStatus();
 }
@@ -238,27 +288,86 @@ absl::Status Checkpointer::Handle(const v1::ListCheckpointsRequest& /*request*/,
 absl::Status Checkpointer::Handle(const v1::DeleteCheckpointRequest& request,
                                   v1::DeleteCheckpointResponse& /*reply*/) {
   ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
-  return store_.Delete(request.name());
+  absl::Status found = store_.Read(request.name()).status();
+  if (absl::IsNotFound(found) || absl::IsInvalidArgument(found)) return found;
+  ES_RETURN_IF_ERROR(store_.Remove(request.name()));
+  ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
+  return store_.Sweep(entries);
+}
+
+absl::Status Checkpointer::Handle(const v1::CheckFilesRequest& request,
+                                  v1::CheckFilesResponse& reply) {
+  ES_RETURN_IF_ERROR(CheckEnabled());
+  ES_RETURN_IF_ERROR(checks_.Handle(request, reply));
+  for (const v1::CheckpointInfo& info : reply.damaged()) {  // As in Verify.
+    uint64_t damaged = info.id();
+    base_.compare_exchange_strong(damaged, 0);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Handle(const v1::AuditRequest& request, v1::AuditResponse& reply) {
+  const Writers::Cut cut = writers_.CutAt(Decode(request.reached()));
+  EncodePositions(cut, reply);
+  for (const auto& [name, record] : cut.tables) {
+    v1::AuditResponse::Table& table = *reply.add_tables();
+    table.set_name(name);
+    table.set_accepted_step(record.accepted_step);
+    for (const auto& [job, history] : record.histories) {
+      (*table.mutable_histories())[job] = Encode(history);
+    }
+  }
+  reply.set_has_directory(enabled_);
+  if (!enabled_) return absl::OkStatus();
+
+  const absl::StatusOr<uint64_t> directory = folder_.ReadDirectoryName();
+  reply.set_directory(directory.value_or(0));
+  if (const absl::Status last = shard_.standing().last_save; !last.ok()) {
+    reply.set_save_failure(absl::StrCat("its latest save has failed: ", last.message()));
+  }
+  if (!directory.ok()) {
+    reply.set_save_failure(absl::StrCat("its checkpoint directory has been lost or emptied: ",
+                                        directory.status().message()));
+  }
+  if (!janitor_) return absl::OkStatus();
+  const Janitor::Survey survey = janitor_->survey();
+  reply.mutable_damaged()->Add(survey.damaged.begin(), survey.damaged.end());
+  reply.set_usable_checkpoints(survey.usable);
+  return absl::OkStatus();
 }
 
 void Checkpointer::EndLease() {
   lease_->stop.request_stop();
   lease_.reset();
   paused_before_ = paused_before_.load() + (Clock::now() - paused_since_.exchange({}));
+  if (janitor_) janitor_->Release();
   gate_.Open();
   writers_.SetPause(std::nullopt);
 }
 
 void Checkpointer::Expire(Clock::time_point now) {
+  checks_.Expire(now - kLease);
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || !lease_ || now - lease_->renewed < kLease) return;
   Log(Level::kWarning, "the client that was saving or restoring has gone; resuming");
+  // Only shard 0 knows whether a save has been committed.
+  if (janitor_ && lease_->saving && !lease_->committed) {
+    NoteSave(absl::CancelledError("its client went away")).IgnoreError();
+  }
   EndLease();
 }
 
 void Checkpointer::Stop() {
+  checks_.Expire(Clock::time_point::max());
+  if (janitor_) janitor_->Stop();
   const Lock lock(mutex_);
   if (lease_) EndLease();
+}
+
+std::chrono::milliseconds Checkpointer::present_pause() const {
+  const Clock::time_point since = paused_since_;
+  if (since == Clock::time_point()) return {};
+  return std::chrono::ceil<std::chrono::milliseconds>(Clock::now() - since);
 }
 
 double Checkpointer::paused_seconds() const {

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,7 +11,10 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
 #include "embedshard/v1/checkpoint.pb.h"
+#include "server/checkpoint/file_checks.h"
+#include "server/checkpoint/janitor.h"
 #include "server/checkpoint/loader.h"
+#include "server/checkpoint/long_task.h"
 #include "server/checkpoint/shard_folder.h"
 #include "server/gate.h"
 #include "server/writers.h"
@@ -27,8 +29,9 @@ class Checkpointer {
                Gate& gate);
   ~Checkpointer() { Stop(); }
 
-  // These are ShardFolder's Start, NoteServing and Stop.
-  absl::Status LoadState() { return enabled_ ? folder_.Start() : absl::OkStatus(); }
+  // These are ShardFolder's Start, JoinFleet, NoteServing and Stop.
+  absl::Status LoadState();
+  uint64_t JoinFleet(uint64_t fleet) { return folder_.JoinFleet(fleet); }
   absl::Status NoteServing() { return enabled_ ? folder_.NoteServing() : absl::OkStatus(); }
   absl::Status SaveState() { return enabled_ ? folder_.Stop() : absl::OkStatus(); }
 
@@ -42,6 +45,8 @@ class Checkpointer {
                       v1::ListCheckpointsResponse& reply);
   absl::Status Handle(const v1::DeleteCheckpointRequest& request,
                       v1::DeleteCheckpointResponse& reply);
+  absl::Status Handle(const v1::CheckFilesRequest& request, v1::CheckFilesResponse& reply);
+  absl::Status Handle(const v1::AuditRequest& request, v1::AuditResponse& reply);
 
   // Ends a lease that has not been renewed. Does not wait for a call that is under way.
   void Expire(Clock::time_point now);
@@ -50,25 +55,23 @@ class Checkpointer {
 
   // These never wait.
   bool paused() const { return paused_since_.load() != Clock::time_point(); }
+  std::chrono::milliseconds present_pause() const;
   double paused_seconds() const;
 
  private:
-  // Work that outlasts a call.
-  struct Task {
-    Pacer pacer;
-    std::shared_future<absl::Status> result;
-  };
   struct Lease {
     explicit Lease(uint64_t name) : id(name) {}
 
     const uint64_t id;
     Clock::time_point renewed;
     bool still = false;  // No row changes any more.
+    Positions wanted;    // How far other shards have come.
     std::stop_source stop;
     uint64_t save_id = 0;
     v1::SaveResponse saved;
+    bool committed = false;
     std::unique_ptr<Loader> loader;
-    std::optional<Task> saving, verifying, loading;  // Last, as they use the rest.
+    std::optional<LongTask> saving, verifying, loading;  // Last, as they use the rest.
   };
   using Lock = std::unique_lock<std::mutex>;
 
@@ -76,9 +79,11 @@ class Checkpointer {
   // Renews the lease, which must have brought the shard to a standstill.
   absl::StatusOr<Lock> Enter(uint64_t lease);
   // Starts the task unless it has been, and waits a little for it.
-  absl::Status Pursue(std::optional<Task>& task, std::function<absl::Status(Pacer&)> work,
+  absl::Status Pursue(std::optional<LongTask>& task, std::function<absl::Status(Pacer&)> work,
                       v1::Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Replace(Loader& loader, uint64_t epoch, Pacer& pacer);
+  // Remembers how a step of a save went, unless the request was at fault, and passes that on.
+  absl::Status NoteSave(const absl::Status& status);
   void SetBase(uint64_t id);
   void EndLease() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -86,8 +91,10 @@ class Checkpointer {
   Shard& shard_;
   Writers& writers_;
   Gate& gate_;
-  const Store store_;
+  Store store_;
   ShardFolder folder_;
+  FileChecks checks_;
+  std::optional<Janitor> janitor_;  // On shard 0.
 
   std::atomic<uint64_t> base_ = 0;
   std::atomic<Clock::time_point> paused_since_;

@@ -2,9 +2,11 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <ctime>
 #include <filesystem>
 #include <system_error>
 #include <utility>
@@ -21,8 +23,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kLargestReadWhole = INT32_MAX;   // As protobuf's messages.
-constexpr size_t kPieceBytes = size_t{256} << 10;  // Still in the core's cache when it is summed.
+constexpr int64_t kLargestReadWhole = INT32_MAX;  // As protobuf's messages.
 
 absl::Status Checked(std::error_code error, const char* doing, const std::string& path) {
   if (!error) return absl::OkStatus();
@@ -82,6 +83,12 @@ class PosixFileSystem final : public FileSystem {
     return size;
   }
 
+  absl::StatusOr<std::chrono::seconds> Age(const std::string& path) override {
+    struct stat facts{};
+    if (stat(path.c_str(), &facts) != 0) return Failed("read", path);
+    return std::chrono::seconds(std::time(nullptr) - facts.st_ctime);
+  }
+
   absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) override {
     const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
     if (!file) return Failed("read", path);
@@ -125,8 +132,8 @@ absl::StatusOr<std::string> FileSystem::ReadAll(const std::string& path) {
   return bytes;
 }
 
-absl::StatusOr<uint64_t> FileSystem::ReadSummed(const std::string& path, std::span<char> to,
-                                                size_t kept) {
+absl::StatusOr<uint64_t> FileSystem::ReadSummed(const std::string& path, size_t size,
+                                                std::span<char> to, size_t kept) {
   XXH3_state_t sum;
   XXH3_INITSTATE(&sum);
   XXH3_64bits_reset(&sum);
@@ -135,7 +142,7 @@ absl::StatusOr<uint64_t> FileSystem::ReadSummed(const std::string& path, std::sp
   ES_RETURN_IF_ERROR(Read(path, [&] {
     XXH3_64bits_update(&sum, piece.data(), piece.size());
     done += piece.size();
-    return piece = to.subspan(std::min(done, kept), std::min(kPieceBytes, to.size() - done));
+    return piece = to.subspan(std::min(done, kept), std::min(kPieceBytes, size - done));
   }));
   return XXH3_64bits_digest(&sum);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -17,6 +18,8 @@ namespace embedshard::server {
 // its path, and is NOT_FOUND if that does not exist.
 class FileSystem {
  public:
+  static constexpr size_t kPieceBytes = size_t{256} << 10;  // Stays in a core's cache.
+
   virtual ~FileSystem() = default;
 
   // With its parents. It may exist.
@@ -27,6 +30,8 @@ class FileSystem {
   // Makes or replaces a file, and syncs its contents.
   virtual absl::Status Write(const std::string& path, std::string_view bytes) = 0;
   virtual absl::StatusOr<int64_t> Size(const std::string& path) = 0;
+  // Since a file or a folder was last written or put in place, whatever time a copy has given it.
+  virtual absl::StatusOr<std::chrono::seconds> Age(const std::string& path) = 0;
   // From the start of a file, fills each span that `next` gives, until it gives an empty one.
   virtual absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) = 0;
   virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
@@ -37,9 +42,11 @@ class FileSystem {
   virtual absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& path) = 0;
 
   absl::StatusOr<std::string> ReadAll(const std::string& path);
-  // Reads as many bytes as `to` has, and returns their Checksum. Only the first `kept` are sure to
-  // stay in `to`: the others may pass through the cache alone, which is quicker.
-  absl::StatusOr<uint64_t> ReadSummed(const std::string& path, std::span<char> to, size_t kept);
+  // Reads `size` bytes, and returns their Checksum. Only the first `kept` are sure to stay in `to`:
+  // the others may pass through the cache alone, which is quicker. `to` has room for all, or for
+  // kPieceBytes more than are kept.
+  absl::StatusOr<uint64_t> ReadSummed(const std::string& path, size_t size, std::span<char> to,
+                                      size_t kept);
   // After a crash the file is as it was, or has all of `bytes`. On return, that is durable.
   absl::Status Replace(const std::string& folder, const std::string& name, std::string_view bytes);
 };

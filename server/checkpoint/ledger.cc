@@ -1,5 +1,6 @@
 #include "server/checkpoint/ledger.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "kernels/status_macros.h"
@@ -11,6 +12,10 @@ namespace embedshard::server {
 namespace {
 
 absl::Status Damaged() { return absl::DataLossError("the record of applied updates is damaged"); }
+
+int64_t MillisecondsOf(Clock::duration time) {
+  return std::max<int64_t>(std::chrono::duration_cast<std::chrono::milliseconds>(time).count(), 0);
+}
 
 absl::Status CopyOut(const void* from, size_t bytes, v1::DataType dtype, Shard& shard,
                      v1::Tensor& tensor) {
@@ -82,9 +87,15 @@ void EncodeDefinition(const WriterDefinition& definition, const Shard& shard,
 
 }  // namespace
 
-absl::Status Ledger::SaveGroup(const Group& group, Shard& shard, v1::Ledger::Group& message) {
+absl::Status Ledger::SaveGroup(const Group& group, Clock::time_point stopped, Shard& shard,
+                               v1::Ledger::Group& message) {
   message.set_number(group.number_);
   message.set_steps(group.steps_);
+  message.set_idle_ms(MillisecondsOf(stopped - group.finished_));
+  message.set_waited_ms(MillisecondsOf(group.waited_));
+  for (const std::shared_ptr<Table>& table : group.changed_) {
+    if (shard.Find(table->name(), table->instance()).ok()) message.add_changed(table->name());
+  }
   if (group.refusal_) Encode(*group.refusal_, *message.mutable_refusal());
   for (const Group::Member& member : group.members_) {
     v1::Ledger::Member& saved = *message.add_members();
@@ -100,6 +111,11 @@ absl::Status Ledger::LoadGroup(const v1::Ledger::Group& message, Shard& shard, G
   if (message.members_size() != group.size()) return Damaged();
   group.number_ = message.number();
   group.steps_ = message.steps();
+  group.finished_ = Clock::now() - std::chrono::milliseconds(message.idle_ms());
+  group.waited_ = std::chrono::milliseconds(message.waited_ms());
+  for (const std::string& name : message.changed()) {
+    ES_ASSIGN_OR_RETURN(group.changed_.emplace_back(), shard.Find(name, 0));
+  }
   if (message.has_refusal()) group.refusal_ = Decode(message.refusal());
   for (int i = 0; i < group.size(); ++i) {
     const v1::Ledger::Member& saved = message.members(i);
@@ -125,6 +141,7 @@ absl::Status Ledger::LoadGroup(const v1::Ledger::Group& message, Shard& shard, G
 absl::StatusOr<v1::Ledger> Ledger::Save(const Writers& writers) {
   const std::lock_guard lock(writers.mutex_);
   Shard& shard = writers.shard_;
+  const Clock::time_point stopped = writers.stopped_.value_or(Clock::now());
   v1::Ledger ledger;
   ledger.mutable_forgotten()->Add(writers.forgotten_.begin(), writers.forgotten_.end());
   for (const auto& [id, entry] : writers.writers_) {
@@ -145,12 +162,12 @@ absl::StatusOr<v1::Ledger> Ledger::Save(const Writers& writers) {
       saved.set_closed(rank.closed);
     }
     for (const Group& group : writer.groups()) {
-      ES_RETURN_IF_ERROR(SaveGroup(group, shard, *message.add_groups()));
+      ES_RETURN_IF_ERROR(SaveGroup(group, stopped, shard, *message.add_groups()));
     }
     *ledger.add_writers() = std::move(message);
   }
   for (const auto& [table, seats] : writers.seats_) {
-    if (!shard.Find(table->name(), table->instance()).ok()) continue;
+    if (!writers.Holds(*table)) continue;
     for (const auto& [job, seat] : seats) {
       v1::Ledger::Seat& saved = *ledger.add_seats();
       saved.set_table(table->name());
@@ -158,6 +175,9 @@ absl::StatusOr<v1::Ledger> Ledger::Save(const Writers& writers) {
       saved.set_writer(seat.writer);
       *saved.mutable_history() = Encode(seat.history);
     }
+  }
+  for (const auto& [table, step] : writers.accepted_steps_) {
+    if (writers.Holds(*table)) (*ledger.mutable_accepted_steps())[table->name()] = step;
   }
   return ledger;
 }
@@ -191,6 +211,10 @@ absl::Status Ledger::Load(const v1::Ledger& ledger, Writers& writers) {
       ES_RETURN_IF_ERROR(LoadGroup(message.groups(i), shard, writer.groups_[i]));
     }
     writers.writers_.emplace(definition.id, std::move(entry));
+  }
+  for (const auto& [name, step] : ledger.accepted_steps()) {
+    ES_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, shard.Find(name, 0));
+    writers.accepted_steps_[table] = step;
   }
   for (const v1::Ledger::Seat& seat : ledger.seats()) {
     ES_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, shard.Find(seat.table(), 0));

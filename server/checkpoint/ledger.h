@@ -16,7 +16,8 @@ class Ledger {
   static absl::Status Load(const v1::Ledger& ledger, Writers& writers);
 
  private:
-  static absl::Status SaveGroup(const Group& group, Shard& shard, v1::Ledger::Group& message);
+  static absl::Status SaveGroup(const Group& group, Clock::time_point stopped, Shard& shard,
+                                v1::Ledger::Group& message);
   static absl::Status LoadGroup(const v1::Ledger::Group& message, Shard& shard, Group& group);
 };
 

@@ -85,15 +85,10 @@ absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, bool only_ids,
   const auto damaged = [&](absl::string_view how) {
     return absl::DataLossError(absl::StrCat(path, " is damaged: ", how));
   };
-  const absl::StatusOr<int64_t> size = store_.files().Size(path);
-  if (absl::IsNotFound(size.status())) return absl::DataLossError(path + " is missing");
-  ES_RETURN_IF_ERROR(size.status());
-  if (*size != file.bytes()) return damaged(absl::StrCat(*size, " bytes, want ", file.bytes()));
-  buffer = buffer.first(*size);
+  buffer = buffer.first(file.bytes());
   // As shards write a file, its ids follow a short header. Any other is read again, whole.
   const size_t kept = only_ids ? kShortHeaderBytes + file.rows() * sizeof(int64_t) : buffer.size();
-  ES_ASSIGN_OR_RETURN(const uint64_t sum, store_.files().ReadSummed(path, buffer, kept));
-  if (sum != file.checksum()) return damaged("it does not match its checksum");
+  ES_RETURN_IF_ERROR(store_.damage().ReadChecked(file, buffer, kept));
 
   absl::StatusOr<PartFile> part = PartFile::Parse(table.definition(), file, buffer);
   if (kept < buffer.size() &&

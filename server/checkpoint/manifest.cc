@@ -83,6 +83,14 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string_view text) {
 
 std::string PartsFolder(uint64_t id) { return absl::StrFormat("parts/%016x", id); }
 
+Files FilesOf(const v1::Manifest& manifest) {
+  Files files;
+  for (const v1::SavedTable& table : manifest.tables()) {
+    for (const v1::SavedFile& file : table.files()) files[file.path()] = &file;
+  }
+  return files;
+}
+
 v1::CheckpointInfo InfoOf(const v1::Manifest& manifest) {
   v1::CheckpointInfo info;
   info.set_name(manifest.name());

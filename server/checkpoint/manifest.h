@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -23,6 +24,10 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string_view text);
 
 // The folder, from the checkpoint directory, of the files that one save writes.
 std::string PartsFolder(uint64_t id);
+
+// By path. They point into a manifest.
+using Files = std::map<std::string, const v1::SavedFile*>;
+Files FilesOf(const v1::Manifest& manifest);
 
 v1::CheckpointInfo InfoOf(const v1::Manifest& manifest);
 

@@ -2,9 +2,11 @@
 
 #include <cstring>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
+#include "proto/instance.h"
 #include "server/checkpoint/ledger.h"
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/manifest.h"
@@ -15,10 +17,21 @@ namespace embedshard::server {
 namespace {
 
 constexpr size_t kChecksumBytes = sizeof(uint64_t);
+constexpr char kDirectoryName[] = "shards/directory";
+constexpr char kSpent[] = "shards/spent";
 
 std::string WithChecksum(std::string bytes) {
   const uint64_t checksum = Checksum(bytes);
   return bytes.append(reinterpret_cast<const char*>(&checksum), kChecksumBytes);
+}
+
+// For a state of release 0.1.0, which names no runs.
+uint64_t NameBySteps(const v1::ShardState& state) {
+  std::string steps = absl::StrCat(state.epoch());
+  for (const v1::SavedTable& table : state.manifest().tables()) {
+    absl::StrAppend(&steps, " ", table.instance(), " ", table.step());
+  }
+  return Checksum(steps);
 }
 
 }  // namespace
@@ -44,7 +57,34 @@ absl::StatusOr<v1::ShardState> ShardFolder::ReadState() const {
     return absl::DataLossError(absl::StrFormat("its state is from a fleet of %d shards, not %d",
                                                state.manifest().shard_count(), shard_.id().count));
   }
+  if (store_.files().Size(SpentPathOf(state)).ok()) {
+    return absl::DataLossError(
+        absl::StrCat(path, " is an older copy: the shard has run since it was saved"));
+  }
   return state;
+}
+
+std::string ShardFolder::SpentPathOf(const v1::ShardState& state) const {
+  const uint64_t name = state.runs().empty() ? NameBySteps(state) : *state.runs().rbegin();
+  return SpentPathOf(name);
+}
+
+std::string ShardFolder::SpentPathOf(uint64_t name) const {
+  return store_.PathOf(absl::StrFormat("%s/%d-%016x", kSpent, shard_.id().index, name));
+}
+
+uint64_t ShardFolder::ReadName(const std::string& path) const {
+  uint64_t name = 0;
+  return absl::SimpleHexAtoi(store_.files().ReadAll(path).value_or(""), &name) ? name : 0;
+}
+
+// A shard works without these files, so a full disk must not stop it.
+void ShardFolder::WriteName(const std::string& path, uint64_t name) const {
+  const std::string unfinished = PathOf("name");
+  absl::Status status = store_.files().Write(unfinished, absl::StrFormat("%016x\n", name));
+  if (status.ok()) status = store_.files().Rename(unfinished, path);
+  if (status.ok()) status = store_.SyncUpFrom(folder_);
+  if (!status.ok()) Log(Level::kWarning, "could not record a name", status);
 }
 
 absl::Status ShardFolder::Resume(const v1::ShardState& state) {
@@ -54,28 +94,35 @@ absl::Status ShardFolder::Resume(const v1::ShardState& state) {
   shard_.ChangeStanding([&](Standing& standing) {
     standing.epoch = state.epoch();
     standing.restored = state.restored();
+    standing.runs.insert(standing.runs.begin(), state.runs().begin(), state.runs().end());
+    if (!state.save_failure().empty())
+      standing.last_save = absl::UnknownError(state.save_failure());
   });
   Log(Level::kInfo, absl::StrFormat("loaded its state: %d tables, %d bytes",
                                     state.manifest().tables_size(), pacer.bytes.load()));
   if (!state.manifest().tables().empty() || state.restored()) ES_RETURN_IF_ERROR(NoteServing());
-  return DropState();
+  ES_RETURN_IF_ERROR(DropState());
+  // Only now: a crash must not leave a state that is both the latest and spent.
+  absl::Status spent = store_.files().MakeFolder(store_.PathOf(kSpent));
+  if (spent.ok()) spent = store_.files().Write(SpentPathOf(state), "");
+  if (spent.ok()) spent = store_.SyncUpFrom(kSpent);
+  if (!spent.ok()) Log(Level::kWarning, "could not record that its state is spent", spent);
+  return absl::OkStatus();
 }
 
-void ShardFolder::NeedRestore(const std::string& why) {
-  const std::vector<Store::Entry> entries = store_.List().value_or(std::vector<Store::Entry>());
-  const bool any = !entries.empty() && entries.back().manifest.ok();
+void ShardFolder::NeedRestore(const std::string& why, const Store::Entry* latest) {
   const std::string message =
       absl::StrCat("the shard needs a restore, as ", why, "; ",
-                   any ? absl::StrCat("restore checkpoint '", entries.back().name, "'")
+                   latest != nullptr
+                       ? absl::StrCat("restore checkpoint '", latest->name, "'")
                        : "there is no checkpoint, so `embedshard reset` is the way to start again");
   Log(Level::kError, message);
   shard_.ChangeStanding([&](Standing& standing) { standing.needs_restore = message; });
 }
 
-absl::Status ShardFolder::Start() {
-  FileSystem& files = store_.files();
-  ES_RETURN_IF_ERROR(files.MakeFolder(store_.PathOf(folder_)));
-  const absl::StatusOr<std::shared_ptr<void>> lock = files.Lock(PathOf("lock"));
+absl::Status ShardFolder::Claim() {
+  ES_RETURN_IF_ERROR(store_.files().MakeFolder(store_.PathOf(folder_)));
+  const absl::StatusOr<std::shared_ptr<void>> lock = store_.files().Lock(PathOf("lock"));
   if (absl::IsUnavailable(lock.status())) {
     return absl::UnavailableError(
         absl::StrCat(lock.status().message(),
@@ -83,31 +130,70 @@ absl::Status ShardFolder::Start() {
                      "shards its own --shard_index"));
   }
   ES_ASSIGN_OR_RETURN(lock_, absl::StatusOr<std::shared_ptr<void>>(lock));
-  ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
-  if (!entries.empty() && entries.back().manifest.ok()) {
-    shard_.ChangeStanding([&](Standing& standing) {
-      standing.last_checkpoint_time = entries.back().manifest->time();
-    });
+  return absl::OkStatus();
+}
+
+absl::Status ShardFolder::Repair() {
+  const std::lock_guard lock(mutex_);
+  const auto lacks = [&](const std::string& path) {
+    return absl::IsNotFound(store_.files().Size(path).status());
+  };
+  if (lock_ == nullptr || lacks(PathOf("lock"))) ES_RETURN_IF_ERROR(Claim());
+  if (serving_ && lacks(PathOf("serving"))) ES_RETURN_IF_ERROR(WriteServing());
+  const uint64_t fleet = shard_.standing().fleet;
+  if (fleet != 0 && lacks(PathOf("fleet"))) WriteName(PathOf("fleet"), fleet);
+  if (shard_.id().index == 0 && ReadName(store_.PathOf(kDirectoryName)) == 0) {
+    WriteName(store_.PathOf(kDirectoryName), NewInstance());
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> ShardFolder::ReadDirectoryName() const {
+  ES_RETURN_IF_ERROR(store_.files().Size(PathOf("lock")).status());
+  return ReadName(store_.PathOf(kDirectoryName));
+}
+
+uint64_t ShardFolder::JoinFleet(uint64_t fleet) {
+  const std::lock_guard lock(mutex_);
+  if (const uint64_t own = shard_.standing().fleet; own != 0) return own;
+  if (lock_ != nullptr) WriteName(PathOf("fleet"), fleet);
+  shard_.ChangeStanding([&](Standing& standing) { standing.fleet = fleet; });
+  return fleet;
+}
+
+absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start() {
+  ES_RETURN_IF_ERROR(Repair());
+  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List());
+  const Store::Entry* const latest = LatestUsable(entries);
+  const uint64_t fleet = ReadName(PathOf("fleet"));
+  shard_.ChangeStanding([&](Standing& standing) {
+    standing.fleet = fleet;
+    standing.last_checkpoint_time = latest != nullptr ? latest->manifest->time() : 0;
+  });
 
   const absl::StatusOr<v1::ShardState> state = ReadState();
   if (absl::IsNotFound(state.status())) {
-    const absl::Status serving = files.Size(PathOf("serving")).status();
-    if (serving.ok()) NeedRestore("it did not stop cleanly and has lost updates");
-    return absl::IsNotFound(serving) ? absl::OkStatus() : serving;
+    const absl::Status serving = store_.files().Size(PathOf("serving")).status();
+    if (serving.ok()) NeedRestore("it did not stop cleanly and has lost updates", latest);
+    if (!absl::IsNotFound(serving)) ES_RETURN_IF_ERROR(serving);
+    return entries;
   }
   // Any other failure ends the process, and leaves the state for a start that has what it lacked.
-  absl::Status resumed = state.ok() ? Resume(*state) : state.status();
-  if (!absl::IsDataLoss(resumed)) return resumed;
-  NeedRestore(std::string(resumed.message()));
-  return absl::OkStatus();
+  const absl::Status resumed = state.ok() ? Resume(*state) : state.status();
+  if (!absl::IsDataLoss(resumed)) ES_RETURN_IF_ERROR(resumed);
+  if (!resumed.ok()) NeedRestore(std::string(resumed.message()), latest);
+  return entries;
+}
+
+absl::Status ShardFolder::WriteServing() const {
+  ES_RETURN_IF_ERROR(store_.files().Write(PathOf("serving"), ""));
+  return store_.SyncUpFrom(folder_);
 }
 
 absl::Status ShardFolder::NoteServing() {
   const std::lock_guard lock(mutex_);
   if (serving_) return absl::OkStatus();
-  ES_RETURN_IF_ERROR(store_.files().Write(PathOf("serving"), ""));
-  ES_RETURN_IF_ERROR(store_.SyncUpFrom(folder_));
+  ES_RETURN_IF_ERROR(WriteServing());
   serving_ = true;
   return absl::OkStatus();
 }
@@ -121,15 +207,22 @@ absl::Status ShardFolder::DropState() {
 absl::Status ShardFolder::Stop() {
   const Standing standing = shard_.standing();
   if (!standing.needs_restore.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(Repair());
   Pacer pacer;
-  ES_ASSIGN_OR_RETURN(v1::SaveResponse saved,
-                      SaveTables(shard_, store_, folder_ + "/rows", /*incremental=*/false, pacer));
+  absl::StatusOr<v1::SaveResponse> saved =
+      SaveTables(shard_, store_, folder_ + "/rows", /*incremental=*/false, pacer);
+  if (!saved.ok()) {
+    store_.files().Remove(PathOf("rows")).IgnoreError();  // Other shards may need the room.
+    return saved.status();
+  }
   v1::ShardState state;
   state.mutable_manifest()->set_format_version(kFormatVersion);
   state.mutable_manifest()->set_shard_count(shard_.id().count);
-  state.mutable_manifest()->mutable_tables()->Swap(saved.mutable_tables());
+  state.mutable_manifest()->mutable_tables()->Swap(saved->mutable_tables());
   state.set_epoch(standing.epoch);
   state.set_restored(standing.restored);
+  state.mutable_runs()->Add(standing.runs.begin(), standing.runs.end());
+  state.set_save_failure(std::string(standing.last_save.message()));
   ES_ASSIGN_OR_RETURN(*state.mutable_ledger(), Ledger::Save(writers_));
   // Without its staged updates, the commits that follow fail, and their writers say so.
   if (state.ByteSizeLong() > INT32_MAX - kChecksumBytes) {
@@ -137,6 +230,8 @@ absl::Status ShardFolder::Stop() {
       for (v1::Ledger::Group& group : *writer.mutable_groups()) group.clear_staged();
     }
   }
+  // That release may run next, and save these same steps again.
+  ES_RETURN_IF_ERROR(store_.files().Remove(SpentPathOf(NameBySteps(state))));
   ES_RETURN_IF_ERROR(store_.files().Replace(store_.PathOf(folder_), "state",
                                             WithChecksum(state.SerializeAsString())));
   Log(Level::kInfo, absl::StrFormat("saved its state: %d tables, %d bytes",

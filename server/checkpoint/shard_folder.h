@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
@@ -16,30 +17,47 @@ namespace embedshard::server {
 // One shard's own folder in the checkpoint directory, through which it knows at its start whether
 // it has lost updates. `state` exists only from a clean stop to the next start. `serving` exists
 // once the shard has had a table. The second without the first means that it needs a restore.
+// A state that has been loaded is listed outside the folder, so an older copy of it is known too.
 class ShardFolder {
  public:
   ShardFolder(const Store& store, Shard& shard, Writers& writers);
 
-  // Call it first. Loads the state, or marks the shard as needing a restore.
-  absl::Status Start();
+  // Call it first. Loads the state, or marks the shard as needing a restore. Returns the
+  // directory's checkpoints.
+  absl::StatusOr<std::vector<Store::Entry>> Start();
   // Any thread may call these two: before the shard has a table, and before a restore changes it.
   absl::Status NoteServing();
   absl::Status DropState();
+  // Any thread may call these too. Gives the shard this fleet unless it has one, and returns its
+  // own.
+  uint64_t JoinFleet(uint64_t fleet);
+  // Makes again what the directory has lost under the running shard.
+  absl::Status Repair();
+  // The name that shard 0 has given the directory, or 0. Fails if the shard's folder is not there.
+  absl::StatusOr<uint64_t> ReadDirectoryName() const;
+
   // Saves the state, unless the shard needs a restore. Nothing may change it any more.
   absl::Status Stop();
 
  private:
   absl::StatusOr<v1::ShardState> ReadState() const;
+  absl::Status Claim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status WriteServing() const;
   absl::Status Resume(const v1::ShardState& state);
-  void NeedRestore(const std::string& why);
+  void NeedRestore(const std::string& why, const Store::Entry* latest);
+  std::string SpentPathOf(const v1::ShardState& state) const;
+  std::string SpentPathOf(uint64_t name) const;
+  // Of a file that holds one random name. Reading gives 0 if it does not.
+  uint64_t ReadName(const std::string& path) const;
+  void WriteName(const std::string& path, uint64_t name) const;
   std::string PathOf(const char* name) const { return store_.PathOf(folder_ + "/" + name); }
 
   const Store& store_;
   Shard& shard_;
   Writers& writers_;
   const std::string folder_;
-  std::shared_ptr<void> lock_;
   std::mutex mutex_;
+  std::shared_ptr<void> lock_ ABSL_GUARDED_BY(mutex_);
   bool serving_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -7,21 +7,27 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "kernels/status_macros.h"
 #include "proto/table_checks.h"
 #include "server/checkpoint/manifest.h"
-#include "server/log.h"
 
 namespace embedshard::server {
 namespace {
 
 constexpr char kSuffix[] = ".manifest.json";
 
-// "step-900" and "step-1000" are of the series "step", as "auto-20260101-120000" is of "auto".
-std::string SeriesOf(const std::string& name) {
-  return name.substr(0, name.find_last_not_of("0123456789._-") + 1);
+constexpr char kUncommitted[] = "/uncommitted";
+// Parts that have no manifest, and that this fleet did not write, may be getting one for so long.
+constexpr std::chrono::hours kArrival(24);
+
+bool IsPartsFolder(std::string_view path) {
+  return path.size() == PartsFolder(0).size() && path.starts_with("parts/") &&
+         path.find_first_not_of("0123456789abcdef", sizeof("parts")) == path.npos;
 }
+
+std::string FolderOf(const std::string& path) { return path.substr(0, path.rfind('/')); }
 
 template <typename Tables>
 auto FindTable(Tables& tables, const std::string& name) {
@@ -38,6 +44,7 @@ absl::Status AddBase(const v1::CommitRequest& request, const std::vector<Store::
   if (base == entries.end()) {
     return absl::FailedPreconditionError("the checkpoint that the increment builds on is gone");
   }
+  if (!base->damage.empty()) return absl::DataLossError(base->damage);
   manifest.set_increments(base->manifest->increments() + 1);
   for (const std::string& name :
        std::set(request.increments().begin(), request.increments().end())) {
@@ -57,7 +64,29 @@ absl::Status AddBase(const v1::CommitRequest& request, const std::vector<Store::
   return absl::OkStatus();
 }
 
+// True if `next` has only its own new files beside those of `earlier`.
+bool BuildsOnlyOn(const v1::Manifest& next, const v1::Manifest& earlier) {
+  const Files known = FilesOf(earlier);
+  return std::ranges::all_of(FilesOf(next), [&](const auto& file) {
+    return known.contains(file.first) || FolderOf(file.first) == PartsFolder(next.id());
+  });
+}
+
 }  // namespace
+
+v1::CheckpointInfo Store::Entry::Info() const {
+  v1::CheckpointInfo info = manifest.ok() ? InfoOf(*manifest) : v1::CheckpointInfo();
+  info.set_name(name);
+  info.set_damage(std::string(manifest.status().message()));
+  info.set_file_damage(damage);
+  return info;
+}
+
+const Store::Entry* LatestUsable(std::span<const Store::Entry> entries) {
+  const auto newest_first = std::views::reverse(entries);
+  const auto found = std::ranges::find_if(newest_first, &Store::Entry::usable);
+  return found == newest_first.end() ? nullptr : &*found;
+}
 
 absl::Status Store::SyncUpFrom(std::string folder) const {
   for (; !folder.empty(); folder.resize(folder.rfind('/') + 1 == 0 ? 0 : folder.rfind('/'))) {
@@ -85,12 +114,15 @@ absl::StatusOr<v1::Manifest> Store::Read(const std::string& name) const {
 
 absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
   ES_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(root_));
+  ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
   std::vector<Entry> entries;
   for (const std::string& file : names) {
     if (!absl::EndsWith(file, kSuffix)) continue;
     const std::string name(absl::StripSuffix(file, kSuffix));
-    entries.push_back({name, Read(name)});
-    if (absl::IsNotFound(entries.back().manifest.status())) entries.pop_back();
+    Entry entry{name, Read(name)};
+    if (absl::IsNotFound(entry.manifest.status())) continue;
+    if (entry.manifest.ok()) entry.damage = DamageTo(*entry.manifest, damage);
+    entries.push_back(std::move(entry));
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) {
     return std::pair(entry.manifest.ok() ? entry.manifest->sequence() : INT64_MIN, entry.name);
@@ -99,21 +131,27 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
 }
 
 absl::Status Store::CheckFilesAreHere(const v1::Manifest& manifest) const {
-  for (const v1::SavedTable& table : manifest.tables()) {
-    for (const v1::SavedFile& file : table.files()) {
-      if (absl::StartsWith(file.path(), "parts/") &&
-          files_.Size(PathOf(file.path())).value_or(-1) == file.bytes()) {
-        continue;
-      }
+  for (const auto& [path, file] : FilesOf(manifest)) {
+    if (absl::StartsWith(path, "parts/") && FolderOf(path) != PartsFolder(manifest.id())) {
+      ES_RETURN_IF_ERROR(damage_.CheckSize(*file));
+    } else if (!absl::StartsWith(path, "parts/") ||
+               files_.Size(PathOf(path)).value_or(-1) != file->bytes()) {
       return absl::DataLossError(absl::StrCat(
-          PathOf(file.path()), " is missing or cut short; do all shards share one directory?"));
+          PathOf(path), " is missing or cut short; do all shards share one directory?"));
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Manifest> Store::Commit(const v1::CommitRequest& request) const {
-  v1::Manifest manifest = request.manifest();
+absl::Status Store::BeginSave(uint64_t id) const {
+  const std::string folder = PartsFolder(id);
+  ES_RETURN_IF_ERROR(files_.MakeFolder(PathOf(folder)));
+  return files_.Write(PathOf(folder + kUncommitted), "");
+}
+
+absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request) {
+  Committed committed{request.manifest()};
+  v1::Manifest& manifest = committed.manifest;
   ES_RETURN_IF_ERROR(CheckCheckpointName(manifest.name()));
   ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List());
   int64_t sequence = 0;
@@ -121,7 +159,7 @@ absl::StatusOr<v1::Manifest> Store::Commit(const v1::CommitRequest& request) con
     if (!entry.manifest.ok()) continue;
     if (entry.manifest->id() == manifest.id()) {  // This is a repeat.
       ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
-      return entry.manifest;
+      return Committed{*entry.manifest};
     }
     sequence = std::min(entry.manifest->sequence(), INT64_MAX - 1);
   }
@@ -132,52 +170,73 @@ absl::StatusOr<v1::Manifest> Store::Commit(const v1::CommitRequest& request) con
   ES_RETURN_IF_ERROR(AddBase(request, entries, manifest));
   ES_RETURN_IF_ERROR(CheckManifest(manifest));
   ES_RETURN_IF_ERROR(CheckFilesAreHere(manifest));
+
+  if (const auto old = std::ranges::find(entries, manifest.name(), &Entry::name);
+      old != entries.end()) {
+    if (manifest.tables().empty() && (!old->manifest.ok() || !old->manifest->tables().empty())) {
+      return absl::AlreadyExistsError(
+          absl::StrCat("the fleet has no tables, so the save would lose those of checkpoint '",
+                       old->name, "'; restore that, delete it, or use another name"));
+    }
+    if (old->usable() && !BuildsOnlyOn(manifest, *old->manifest)) {
+      committed.set_aside = absl::StrFormat("replaced-%016x", old->manifest->id());
+      ES_RETURN_IF_ERROR(
+          files_.Replace(root_, committed.set_aside + kSuffix, EncodeManifest(*old->manifest)));
+    }
+    Release(old->name);
+  }
+  // A copy of the checkpoint must not have the mark.
+  ES_RETURN_IF_ERROR(files_.Remove(PathOf(PartsFolder(manifest.id()) + kUncommitted)));
   ES_RETURN_IF_ERROR(files_.Replace(root_, manifest.name() + kSuffix, EncodeManifest(manifest)));
+  return committed;
+}
 
-  // The checkpoint exists, whatever becomes of the older ones.
-  if (const absl::Status pruned = Prune(manifest, request.keep()); !pruned.ok()) {
-    Log(Level::kWarning, "could not delete old checkpoints", pruned);
+// From the text, which still names most of them if it is damaged.
+void Store::Release(const std::string& name) {
+  const std::string text = files_.ReadAll(PathOf(name + kSuffix)).value_or("");
+  const std::lock_guard lock(mutex_);
+  for (size_t at = text.find("parts/"); at != text.npos; at = text.find("parts/", at + 1)) {
+    released_.insert(text.substr(at, PartsFolder(0).size()));
   }
-  return manifest;
 }
 
-absl::Status Store::Prune(const v1::Manifest& latest, int keep) const {
-  if (keep <= 0) return absl::OkStatus();
-  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List());
-  for (const Entry& entry : std::views::reverse(entries)) {
-    if (!entry.manifest.ok() || SeriesOf(entry.name) != SeriesOf(latest.name())) continue;
-    if (keep-- <= 0) ES_RETURN_IF_ERROR(files_.Remove(PathOf(entry.name + kSuffix)));
-  }
-  return absl::OkStatus();
+absl::Status Store::Remove(const std::string& name) {
+  Release(name);
+  return files_.Remove(PathOf(name + kSuffix));
 }
 
-absl::Status Store::Delete(const std::string& name) const {
-  absl::Status found = Read(name).status();
-  if (absl::IsNotFound(found) || absl::IsInvalidArgument(found)) return found;
-  ES_RETURN_IF_ERROR(files_.Remove(PathOf(name + kSuffix)));
-  return Sweep();
+absl::StatusOr<bool> Store::MayBeArriving(const std::string& folder) const {
+  ES_ASSIGN_OR_RETURN(std::vector<std::string> names, files_.List(PathOf(folder)));
+  if (files_.Size(PathOf(folder + kUncommitted)).ok()) return false;
+  names.emplace_back();  // The folder itself.
+  return std::ranges::any_of(names, [&](const std::string& name) {
+    const auto age = files_.Age(PathOf(name.empty() ? folder : folder + "/" + name));
+    return !age.ok() || *age < kArrival;
+  });
 }
 
-absl::Status Store::Sweep(uint64_t in_use) const {
+absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
   // Otherwise a crash could bring back a manifest whose files are gone.
   ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
-  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List());
   std::set<std::string> needed = {PartsFolder(in_use)};
   for (const Entry& entry : entries) {
     if (!entry.manifest.ok()) return absl::OkStatus();
-    for (const v1::SavedTable& table : entry.manifest->tables()) {
-      for (const v1::SavedFile& file : table.files()) {
-        needed.insert(file.path().substr(0, file.path().rfind('/')));
-      }
-    }
+    for (const auto& [path, file] : FilesOf(*entry.manifest)) needed.insert(FolderOf(path));
   }
-  const absl::StatusOr<std::vector<std::string>> folders = files_.List(PathOf("parts"));
-  if (absl::IsNotFound(folders.status())) return absl::OkStatus();
-  ES_RETURN_IF_ERROR(folders.status());
-  for (const std::string& name : *folders) {
+  absl::StatusOr<std::vector<std::string>> names = files_.List(PathOf("parts"));
+  if (absl::IsNotFound(names.status())) names.emplace();
+  ES_RETURN_IF_ERROR(names.status());
+  const std::lock_guard lock(mutex_);
+  for (const std::string& name : *names) {
     const std::string folder = "parts/" + name;
-    const bool ours = name.size() == 16 && name.find_first_not_of("0123456789abcdef") == name.npos;
-    if (ours && !needed.contains(folder)) ES_RETURN_IF_ERROR(files_.Remove(PathOf(folder)));
+    if (!IsPartsFolder(folder) || needed.contains(folder)) continue;
+    if (!released_.contains(folder) && MayBeArriving(folder).value_or(true)) continue;
+    ES_RETURN_IF_ERROR(files_.Remove(PathOf(folder)));
+  }
+  released_ = {PartsFolder(in_use)};  // Its mark may find no room on the disk.
+  ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
+  for (const auto& [path, how] : damage) {
+    if (!needed.contains(FolderOf(path))) ES_RETURN_IF_ERROR(damage_.Forget(path));
   }
   return absl::OkStatus();
 }

@@ -1,49 +1,77 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
+#include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "embedshard/v1/checkpoint.pb.h"
+#include "server/checkpoint/damage.h"
 #include "server/checkpoint/file_system.h"
 
 namespace embedshard::server {
 
 // The checkpoints in one directory. A checkpoint exists if its manifest does, and a manifest names
-// every file that it needs, so any one can be deleted. The holder of the fleet's lease alone may
-// call the methods that change the directory.
+// every file that it needs, so any one can be deleted. Commit, Remove and Sweep are for shard 0,
+// one at a time; any thread may call the rest.
 class Store {
  public:
   struct Entry {
+    // Worth restoring, as far as is known.
+    bool usable() const { return manifest.ok() && damage.empty() && !manifest->tables().empty(); }
+    v1::CheckpointInfo Info() const;
+
     std::string name;
     absl::StatusOr<v1::Manifest> manifest;
+    std::string damage;  // To its files.
+  };
+  struct Committed {
+    v1::Manifest manifest;
+    // If it has replaced a checkpoint that might be whole where it is not: that one's new name.
+    std::string set_aside;
   };
 
-  Store(std::string root, FileSystem& files) : root_(std::move(root)), files_(files) {}
+  Store(const std::string& root, FileSystem& files)
+      : root_(root), files_(files), damage_(root, files) {}
 
   FileSystem& files() const { return files_; }
+  const DamageRecord& damage() const { return damage_; }
   std::string PathOf(const std::string& relative) const { return root_ + "/" + relative; }
   // Syncs a folder, and each above it as far as the directory.
   absl::Status SyncUpFrom(std::string folder) const;
 
-  // Oldest first, after those that are damaged.
+  // Oldest first, after those whose manifests are damaged.
   absl::StatusOr<std::vector<Entry>> List() const;
   absl::StatusOr<v1::Manifest> Read(const std::string& name) const;
 
-  absl::StatusOr<v1::Manifest> Commit(const v1::CommitRequest& request) const;
-  absl::Status Delete(const std::string& name) const;
-  // Removes the folders of parts that no checkpoint needs, apart from that of the save `in_use`.
-  // Removes none while a manifest is damaged.
-  absl::Status Sweep(uint64_t in_use = 0) const;
+  // Makes the folder for a save's parts, marked so that Sweep takes it if the save fails.
+  absl::Status BeginSave(uint64_t id) const;
+  absl::StatusOr<Committed> Commit(const v1::CommitRequest& request);
+  // Deletes a checkpoint's manifest, and leaves its parts to Sweep.
+  absl::Status Remove(const std::string& name);
+  // Removes the folders of parts that none of `entries` needs, apart from that of the save `in_use`
+  // and those that someone may be copying in. Removes none while a manifest is damaged.
+  absl::Status Sweep(std::span<const Entry> entries, uint64_t in_use = 0);
 
  private:
   absl::Status CheckFilesAreHere(const v1::Manifest& manifest) const;
-  absl::Status Prune(const v1::Manifest& latest, int keep) const;
+  // Notes that a checkpoint's folders are this fleet's to delete, once no other needs them.
+  void Release(const std::string& name);
+  absl::StatusOr<bool> MayBeArriving(const std::string& folder) const;
 
   const std::string root_;
   FileSystem& files_;
+  const DamageRecord damage_;
+  std::mutex mutex_;
+  std::set<std::string> released_ ABSL_GUARDED_BY(mutex_);
 };
+
+// Null if there is none.
+const Store::Entry* LatestUsable(std::span<const Store::Entry> entries);
 
 }  // namespace embedshard::server

@@ -261,6 +261,39 @@ TEST(CrashTest, AFailedRestoreKeepsTheRowsOrSaysThatTheyAreLost) {
   });
 }
 
+TEST(SweepTest, PartsWithNoManifestGoAtOnceIfTheFleetWroteThemAndOtherwiseAfterADay) {
+  Disk disk;
+  const std::string foreign = "root/" + PartsFolder(UINT64_MAX);
+  ASSERT_OK(disk.MakeFolder(foreign));
+  ASSERT_OK(Store(kRoot, disk).BeginSave(UINT64_MAX - 1));  // As a shard that was then killed.
+  Machine machine(disk);
+  machine.Create();
+  for (const auto& [hours, folders] : {std::pair{23, 2}, {25, 1}}) {
+    disk.set_age(std::chrono::hours(hours));
+    ASSERT_OK(machine.Save("c"));
+    EXPECT_EQ(ValueOf(disk.List("root/parts")).size(), folders);
+    EXPECT_EQ(disk.List(foreign).ok(), folders == 2);
+  }
+}
+
+TEST(LeaseTest, AShardThatLacksAnotherShardsUpdateRefusesToSave) {
+  Disk disk;
+  Machine machine(disk);
+  machine.Create();
+  v1::PauseRequest pause;
+  pause.set_lease(UINT64_MAX);
+  pause.add_catch_up()->set_number(2);
+  v1::PauseResponse paused;
+  ASSERT_OK(machine->Handle(pause, paused));
+  EXPECT_FALSE(paused.done());
+  pause.clear_catch_up();  // As release 0.1.0's client gives up.
+  ASSERT_OK(machine->Handle(pause, paused));
+  v1::SaveRequest save;
+  save.set_lease(pause.lease());
+  v1::SaveResponse saved;
+  EXPECT_FAILS(machine->Handle(save, saved), kAborted, "still lacks a plain update");
+}
+
 TEST(LeaseTest, OneClientAtATimePausesAShardAndNotForEver) {
   Disk disk;
   Machine machine(disk);

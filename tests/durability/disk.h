@@ -46,6 +46,7 @@ class Disk final : public FileSystem {
   }
   bool failed() const { return left_ < 0; }
   void Mend() { left_ = INT32_MAX; }
+  void set_age(std::chrono::seconds age) { age_ = age; }  // Of every file.
 
   absl::Status MakeFolder(const std::string& path) override {
     return Do(true, [&] {
@@ -91,6 +92,10 @@ class Disk final : public FileSystem {
     }));
     return size;
   }
+  absl::StatusOr<std::chrono::seconds> Age(const std::string& path) override {
+    ES_RETURN_IF_ERROR(Do(false, [&] { return Find(path); }));
+    return age_;
+  }
   absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) override {
     return Do(false, [&] {
       if (!live_.contains(path)) return Find(path);
@@ -116,8 +121,9 @@ class Disk final : public FileSystem {
       return absl::OkStatus();
     });
   }
-  absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& /*path*/) override {
-    return nullptr;
+  absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& path) override {
+    ES_RETURN_IF_ERROR(Write(path, ""));
+    return std::make_shared<int>();
   }
 
  private:
@@ -140,6 +146,7 @@ class Disk final : public FileSystem {
   Tree synced_;
   int left_ = INT32_MAX;
   bool full_ = false;
+  std::chrono::seconds age_{};
 };
 
 }  // namespace embedshard::server

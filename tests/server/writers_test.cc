@@ -125,6 +125,39 @@ TEST_F(WritersTest, APartSentTwiceIsAppliedOnceAndGetsTheSameReply) {
   EXPECT_THAT(Weights(), ElementsAre(0, -4, -10, 0));
 }
 
+TEST_F(WritersTest, RowsThatARestoreMayHaveReplacedAreNotReturned) {
+  backend->before_wait = [&] {
+    shard.ChangeStanding([](Standing& standing) {
+      ++standing.epoch;
+      standing.restored = true;
+    });
+    return absl::OkStatus();
+  };
+  const std::string ids = "ids " + Int32s({0});
+  const auto lookup = Ask<v1::LookupRequest, v1::LookupResponse>(
+      "Lookup", "tables { name: 't' } features { " + ids + " }");
+  EXPECT_FAILS(lookup, kFailedPrecondition, "restored");
+  const auto read =
+      Ask<v1::ReadRowsRequest, v1::ReadRowsResponse>("ReadRows", "table { name: 't' } " + ids);
+  EXPECT_FAILS(read, kFailedPrecondition, "restored");
+  backend->before_wait = nullptr;
+}
+
+TEST_F(WritersTest, ACallThatWasLetInBeforeARestoreOpensNoWriterAfterIt) {
+  Writers writers(shard);
+  const uint64_t before = shard.epoch();
+  shard.ChangeStanding([](Standing& standing) {
+    ++standing.epoch;
+    standing.restored = true;
+  });
+  absl::Status answer;
+  writers.Receive({.writer = 1, .number = 1, .alone = true, .epoch = before},
+                  {.kind = Part::Kind::kSkip}, [&](const auto& got) { answer = got.status(); });
+  EXPECT_FAILS(answer, kFailedPrecondition, "restored");
+  const WriterDefinition definition{.id = 2, .tables = {{"t", ValueOf(shard.Find("t", 0))}}};
+  EXPECT_FAILS(writers.Open(definition, 0, 1, before), kFailedPrecondition, "restored");
+}
+
 TEST_F(WritersTest, OnlySoManyRepeatsWait) {
   Open(2);
   std::vector<Call> calls(20);

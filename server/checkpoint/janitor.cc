@@ -1,0 +1,121 @@
+#include "server/checkpoint/janitor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+#include "server/checkpoint/file_checks.h"
+#include "server/checkpoint/manifest.h"
+#include "server/log.h"
+
+namespace embedshard::server {
+
+void Janitor::Hold() {
+  std::unique_lock lock(mutex_);
+  held_ = true;
+  changed_.wait(lock, [&] { return !deleting_; });
+}
+
+void Janitor::Release() {
+  const std::lock_guard lock(mutex_);
+  held_ = false;
+  due_ = true;
+  changed_.notify_all();
+}
+
+void Janitor::Retain(Retention retention, const v1::Manifest& saved) {
+  const std::lock_guard lock(mutex_);
+  retentions_.push_back(std::move(retention));
+  for (const auto& [path, file] : FilesOf(saved)) {
+    if (absl::StartsWith(path, PartsFolder(saved.id()))) trusted_.insert(path);
+  }
+}
+
+void Janitor::Await(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, deadline,
+                      [&] { return !due_ || thread_.get_stop_token().stop_requested(); });
+}
+
+void Janitor::Stop() {
+  thread_.request_stop();
+  Hold();
+  changed_.notify_all();
+}
+
+void Janitor::Note(std::span<const Store::Entry> entries) {
+  Survey survey;
+  for (const Store::Entry& entry : entries) {
+    survey.usable += entry.usable() ? 1 : 0;
+    if (!entry.manifest.ok() || !entry.damage.empty()) survey.damaged.push_back(entry.Info());
+  }
+  const std::lock_guard lock(mutex_);
+  for (const v1::CheckpointInfo& info : survey.damaged) {
+    if (std::ranges::count(survey_.damaged, info.name(), &v1::CheckpointInfo::name) > 0) continue;
+    Log(Level::kError, absl::StrCat("checkpoint '", info.name(),
+                                    "' cannot be restored: ", info.damage(), info.file_damage()));
+  }
+  survey_ = std::move(survey);
+  const int64_t damaged = std::ssize(survey_.damaged);
+  shard_.ChangeStanding([&](Standing& standing) { standing.damaged_checkpoints = damaged; });
+}
+
+Janitor::Survey Janitor::survey() const {
+  const std::lock_guard lock(mutex_);
+  return survey_;
+}
+
+absl::StatusOr<std::vector<v1::SavedFile>> Janitor::Tidy(std::span<const Retention> retentions,
+                                                         const std::set<std::string>& trusted) {
+  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List());
+  std::vector<v1::SavedFile> to_read;
+  for (const Retention& retention : retentions) {
+    RetentionPlan plan = PlanRetention(retention, entries, trusted);
+    if (to_read.empty()) to_read = std::move(plan.read);
+    for (const std::string& name : plan.remove) {
+      ES_RETURN_IF_ERROR(store_.Remove(name));
+      std::erase_if(entries, [&](const Store::Entry& entry) { return entry.name == name; });
+    }
+  }
+  Note(entries);
+  ES_RETURN_IF_ERROR(store_.Sweep(entries));
+  return to_read;
+}
+
+void Janitor::Run(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (changed_.wait(lock, stop, [&] { return due_ && !held_; }) && !stop.stop_requested()) {
+    const std::vector<Retention> retentions = retentions_;
+    const std::set<std::string> trusted = trusted_;
+    deleting_ = true;
+    lock.unlock();
+    const absl::StatusOr<std::vector<v1::SavedFile>> to_read = Tidy(retentions, trusted);
+    if (!to_read.ok()) {
+      Log(Level::kWarning, "could not delete what no checkpoint needs", to_read.status());
+    }
+    lock.lock();
+    deleting_ = false;
+    due_ = to_read.ok() && !to_read->empty();
+    changed_.notify_all();
+    if (!due_) {
+      retentions_.clear();
+      trusted_.clear();
+      continue;
+    }
+
+    lock.unlock();
+    Pacer pacer{stop};
+    const absl::StatusOr<Damage> damage = CheckFiles(*to_read, store_, shard_.backend(), pacer);
+    lock.lock();
+    // After damage, this save has shown nothing to be safe to delete.
+    if (!damage.ok() || !damage->empty()) {
+      retentions_.erase(retentions_.begin(), retentions_.begin() + std::ssize(retentions));
+      continue;
+    }
+    for (const v1::SavedFile& file : *to_read) trusted_.insert(file.path());
+  }
+}
+
+}  // namespace embedshard::server
