@@ -1,6 +1,7 @@
 # The public header is include/embedshard/client.h.
 add_library(embedshard_client STATIC
   addresses.cc
+  audit.cc
   catalog.cc
   channels.cc
   coordinator.cc

@@ -45,14 +45,16 @@ absl::StatusOr<Survey> Combine(const std::vector<absl::StatusOr<v1::TableInfo>>&
 absl::Status CheckAgreement(const Session& session, const std::string& name, const Survey& survey) {
   if (survey.other) {
     return InTable(name, absl::FailedPreconditionError(absl::StrFormat(
-                             "%s has a different table of this name; drop it and create it again",
+                             "%s has a different table of this name; if `embedshard status` finds "
+                             "the addresses to be of one fleet, drop it and create it again",
                              session.transport().label(*survey.other))));
   }
   if (survey.lost_a_part()) {
     return InTable(
         name, absl::DataLossError(absl::StrFormat(
                   "it has been trained or written, but %s no longer has its part; was "
-                  "that shard restarted? Restore a checkpoint, or drop the table to start again",
+                  "that shard restarted? Restore a checkpoint. Dropping the table starts again, "
+                  "and loses the other shards' rows",
                   session.transport().label(*survey.missing))));
   }
   return absl::OkStatus();

@@ -16,6 +16,7 @@ absl::StatusOr<Checkpoint> Restore(Session& session, const std::string& name,
                                    const Progress& progress);
 absl::Status Reset(Session& session);
 absl::StatusOr<std::vector<Checkpoint>> ListCheckpoints(Session& session);
+absl::Status Verify(Session& session, const std::string& name, const Progress& progress);
 absl::Status DeleteCheckpoint(Session& session, const std::string& name);
 
 }  // namespace embedshard::client

@@ -39,7 +39,9 @@ absl::StatusOr<ShardInfo> InfoOf(const absl::StatusOr<v1::ShardInfo>& reply) {
                    .paused = reply->paused(),
                    .last_checkpoint_time = reply->last_checkpoint_time(),
                    .sharing_socket = reply->sharing_socket(),
-                   .gpu_uuid = reply->gpu_uuid()};
+                   .gpu_uuid = reply->gpu_uuid(),
+                   .fleet = reply->fleet(),
+                   .runs = {reply->runs().begin(), reply->runs().end()}};
 }
 
 absl::Status CheckOptions(const FleetOptions& options) {
@@ -117,6 +119,11 @@ absl::Status CheckHealth(const FleetOptions& options) {
   return absl::OkStatus();
 }
 
+bool AnyIsPaused(std::span<const ShardStatus> shards) {
+  return std::ranges::any_of(
+      shards, [](const auto& shard) { return shard.info.ok() && shard.info->paused; });
+}
+
 absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards) {
   for (const auto& [address, info] : shards) {
     if (info->needs_restore.empty()) continue;
@@ -128,7 +135,8 @@ absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards) {
     if (info->restored == first.restored && (!info->restored || info->epoch == first.epoch))
       continue;
     return absl::DataLossError(absl::StrFormat(
-        "shards %d and %d do not hold rows from the same restore; restore the fleet again",
+        "shards %d and %d do not hold rows from the same restore; check that the addresses are of "
+        "one fleet, and restore it again",
         first.index, info->index));
   }
   return absl::OkStatus();
@@ -137,6 +145,16 @@ absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards) {
 absl::Status CheckFleet(std::span<const ShardStatus> shards) {
   if (shards.empty()) return absl::InvalidArgumentError("got no shards");
   for (const ShardStatus& shard : shards) ES_RETURN_IF_ERROR(shard.info.status());
+
+  const ShardStatus* named = nullptr;
+  for (const ShardStatus& shard : shards) {
+    if (shard.info->fleet == 0) continue;
+    if (named == nullptr) named = &shard;
+    if (shard.info->fleet == named->info->fleet) continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s and %s are shards of two different fleets; check the addresses",
+                        named->address, shard.address));
+  }
 
   const int count = shards[0].info->count;
   std::map<int, std::string> addresses;  // By shard index.

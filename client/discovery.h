@@ -31,6 +31,8 @@ absl::Status CheckFleet(std::span<const ShardStatus> shards);
 // has reached some and not others.
 absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards);
 
+bool AnyIsPaused(std::span<const ShardStatus> shards);
+
 // OK if gRPC's standard health check says that the process at the one address is alive.
 absl::Status CheckHealth(const FleetOptions& options);
 

@@ -197,6 +197,10 @@ absl::StatusOr<std::vector<Checkpoint>> Fleet::Checkpoints() const {
   return client::ListCheckpoints(*session_);
 }
 
+absl::Status Fleet::Verify(const std::string& name, const Progress& progress) const {
+  return client::Verify(*session_, name, progress);
+}
+
 absl::Status Fleet::DeleteCheckpoint(const std::string& name) const {
   return client::DeleteCheckpoint(*session_, name);
 }

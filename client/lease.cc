@@ -1,7 +1,13 @@
 #include "client/lease.h"
 
-#include <map>
+#include <algorithm>
+#include <thread>
 #include <utility>
+
+#include "client/discovery.h"
+#include "client/notice.h"
+#include "client/positions.h"
+#include "kernels/status_macros.h"
 
 namespace embedshard::client {
 namespace {
@@ -9,25 +15,13 @@ namespace {
 // An update that has reached one shard reaches the rest in far less, unless its trainer has died.
 constexpr std::chrono::seconds kCatchUp(10);
 
-using Positions = std::map<std::pair<uint64_t, int>, int64_t>;  // By writer and first rank.
-
-// Returns whether any shard has come further than `furthest` was. Numbers start at 1.
-bool Advance(const Replies<v1::PauseResponse>& paused, Positions& furthest) {
-  bool advanced = false;
-  for (const auto& reply : paused) {
-    for (const v1::Position& position : reply->positions()) {
-      int64_t& number =
-          furthest.try_emplace({position.writer(), position.first_rank()}, 1).first->second;
-      advanced |= position.number() > number;
-      number = std::max(number, position.number());
-    }
-  }
-  return advanced;
-}
+constexpr std::chrono::milliseconds kRecheck(20);
+constexpr std::chrono::seconds kWorthSaying(1);
 
 }  // namespace
 
-Lease::~Lease() {
+std::vector<v1::CheckpointInfo> Lease::Release() {
+  if (std::exchange(released_, true)) return {};
   v1::ResumeRequest request;
   request.set_lease(id_);
   request.set_committed(committed_);
@@ -36,14 +30,43 @@ Lease::~Lease() {
   trip.retry_timeout =
       std::min<std::chrono::milliseconds>(trip.retry_timeout, std::chrono::seconds(1));
   trip.interrupted = &never;
-  session_.transport().Ask<v1::ResumeResponse>(trip, Requests(session_.shard_count(), &request));
+  const auto replies = session_.transport().Ask<v1::ResumeResponse>(
+      trip, Requests(session_.shard_count(), &request));
+  if (!replies[0].ok()) return {};
+  return {replies[0]->damaged().begin(), replies[0]->damaged().end()};
+}
+
+absl::StatusOr<bool> Lease::AwaitOtherLease() {
+  const Clock::time_point start = Clock::now();
+  bool said = false;
+  for (bool waited = false; !interrupted_(); waited = true) {
+    const std::vector<ShardStatus> shards =
+        AskShards(session_.transport(), session_.options().timeout, {});
+    const auto cancelled = [](const auto& shard) { return absl::IsCancelled(shard.info.status()); };
+    if (std::ranges::all_of(shards, cancelled)) break;
+    if (!AnyIsPaused(shards)) return waited;
+    if (Clock::now() - start >= kWorthSaying && !std::exchange(said, true)) {
+      Notice(
+          "waiting for another client's save or restore; if that client has died, its lease "
+          "ends within 15 s");
+    }
+    std::this_thread::sleep_for(kRecheck);
+  }
+  return Interrupted();
 }
 
 absl::StatusOr<Replies<v1::PauseResponse>> Lease::Take() {
   v1::PauseRequest request;
   request.set_lease(id_);
-  ES_RETURN_IF_ERROR(session_.CallOne<v1::PauseResponse>(0, "Checkpoints/Pause", request).status());
-  return Pause(request, Clock::time_point::max());
+  ES_RETURN_IF_ERROR(AwaitOtherLease().status());
+  while (true) {
+    const absl::Status taken =
+        session_.CallOne<v1::PauseResponse>(0, "Checkpoints/Pause", request).status();
+    if (taken.ok()) return Pause(request, Clock::time_point::max());
+    if (!absl::IsUnavailable(taken)) return taken;
+    ES_ASSIGN_OR_RETURN(const bool lost_a_race, AwaitOtherLease());
+    if (!lost_a_race) return taken;
+  }
 }
 
 absl::StatusOr<Replies<v1::PauseResponse>> Lease::CatchUp(Replies<v1::PauseResponse> paused) {
@@ -52,12 +75,7 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::CatchUp(Replies<v1::PauseRespo
     if (round == kAttempts) return absl::AbortedError("the shards did not stay paused");
     v1::PauseRequest request;
     request.set_lease(id_);
-    for (const auto& [group, number] : furthest) {
-      v1::Position& position = *request.add_catch_up();
-      position.set_writer(group.first);
-      position.set_first_rank(group.second);
-      position.set_number(number);
-    }
+    Encode(furthest, *request.mutable_catch_up());
     ES_RETURN_IF_ERROR(Pause(request, Clock::now() + kCatchUp).status());
     request.clear_catch_up();
     ES_ASSIGN_OR_RETURN(paused, Pause(request, Clock::time_point::max()));

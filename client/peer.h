@@ -1,7 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -16,7 +14,6 @@ namespace embedshard::client {
 struct Transport::Peer {
   Channels channels;
   std::string label;
-  std::atomic<uint64_t> epoch = 0;
   std::shared_ptr<SharedLink> first_link;  // As of connecting.
 
   std::mutex mutex;

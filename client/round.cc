@@ -40,6 +40,7 @@ class Transport::Round {
       : transport_(transport),
         trip_(trip),
         interrupted_(trip.interrupted != nullptr ? *trip.interrupted : transport.interrupted()),
+        expected_(transport.expectations()),
         legs_(calls.size()) {
     for (int shard = 0; shard < std::ssize(calls); ++shard) {
       Leg& leg = legs_[shard];
@@ -116,8 +117,11 @@ class Transport::Round {
     }
     if (!leg.give_up) leg.give_up = now + trip_.retry_timeout;
     if (now >= *leg.give_up) {
-      if (trip_.writer == 0 || !transport_.IsPaused(leg.shard)) return Finish(leg, status);
-      leg.give_up.reset();
+      // A part waits out a save, and gets back only the time that this has taken from it.
+      if (trip_.writer == 0) return Finish(leg, status);
+      const auto pause = transport_.PauseOf(leg.shard, trip_.retry_timeout);
+      if (!pause) return Finish(leg, status);
+      leg.give_up = now + std::min(*pause, trip_.retry_timeout);
     }
     // At a random time up to the backoff, so that clients which were refused together part ways.
     const std::chrono::nanoseconds backoff =
@@ -160,6 +164,8 @@ class Transport::Round {
     v1::Envelope& envelope = leg.envelope = {};
     if (trip_.workspace == nullptr) return absl::OkStatus();
     envelope.set_size(call.payload.size);
+    envelope.set_first_run(expected_[leg.shard].lineage.first);
+    envelope.set_last_run(expected_[leg.shard].lineage.last);
     if (Shares(leg, call.payload)) {
       envelope.set_buffer(call.payload.shared_name());
     } else if (request_bytes_ >= kStripeFromTotalBytes && call.payload.size >= kStripeFromBytes) {
@@ -182,7 +188,7 @@ class Transport::Round {
     std::string message = leg.call->request->SerializeAsString();
     wire::HostBytes payload;
     if (trip_.workspace != nullptr) {
-      wire::AppendEpoch(PeerOf(leg).epoch, message);
+      wire::AppendEpoch(expected_[leg.shard].epoch, message);
       wire::AppendEnvelope(leg.envelope.SerializeAsString(), message);
       if (leg.envelope.transfer() == 0 && leg.envelope.buffer() == 0) {
         ES_ASSIGN_OR_RETURN(
@@ -229,6 +235,11 @@ class Transport::Round {
          wire::TotalBytes(frame->payload) != call.reply_bytes)) {
       return absl::InternalError("its reply is not what was asked for");
     }
+    if (const Expectation& expected = expected_[leg.shard];
+        trip_.workspace != nullptr && envelope.last_run() != expected.lineage.last) {
+      transport_.NoteLineage(leg.shard,
+                             {expected.epoch, {envelope.first_run(), envelope.last_run()}});
+    }
     const auto raise = [](double& slowest, double seconds) {
       slowest = std::max(slowest, seconds);
     };
@@ -269,6 +280,7 @@ class Transport::Round {
   Transport& transport_;
   const Trip& trip_;
   Interruption interrupted_;
+  const std::vector<Expectation> expected_;
   ReplyQueue queue_;
   std::vector<Leg> legs_;
   int64_t request_bytes_ = 0;

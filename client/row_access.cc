@@ -89,6 +89,7 @@ absl::Status InPieces(const TableState& table, IndexView ids,
       std::min({kPieceBytes, session.max_message_bytes() / 2, session.max_update().bytes / 2});
   const int64_t piece_rows = std::max<int64_t>(piece_bytes / row_bytes, 1);
 
+  const std::vector<Expectation> expected = session.transport().expectations();
   for (int64_t begin = 0; begin < ids.size(); begin += piece_rows) {
     if (begin > 0) ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
     const int64_t count = std::min(piece_rows, ids.size() - begin);
@@ -99,6 +100,8 @@ absl::Status InPieces(const TableState& table, IndexView ids,
     std::vector<Field<View>> slices = fields;
     for (Field<View>& slice : slices) slice.values = slice.values.Rows(begin, count);
     ES_RETURN_IF_ERROR(move(piece, slices));
+    if (ids.size() > piece_rows)
+      ES_RETURN_IF_ERROR(session.transport().CheckStillExpects(expected));
   }
   return absl::OkStatus();
 }
@@ -207,11 +210,12 @@ absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows
 absl::StatusOr<std::vector<int64_t>> ListIds(const TableState& table) {
   Session& session = *table.session;
   ES_RETURN_IF_ERROR(session.CatchUp());
+  const std::vector<Expectation> expected = session.transport().expectations();
   std::vector<int64_t> ids;
   for (int shard = 0; shard < session.shard_count(); ++shard) {
     v1::ListIdsRequest request;
     *request.mutable_table() = RefOf(table);
-    request.set_epoch(session.transport().epoch(shard));
+    request.set_epoch(expected[shard].epoch);
     do {
       ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
       ES_ASSIGN_OR_RETURN(const auto reply,

@@ -9,6 +9,7 @@
 #include "client/fork.h"
 #include "client/interruption.h"
 #include "client/table.h"
+#include "embedshard/v1/shard.pb.h"
 #include "kernels/status_macros.h"
 #include "proto/allocator.h"
 #include "proto/instance.h"
@@ -42,7 +43,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const FleetOptions& optio
   }
   transport->Reorder(indices);
   session->transport_ = std::move(transport);
-  session->TakeUp(shards, /*restores=*/true);
+  session->TakeUp(shards, session->transport_->expectations(), /*restores=*/true);
   return session;
 }
 
@@ -65,17 +66,46 @@ absl::Status Session::CheckSize(int shard, int64_t bytes, const char* what) cons
       what, transport_->label(shard), bytes, max_message_bytes_));
 }
 
-void Session::TakeUp(const std::vector<ShardStatus>& shards, bool restores) {
+void Session::TakeUp(const std::vector<ShardStatus>& shards, std::span<const Expectation> before,
+                     bool restores) {
   const std::lock_guard lock(mutex_);
   whole_ = CheckHoldsAllUpdates(shards);
+  std::vector<Expectation> expected = transport_->expectations();
   for (const auto& [address, info] : shards) {
-    if (transport_->epoch(info->index) == info->epoch || (info->restored && !restores)) continue;
-    transport_->SetEpoch(info->index, info->epoch);
-    lone_writers_.clear();
+    Expectation& own = expected[info->index];
+    const bool same_epoch = own.epoch == info->epoch;
+    if (restores || (!same_epoch && !info->restored)) {
+      own = {info->epoch, wire::Lineage::Of(info->runs)};
+      if (!same_epoch) lone_writers_.clear();
+    } else if (const absl::Status current = before[info->index].lineage.CheckAmong(info->runs);
+               same_epoch && !current.ok()) {
+      whole_.Update(
+          {current.code(), absl::StrCat(transport_->label(info->index), ": ", current.message())});
+    }
   }
+  transport_->Expect(std::move(expected));
+}
+
+absl::Status Session::JoinFleet(const std::vector<ShardStatus>& shards) const {
+  v1::JoinFleetRequest request;
+  std::vector<int> nameless;
+  for (const auto& [address, info] : shards) {
+    if (info->fleet != 0) request.set_fleet(info->fleet);
+    if (info->fleet == 0 && !info->runs.empty()) nameless.push_back(info->index);  // Not 0.1.0.
+  }
+  if (request.fleet() == 0) request.set_fleet(NewInstance());
+  for (const int shard : nameless) {  // The first settles races.
+    const auto reply = CallOne<v1::JoinFleetResponse>(shard, "Shard/JoinFleet", request);
+    // A client that may only look up can still attach to a table.
+    if (absl::IsPermissionDenied(reply.status()) || absl::IsUnimplemented(reply.status())) break;
+    ES_RETURN_IF_ERROR(reply.status());
+    request.set_fleet(reply->fleet());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Session::Refresh(bool restores) {
+  const std::vector<Expectation> before = transport_->expectations();
   const std::vector<ShardStatus> shards =
       AskShards(*transport_, options_.timeout, options_.retry_timeout);
   for (int i = 0; i < shard_count(); ++i) {
@@ -85,8 +115,11 @@ absl::Status Session::Refresh(bool restores) {
           "%s is now shard %d of %d; connect again", transport_->label(i), info.index, info.count));
     }
   }
-  TakeUp(shards, restores);
-  return absl::OkStatus();
+  if (const absl::Status one = CheckFleet(shards); !one.ok()) {
+    return absl::FailedPreconditionError(one.message());
+  }
+  TakeUp(shards, before, restores);
+  return restores || !CheckWhole().ok() ? absl::OkStatus() : JoinFleet(shards);
 }
 
 absl::Status Session::CheckWhole() const {

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -47,7 +48,8 @@ class Session {
 
   // Learns which epoch the shards are in. Without `restores`, it takes up only the restarts of
   // shards that have never been restored, whose losses the tables' instances show.
-  // FAILED_PRECONDITION if an address is no longer the shard that it was.
+  // That is for callers that change the fleet, so it also gives the fleet's name to shards that
+  // lack it. FAILED_PRECONDITION if an address is no longer the shard that it was.
   absl::Status Refresh(bool restores);
   // DATA_LOSS if, when last asked, the shards did not hold the rows of one fleet.
   absl::Status CheckWhole() const;
@@ -84,7 +86,10 @@ class Session {
 
  private:
   explicit Session(FleetOptions options) : options_(std::move(options)) {}
-  void TakeUp(const std::vector<ShardStatus>& shards, bool restores);
+  // `before` is what the client expected when it asked the shards.
+  void TakeUp(const std::vector<ShardStatus>& shards, std::span<const Expectation> before,
+              bool restores);
+  absl::Status JoinFleet(const std::vector<ShardStatus>& shards) const;
 
   const FleetOptions options_;
   int64_t max_message_bytes_ = INT64_MAX;

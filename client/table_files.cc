@@ -80,10 +80,13 @@ absl::Status InPieces(const Table& table, int64_t rows, int64_t done, int64_t to
   const TableDefinition& definition = table.definition();
   const int64_t row_bytes = definition.dim * SizeOf(definition.dtype);
   const int64_t step = kPieceValues / std::max<int64_t>(definition.dim, 4);
+  const Session& session = *table.state().session;
+  const std::vector<Expectation> expected = session.transport().expectations();
   for (int64_t first = 0; first < rows; first += step) {
-    if (first > 0) ES_RETURN_IF_ERROR(table.state().session->CheckNotInterrupted());
+    if (first > 0) ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
     const int64_t count = std::min(step, rows - first);
     ES_RETURN_IF_ERROR(move(first, count));
+    ES_RETURN_IF_ERROR(session.transport().CheckStillExpects(expected));
     if (progress) progress((done + first + count) * row_bytes, total * row_bytes);
   }
   return absl::OkStatus();

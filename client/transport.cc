@@ -42,13 +42,34 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Open(
     transport->peers_.emplace_back(
         new Peer{Channels(dialer, address, options.connections), address});
   }
+  transport->Expect(std::vector<Expectation>(addresses.size()));
   return transport;
 }
 
 const std::string& Transport::address(int shard) const { return peers_[shard]->channels.address(); }
 const std::string& Transport::label(int shard) const { return peers_[shard]->label; }
-void Transport::SetEpoch(int shard, uint64_t epoch) { peers_[shard]->epoch = epoch; }
-uint64_t Transport::epoch(int shard) const { return peers_[shard]->epoch; }
+
+void Transport::Expect(std::vector<Expectation> expectations) {
+  const std::lock_guard lock(mutex_);
+  expectations_ = std::move(expectations);
+}
+
+std::vector<Expectation> Transport::expectations() const {
+  const std::lock_guard lock(mutex_);
+  return expectations_;
+}
+
+absl::Status Transport::CheckStillExpects(std::span<const Expectation> earlier) const {
+  if (std::ranges::equal(earlier, expectations(), {}, &Expectation::epoch, &Expectation::epoch)) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError("the fleet has been restored in the middle of the call");
+}
+
+void Transport::NoteLineage(int shard, const Expectation& met) {
+  const std::lock_guard lock(mutex_);
+  if (expectations_[shard].epoch == met.epoch) expectations_[shard] = met;
+}
 
 void Transport::Reorder(std::span<const int> indices) {
   std::vector<std::unique_ptr<Peer>> ordered(peers_.size());
@@ -92,9 +113,11 @@ absl::StatusOr<wire::Payload> Transport::NewPayload(int shard, Workspace& worksp
   return workspace.pools().NewPayload(size);
 }
 
-bool Transport::IsPaused(int shard) {
+std::optional<std::chrono::milliseconds> Transport::PauseOf(int shard,
+                                                            std::chrono::milliseconds otherwise) {
   const absl::StatusOr<v1::ShardInfo> info = AskOne(*this, shard);
-  return info.ok() && info->paused();
+  if (!info.ok() || !info->paused()) return std::nullopt;
+  return info->paused_ms() > 0 ? std::chrono::milliseconds(info->paused_ms()) : otherwise;
 }
 
 void Transport::Count(const Statistics& more) {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "client/workspace.h"
 #include "google/protobuf/message_lite.h"
 #include "kernels/status_macros.h"
+#include "proto/lineage.h"
 #include "proto/task_queue.h"
 
 namespace embedshard::client {
@@ -54,6 +56,12 @@ struct Trip {
   const std::function<bool()>* interrupted = nullptr;  // Null: FleetOptions::interrupted.
 };
 
+// Which rows a client takes a shard to have.
+struct Expectation {
+  uint64_t epoch = 0;
+  wire::Lineage lineage;
+};
+
 // The connections to a list of shards. Any thread may call it, except for Reorder.
 class Transport {
  public:
@@ -69,8 +77,12 @@ class Transport {
 
   // Moves connection i to place indices[i], which is the index of its shard.
   void Reorder(std::span<const int> indices);
-  void SetEpoch(int shard, uint64_t epoch);
-  uint64_t epoch(int shard) const;
+  // One for each shard. A round trip keeps those that it began with, so it sees one epoch.
+  void Expect(std::vector<Expectation> expectations);
+  std::vector<Expectation> expectations() const;
+  // FAILED_PRECONDITION if the epochs have changed since `earlier`, for work of several round
+  // trips.
+  absl::Status CheckStillExpects(std::span<const Expectation> earlier) const;
 
   // Takes up a shard's offer of shared buffers. Call it before any other thread has the transport.
   void Share(int shard, const std::string& socket, const std::string& gpu_uuid);
@@ -107,17 +119,23 @@ class Transport {
   explicit Transport(const FleetOptions& options);
   // Null unless the shard shares memory now. After its restart, this asks it again.
   std::shared_ptr<SharedLink> LinkOf(int shard);
-  bool IsPaused(int shard);
+  // How long the shard has been paused, if it is. `otherwise` stands in if it does not say.
+  std::optional<std::chrono::milliseconds> PauseOf(int shard, std::chrono::milliseconds otherwise);
+  void NoteLineage(int shard, const Expectation& met);
 
   const FleetOptions options_;
   std::vector<std::unique_ptr<Peer>> peers_;
   mutable std::mutex mutex_;
+  std::vector<Expectation> expectations_ ABSL_GUARDED_BY(mutex_);
   Statistics statistics_ ABSL_GUARDED_BY(mutex_);
   wire::TaskQueue helpers_;
 };
 
 template <typename Reply>
-absl::Status FirstError(const std::vector<absl::StatusOr<Reply>>& results) {
+using Replies = std::vector<absl::StatusOr<Reply>>;
+
+template <typename Reply>
+absl::Status FirstError(const Replies<Reply>& results) {
   for (const absl::StatusOr<Reply>& result : results) ES_RETURN_IF_ERROR(result.status());
   return absl::OkStatus();
 }

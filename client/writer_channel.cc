@@ -58,9 +58,10 @@ absl::StatusOr<WriterChannel> WriterChannel::Open(Session& session, const Writer
   for (const TableState* table : tables.tables()) *request.add_tables() = RefOf(*table);
 
   std::vector<v1::OpenWriterRequest> messages(session.shard_count(), request);
+  const std::vector<Expectation> expected = session.transport().expectations();
   Requests requests;
   for (v1::OpenWriterRequest& message : messages) {
-    message.set_epoch(session.transport().epoch(static_cast<int>(requests.size())));
+    message.set_epoch(expected[requests.size()].epoch);
     requests.push_back(&message);
   }
   const auto replies = session.Call<v1::OpenWriterResponse>("Shard/OpenWriter", requests);

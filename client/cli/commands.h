@@ -15,12 +15,15 @@ absl::Status PrintStatus(const FleetOptions& options, bool json);
 absl::Status PrintTables(const Fleet& fleet);
 absl::Status PrintCheckpoints(const Fleet& fleet);
 
-// An empty name means "auto-" and the time.
 absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options);
-// Saves as NAME-TIME after each period, until a signal. Prints failures and goes on.
+// Saves as NAME-TIME, by default auto-TIME, unless the fleet has no tables.
+absl::Status SaveOnSchedule(const Fleet& fleet, const std::string& name,
+                            const SaveOptions& options);
+// Does that after each period, until a signal. Prints failures and goes on.
 absl::Status SaveEvery(const FleetOptions& fleet, const std::string& name,
                        const SaveOptions& options, absl::Duration period);
 absl::Status Restore(const Fleet& fleet, const std::string& name);
+absl::Status Verify(const Fleet& fleet, const std::string& name);
 
 absl::Status Export(const Fleet& fleet, const std::string& table, const std::string& path);
 

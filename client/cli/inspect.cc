@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/audit.h"
 #include "client/cli/commands.h"
 #include "client/cli/text.h"
 #include "client/discovery.h"
@@ -70,6 +71,7 @@ absl::Status PrintStatus(const FleetOptions& options, bool json) {
   const std::vector<ShardStatus> shards = probed.value_or(std::vector<ShardStatus>());
   absl::Status status = probed.ok() ? client::CheckFleet(shards) : probed.status();
   if (status.ok()) status = client::CheckHoldsAllUpdates(shards);
+  if (status.ok()) status = client::AuditFleet(options, shards);
   if (json) {
     absl::PrintF("{\"healthy\":%s,\"error\":%s,\"shards\":[%s]}\n", status.ok() ? "true" : "false",
                  status.ok() ? "null" : JsonString(std::string(status.message())),

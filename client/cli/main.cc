@@ -56,6 +56,7 @@ constexpr char kUsage[] = R"(usage: embedshard COMMAND [--addresses=HOST:PORT,..
   save [NAME]        Saves a checkpoint.
   restore [NAME]     Replaces all tables with a checkpoint's: by default, the latest's.
   checkpoints        Shows each checkpoint.
+  verify [NAME]      Checks a checkpoint's files, by default those of all, without restoring.
   delete NAME        Deletes a checkpoint.
   reset              Drops all tables, and lets a fleet that has lost rows start afresh.
   export TABLE FILE  Writes a table's weights as safetensors.
@@ -69,7 +70,7 @@ bool IsCommand(const std::vector<std::string>& words) {
   const std::map<std::string, std::pair<size_t, size_t>> commands = {
       {"status", {0, 0}},  {"health", {0, 0}},      {"tables", {0, 0}}, {"save", {0, 1}},
       {"restore", {0, 1}}, {"checkpoints", {0, 0}}, {"delete", {1, 1}}, {"reset", {0, 0}},
-      {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}}};
+      {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}},  {"verify", {0, 1}}};
   const auto found = words.empty() ? commands.end() : commands.find(words[0]);
   return found != commands.end() && words.size() - 1 >= found->second.first &&
          words.size() - 1 <= found->second.second;
@@ -124,9 +125,12 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   };
   ES_ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Connect(options));
   if (command == "tables") return PrintTables(fleet);
-  if (command == "save") return Save(fleet, name, saving);
+  if (command == "save") {
+    return name.empty() ? SaveOnSchedule(fleet, "", saving) : Save(fleet, name, saving);
+  }
   if (command == "restore") return Restore(fleet, name);
   if (command == "checkpoints") return PrintCheckpoints(fleet);
+  if (command == "verify") return Verify(fleet, name);
   if (command == "delete") return fleet.DeleteCheckpoint(name);
   if (command == "reset") return fleet.Reset();
   if (command == "export") return Export(fleet, name, file);

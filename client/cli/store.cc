@@ -52,10 +52,20 @@ void WarnIfInterrupted(const absl::Status& status, const char* warning) {
 
 absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options) {
   options.progress = ProgressLines("saved");
-  ES_ASSIGN_OR_RETURN(const Checkpoint saved,
-                      fleet.Save(name.empty() ? WithTime("") : name, options));
+  ES_ASSIGN_OR_RETURN(const Checkpoint saved, fleet.Save(name, options));
   absl::PrintF("saved %s: %d tables, %s written\n", saved.name, saved.steps.size(),
                BytesText(saved.written_bytes));
+  return absl::OkStatus();
+}
+
+absl::Status SaveOnSchedule(const Fleet& fleet, const std::string& name,
+                            const SaveOptions& options) {
+  // Any failure is left for the save to report, as is a fleet that cannot save at all.
+  const absl::StatusOr<std::vector<TableStatus>> tables = fleet.ListTables();
+  if (!tables.ok() || !tables->empty() || !fleet.Checkpoints().ok()) {
+    return Save(fleet, WithTime(name), options);
+  }
+  absl::PrintF("the fleet has no tables, so nothing was saved\n");
   return absl::OkStatus();
 }
 
@@ -74,7 +84,7 @@ absl::Status SaveEvery(const FleetOptions& fleet, const std::string& name,
     // A new connection each time accepts any restore that has been made since.
     const absl::StatusOr<Fleet> connected = Fleet::Connect(fleet);
     absl::Status status =
-        connected.ok() ? Save(*connected, WithTime(name), options) : connected.status();
+        connected.ok() ? SaveOnSchedule(*connected, name, options) : connected.status();
     std::fflush(stdout);
     if (absl::IsInvalidArgument(status)) return status;
     if (!status.ok()) absl::FPrintF(stderr, "embedshard: %s\n", status.message());
@@ -87,6 +97,13 @@ absl::Status Restore(const Fleet& fleet, const std::string& name) {
   ES_RETURN_IF_ERROR(restored.status());
   absl::PrintF("restored %s: %d tables, saved at %s\n", restored->name, restored->steps.size(),
                TimeText(restored->time));
+  return absl::OkStatus();
+}
+
+absl::Status Verify(const Fleet& fleet, const std::string& name) {
+  ES_RETURN_IF_ERROR(fleet.Verify(name, ProgressLines("read")));
+  ES_ASSIGN_OR_RETURN(const std::vector<Checkpoint> all, fleet.Checkpoints());
+  absl::PrintF("verified %s\n", name.empty() ? absl::StrCat(all.size(), " checkpoints") : name);
   return absl::OkStatus();
 }
 

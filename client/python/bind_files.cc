@@ -37,11 +37,21 @@ nb::tuple Save(const Fleet& fleet, nb::handle object, bool incremental, nb::hand
   return FromCheckpoint(ValueOf(ResultWithoutGil([&] { return fleet.Save(name, options); })));
 }
 
+// None becomes empty.
+std::string ToOptionalName(nb::handle object, const char* want) {
+  std::string name = object.is_none() ? "" : ToString(object, "a checkpoint's name");
+  if (name.empty() && !object.is_none()) throw Unwanted(object, "a checkpoint's name", want);
+  return name;
+}
+
+void Verify(const Fleet& fleet, nb::handle object, nb::handle function) {
+  const std::string name = ToOptionalName(object, "a name, or None for all");
+  const Progress progress = ToProgress(function);
+  Check(WithoutGil([&] { return fleet.Verify(name, progress); }));
+}
+
 nb::tuple Restore(const Fleet& fleet, nb::handle object, nb::handle function) {
-  const std::string name = object.is_none() ? "" : ToString(object, "a checkpoint's name");
-  if (name.empty() && !object.is_none()) {
-    throw Unwanted(object, "a checkpoint's name", "a name, or None for the latest");
-  }
+  const std::string name = ToOptionalName(object, "a name, or None for the latest");
   const Progress progress = ToProgress(function);
   return FromCheckpoint(ValueOf(ResultWithoutGil([&] { return fleet.Restore(name, progress); })));
 }
@@ -86,6 +96,7 @@ void Import(const Fleet& /*fleet*/, const Table& table, nb::handle object, nb::h
 void BindFiles(nb::class_<Fleet>& fleet) {
   fleet.def("save", Save, Any(), nb::arg(), Any(), Any())
       .def("restore", Restore, Any(), Any())
+      .def("verify", Verify, Any(), Any())
       .def("checkpoints", Checkpoints)
       .def("delete_checkpoint", DeleteCheckpoint, Any())
       .def("refresh", Refresh)

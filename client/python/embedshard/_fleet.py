@@ -184,7 +184,8 @@ class Fleet:
         Args:
             incremental: Writes only the rows that have changed since the last save or restore.
             keep: Afterwards keeps only this many of the checkpoints whose names differ from this
-                one's in no more than a number at the end. 0 keeps all.
+                one's in no more than their last number. Those that are empty or damaged do not
+                count. 0 keeps all.
         """
         return Checkpoint(*self._client.save(name, bool(incremental), keep, progress))
 
@@ -200,6 +201,13 @@ class Fleet:
         """Returns the checkpoints in the shards' directory, oldest first."""
         return [Checkpoint(*values) for values in self._client.checkpoints()]
 
+    def verify(self, name: str | None = None, *, progress: Progress | None = None) -> None:
+        """Reads the files of a checkpoint, by default of all, while training goes on.
+
+        Raises an `Error` with the code DATA_LOSS if any is damaged. `checkpoints` then shows which.
+        """
+        self._client.verify(name, progress)
+
     def delete_checkpoint(self, name: str) -> None:
         """Deletes a checkpoint, and those of its files that no other needs."""
         self._client.delete_checkpoint(name)
@@ -209,7 +217,7 @@ class Fleet:
         self._client.refresh()
 
     def reset(self) -> None:
-        """As a restore of no tables: the way on after a loss, if there is no checkpoint."""
+        """Deletes all tables. Use it when a shard has lost data and there is no checkpoint."""
         self._client.reset()
 
     def statistics(self) -> Statistics:

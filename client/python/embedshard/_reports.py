@@ -39,7 +39,7 @@ class Checkpoint:
         written_bytes: Of those that it wrote itself.
         increments: How many lie on top of a full checkpoint.
         steps: The updates that each table had taken.
-        damage: Empty, or why its manifest cannot be read.
+        damage: Empty, or how it is known to be damaged.
     """
 
     name: str
