@@ -40,6 +40,7 @@ add_subdirectory(cmake)
 add_subdirectory(examples)
 add_subdirectory(scripts)
 add_subdirectory(python)
+add_subdirectory(recovery)
 add_subdirectory(deploy)
 add_subdirectory(release)
 
