@@ -27,6 +27,7 @@ add_library(embedshard_client STATIC
   transport.cc
   update_messages.cc
   verdict.cc
+  warning.cc
   weights_file.cc
   whole_file.cc
   workspace.cc

@@ -5,8 +5,10 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/session.h"
+#include "client/warning.h"
 #include "embedshard/v1/shard.pb.h"
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
@@ -101,6 +103,11 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
   replies[0] = info;
   ES_ASSIGN_OR_RETURN(const Survey survey, Combine(replies));
   ES_RETURN_IF_ERROR(CheckAgreement(session, info.definition().name(), survey));
+  for (int shard = 0; shard < session.shard_count(); ++shard) {
+    if (!replies[shard].ok() || replies[shard]->warning().empty()) continue;
+    Warn(absl::StrCat(session.transport().label(shard), ": ", replies[shard]->warning()));
+    break;
+  }
   return info;
 }
 

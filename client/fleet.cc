@@ -172,7 +172,7 @@ absl::Status Fleet::Update(std::span<const SavedFeature> features,
   const bool may_refuse = std::ranges::any_of(
       update.tables.tables(), [](const auto* table) { return table->definition.may_refuse(); });
   return WriterChannel::SendAlone(*session_, v1::PartRequest::APPLY, std::move(update.parts),
-                                  may_refuse);
+                                  may_refuse || update.may_lack_room);
 }
 
 absl::Status Fleet::PerSampleWeightGradients(const SavedFeature& feature,

@@ -11,6 +11,7 @@
 #include "client/stripes.h"
 #include "embedshard/v1/tensor.pb.h"
 #include "proto/instance.h"
+#include "proto/shortage.h"
 #include "proto/slices.h"
 
 namespace embedshard::client {
@@ -219,7 +220,8 @@ class Transport::Round {
     const Stopwatch calling(statistics_.call_seconds);
     for (Leg* leg : due) {
       if (leg->stage != Stage::kCalling) continue;
-      if (const absl::Status status = Send(*leg); !status.ok()) Finish(*leg, status);
+      const absl::Status status = RetryIfShort(Send(*leg), trip_.writer);
+      if (!status.ok()) Fail(*leg, status);
     }
   }
 

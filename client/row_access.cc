@@ -14,6 +14,7 @@
 #include "embedshard/v1/shard.pb.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
+#include "proto/instance.h"
 #include "proto/row_field.h"
 #include "proto/table_checks.h"
 #include "proto/table_codec.h"
@@ -76,18 +77,22 @@ struct Piece {
   std::vector<kernels::Loan> memory;
 };
 
-// Calls move(piece, fields) on one piece of the rows after another.
-template <typename View, typename Move>
-absl::Status InPieces(const TableState& table, IndexView ids,
-                      const std::vector<Field<View>>& fields, Move move) {
-  Session& session = *table.session;
-  ES_RETURN_IF_ERROR(session.CatchUp());
-  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(kHost));
+template <typename View>
+int64_t RowsInAPiece(const Session& session, const std::vector<Field<View>>& fields) {
   int64_t row_bytes = sizeof(int64_t);
   for (const Field<View>& field : fields) row_bytes += field.shape.RowBytes();
   const int64_t piece_bytes =
       std::min({kPieceBytes, session.max_message_bytes() / 2, session.max_update().bytes / 2});
-  const int64_t piece_rows = std::max<int64_t>(piece_bytes / row_bytes, 1);
+  return std::max<int64_t>(piece_bytes / row_bytes, 1);
+}
+
+// Calls move(piece, fields) on one piece of the rows after another.
+template <typename View, typename Move>
+absl::Status InPieces(const TableState& table, IndexView ids,
+                      const std::vector<Field<View>>& fields, int64_t piece_rows, Move move) {
+  Session& session = *table.session;
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(kHost));
 
   const std::vector<Expectation> expected = session.transport().expectations();
   for (int64_t begin = 0; begin < ids.size(); begin += piece_rows) {
@@ -115,6 +120,20 @@ absl::StatusOr<wire::Payload> NewPayload(const Piece& piece, int shard, int64_t 
   return payload;
 }
 
+// Makes a call whose request has the table and the shard's ids, unless there are none.
+template <typename Request, typename Reply>
+absl::Status AskAboutIds(const Piece& piece, int shard, Request& request, Reply& reply,
+                         Call& call) {
+  const Share& share = piece.split.shares[shard];
+  if (share.empty()) return absl::OkStatus();
+  *request.mutable_table() = RefOf(piece.table);
+  wire::PayloadLayout layout;
+  layout.AddIndices(share.feature.ids, *request.mutable_ids());
+  call = {&request, &reply};
+  ES_ASSIGN_OR_RETURN(call.payload, NewPayload(piece, shard, layout.size()));
+  return absl::OkStatus();
+}
+
 absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>& fields) {
   const int shards = piece.session.shard_count();
   std::vector<v1::ReadRowsRequest> requests(shards);
@@ -122,12 +141,7 @@ absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>&
   std::vector<Call> calls(shards);
   for (int shard = 0; shard < shards; ++shard) {
     const Share& share = piece.split.shares[shard];
-    if (share.empty()) continue;
-    *requests[shard].mutable_table() = RefOf(piece.table);
-    wire::PayloadLayout layout;
-    layout.AddIndices(share.feature.ids, *requests[shard].mutable_ids());
-    calls[shard] = {&requests[shard], &replies[shard]};
-    ES_ASSIGN_OR_RETURN(calls[shard].payload, NewPayload(piece, shard, layout.size()));
+    ES_RETURN_IF_ERROR(AskAboutIds(piece, shard, requests[shard], replies[shard], calls[shard]));
     for (const auto& field : fields) {
       requests[shard].add_fields(wire::Encode(field.field));
       calls[shard].reply_bytes += wire::Aligned(share.rows() * field.shape.RowBytes());
@@ -186,6 +200,35 @@ absl::Status WritePiece(const Piece& piece, const std::vector<Field<ConstMatrixV
   return WriterChannel::SendAlone(piece.session, v1::PartRequest::WRITE, std::move(parts));
 }
 
+// `new_ids` counts, for each shard, those of the pieces so far.
+absl::Status MakeRoomForPiece(const Piece& piece, std::vector<int64_t>& new_ids) {
+  const int shards = piece.session.shard_count();
+  std::vector<v1::WriteRowsRequest> requests(shards);
+  std::vector<v1::WriteRowsResponse> replies(shards);
+  std::vector<Call> calls(shards);
+  for (int shard = 0; shard < shards; ++shard) {
+    requests[shard].set_make_room_after(new_ids[shard]);
+    ES_RETURN_IF_ERROR(AskAboutIds(piece, shard, requests[shard], replies[shard], calls[shard]));
+  }
+  Trip trip = piece.session.TripTo("Shard/WriteRows", &piece.workspace);
+  trip.writer = NewInstance();  // So that it waits out a save, as the write will.
+  piece.session.transport().Exchange(trip, calls);
+  for (int shard = 0; shard < shards; ++shard) {
+    // An older shard finds no fields to write, and grows when it is written.
+    if (!absl::IsInvalidArgument(calls[shard].status)) ES_RETURN_IF_ERROR(calls[shard].status);
+    new_ids[shard] += replies[shard].new_ids();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status MakeRoomInPieces(const TableState& table, IndexView ids, int64_t piece_rows) {
+  if (!MayGrow(table.definition)) return absl::OkStatus();
+  std::vector<int64_t> new_ids(table.session->shard_count());
+  return InPieces<MatrixView>(table, ids, {}, piece_rows, [&](const Piece& piece, auto& /*none*/) {
+    return MakeRoomForPiece(piece, new_ids);
+  });
+}
+
 }  // namespace
 
 absl::Status Read(const TableState& table, IndexView ids, const Rows& rows) {
@@ -193,7 +236,7 @@ absl::Status Read(const TableState& table, IndexView ids, const Rows& rows) {
   const auto fields = GivenFields(table.definition, ids, rows);
   ES_RETURN_IF_ERROR(InTable(name, fields.status()));
   for (const auto& field : *fields) ES_RETURN_IF_ERROR(InTable(name, CheckNoOverlap(field)));
-  return InPieces(table, ids, *fields, ReadPiece);
+  return InPieces(table, ids, *fields, RowsInAPiece(*table.session, *fields), ReadPiece);
 }
 
 absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows) {
@@ -204,7 +247,18 @@ absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows
   for (const auto& [field, shape, values] : *fields) {
     ES_RETURN_IF_ERROR(InTable(name, CheckValues(field, values, shape.dtype)));
   }
-  return InPieces(table, ids, *fields, WritePiece);
+  const int64_t piece_rows = RowsInAPiece(*table.session, *fields);
+  // One piece on one shard is written whole or not at all.
+  if (table.shard_count > 1 || ids.size() > piece_rows) {
+    ES_RETURN_IF_ERROR(MakeRoomInPieces(table, ids, piece_rows));
+  }
+  return InPieces(table, ids, *fields, piece_rows, WritePiece);
+}
+
+absl::Status MakeRoom(const TableState& table, IndexView ids) {
+  ES_ASSIGN_OR_RETURN(const FieldShape shape, ShapeOf(RowField::kWeights, table.definition));
+  const std::vector<Field<MatrixView>> weights = {{RowField::kWeights, shape}};
+  return MakeRoomInPieces(table, ids, RowsInAPiece(*table.session, weights));
 }
 
 absl::StatusOr<std::vector<int64_t>> ListIds(const TableState& table) {

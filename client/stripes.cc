@@ -13,6 +13,7 @@
 #include "client/interruption.h"
 #include "embedshard/v1/shard.pb.h"
 #include "kernels/status_macros.h"
+#include "proto/shortage.h"
 #include "proto/slices.h"
 
 namespace embedshard::client {
@@ -154,7 +155,7 @@ class Crew {
         Flight& flight = flights.emplace_back();
         flight.stripe = *stripe;
         if (const absl::Status started = Start(lane, flight, queue); !started.ok()) {
-          Note(*stripe, started);
+          Note(*stripe, RetryIfShort(started, striping_.writer));
           flights.pop_back();
         }
       }

@@ -11,6 +11,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/row_access.h"
 #include "client/session.h"
 #include "client/weights_file.h"
 #include "client/whole_file.h"
@@ -145,7 +146,10 @@ absl::Status Import(const Table& table, const std::string& path, const std::stri
             CheckValues(RowField::kWeights, read(first, count), definition.dtype);
         return InFile(first == 0 ? path : absl::StrCat(path, ", counting from row ", first), good);
       }));
-  std::vector<int64_t> ids;
+  // An indexed table needs room only for one piece, which its write makes.
+  std::vector<int64_t> ids(definition.keys ? rows : 0);
+  file.ReadIds(0, ids);
+  ES_RETURN_IF_ERROR(MakeRoom(table.state(), ids));
   return InPieces(table, rows, rows, 2 * rows, progress, [&](int64_t first, int64_t count) {
     ids.resize(count);
     file.ReadIds(first, ids);

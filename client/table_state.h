@@ -19,4 +19,7 @@ struct TableState {
   int shard_count = 1;
 };
 
+// True if the table takes memory as it is used.
+inline bool MayGrow(const TableDefinition& table) { return table.keys || table.gpu_budget_bytes; }
+
 }  // namespace embedshard::client

@@ -112,6 +112,7 @@ class Encoder {
       feature.set_table(tables_[item.index]);
       feature.set_ticket(item.ticketed ? item.route->routing->tickets[shard] : 0);
       if (feature.ticket() != 0) feature.set_ticket_feature(share.index);
+      update_.may_lack_room |= feature.ticket() == 0 && MayGrow(item.route->definition());
     }
     for (const bool ticketed : {false, true}) {
       if (ticketed) part.payload.size = layout.size();

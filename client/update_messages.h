@@ -29,6 +29,7 @@ struct UpdateMessages {
   Parts parts;  // Each lists all of `tables`, with no lr or scale.
   TableList tables;
   std::string non_finite_table;  // Set if encoding failed on a NaN or an infinity.
+  bool may_lack_room = false;    // A table could have to grow, and no lookup has seen to that.
 };
 
 // Checks the gradients, and gathers each shard's straight into its payload. `ranks` is how many

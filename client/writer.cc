@@ -89,11 +89,14 @@ class Writer::State {
       client::SetValues(options.lr, options.gradient_scale, *part.message.mutable_update());
       part.message.set_reduction(Encode(options.reduction));
       part.message.set_want_norms(mode == Mode::kStage);
+      part.message.set_may_stage(mode != Mode::kStage && channel_.may_stage());
     }
+    const bool stage =
+        may_refuse_ || (update.may_lack_room && (ranks_ == 1 || channel_.may_stage()));
     if (mode == Mode::kStage) return Send(v1::PartRequest::STAGE, std::move(update.parts));
-    if (mode == Mode::kBeginStep) return Begin(std::move(update.parts));
+    if (mode == Mode::kBeginStep) return Begin(std::move(update.parts), stage);
     ES_RETURN_IF_ERROR(AwaitPrefetches());
-    return Note(channel_.Apply(std::move(update.parts), may_refuse_));
+    return Note(channel_.Apply(std::move(update.parts), stage));
   }
 
   absl::StatusOr<StepResult> Commit(const CommitOptions& options) {
@@ -143,12 +146,12 @@ class Writer::State {
     return Note(channel_.Send(kind, std::move(parts)));
   }
 
-  StepResult Begin(Parts parts) {
+  StepResult Begin(Parts parts, bool stage) {
     const auto held = std::make_shared<Parts>(std::move(parts));
-    begun_ = session_->pipeline().Start(Pipeline::Kind::kStep, [this, held] {
+    begun_ = session_->pipeline().Start(Pipeline::Kind::kStep, [this, held, stage] {
       const std::function<bool()> never;
       channel_.set_interrupted(&never);
-      const absl::Status status = Note(channel_.Apply(std::move(*held), may_refuse_)).status();
+      const absl::Status status = Note(channel_.Apply(std::move(*held), stage)).status();
       channel_.set_interrupted(nullptr);
       return status;
     });

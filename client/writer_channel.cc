@@ -67,7 +67,9 @@ absl::StatusOr<WriterChannel> WriterChannel::Open(Session& session, const Writer
   const auto replies = session.Call<v1::OpenWriterResponse>("Shard/OpenWriter", requests);
   ES_RETURN_IF_ERROR(FirstError(replies));
   ES_RETURN_IF_ERROR(CheckHistories(session, request, replies));
-  return WriterChannel(session, options.id, options.rank, wait);
+  WriterChannel channel(session, options.id, options.rank, wait);
+  channel.may_stage_ = std::ranges::all_of(replies, [](auto& reply) { return reply->may_stage(); });
+  return channel;
 }
 
 absl::Status WriterChannel::SendAlone(Session& session, Kind kind, Parts parts, bool may_refuse) {
@@ -136,10 +138,10 @@ absl::StatusOr<WriterChannel::Reply> WriterChannel::Send(Kind kind, Parts parts)
 }
 
 absl::StatusOr<WriterChannel::Reply> WriterChannel::Apply(Parts parts, bool may_refuse) {
-  if (!may_refuse || session_->shard_count() == 1) {
-    return Send(v1::PartRequest::APPLY, std::move(parts));
-  }
-  absl::StatusOr<Reply> reply = Send(v1::PartRequest::STAGE, std::move(parts));
+  const bool stage = may_refuse && session_->shard_count() > 1;
+  // Another rank may have it staged all the same.
+  absl::StatusOr<Reply> reply =
+      Send(stage ? v1::PartRequest::STAGE : v1::PartRequest::APPLY, std::move(parts));
   if (!reply.ok() || !reply->staged) return reply;
   return Send(v1::PartRequest::COMMIT, NewParts(*session_));
 }

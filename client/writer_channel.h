@@ -31,6 +31,8 @@ class WriterChannel {
 
   // Why it sends nothing more, or OK.
   const absl::Status& end() const { return end_; }
+  // True if every shard stages an update when only some of the ranks ask.
+  bool may_stage() const { return may_stage_; }
   // For later calls; it is as in Trip.
   void set_interrupted(const std::function<bool()>* interrupted) { interrupted_ = interrupted; }
 
@@ -49,6 +51,7 @@ class WriterChannel {
   int rank_;
   std::chrono::milliseconds wait_;  // For other ranks.
   bool alone_ = false;
+  bool may_stage_ = false;
   int64_t number_ = 1;
   bool closed_ = false;
   absl::Status end_;

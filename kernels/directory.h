@@ -21,6 +21,12 @@ struct alignas(8) SlotUsage {
 
 struct DirectoryView {
   EMBEDSHARD_HOST_DEVICE bool IsFree(int64_t slot) const { return usage[slot].uses == 0; }
+  // Puts the slot `place` entries above the top of the stack. Its id and its row stay as they are.
+  EMBEDSHARD_HOST_DEVICE void Free(int32_t slot, int64_t place) const {
+    index.Erase(slot);
+    usage[slot].uses = 0;
+    free_slots[free_count + place] = slot;
+  }
 
   IdIndex index;
   SlotUsage* usage = nullptr;
@@ -182,6 +188,15 @@ struct Ranking {
     return directory.usage[slot].uses < ceiling ? directory.usage[slot].uses : ceiling - 1;
   }
 
+  EMBEDSHARD_HOST_DEVICE bool AtMost(const DirectoryView& directory, int64_t slot,
+                                     const Rank& last) const {
+    for (int w = 0; w < kWords; ++w) {
+      const uint64_t word = Word(directory, slot, w);
+      if (word != last.words[w]) return word < last.words[w];
+    }
+    return true;
+  }
+
   uint32_t now = 0;
   uint32_t ceiling = 1;  // The largest value of the first two words. More than any age or uses.
   bool by_frequency = false;
@@ -218,33 +233,41 @@ struct CountRanks {
   int32_t* buckets = nullptr;
 };
 
-// Frees each slot that meets any of three tests. Its id and its row stay as they are.
+// Some distinct slots of a directory, or all of them.
+struct SlotList {
+  EMBEDSHARD_HOST_DEVICE int32_t operator[](int64_t i) const {
+    return slots != nullptr ? slots[i] : static_cast<int32_t>(i);
+  }
+  int64_t size(const DirectoryView& directory) const {
+    return slots != nullptr ? count : directory.slots;
+  }
+
+  const int32_t* slots = nullptr;  // Null means all.
+  int64_t count = 0;
+};
+
+// Frees each slot that meets any of three tests.
 struct ReleaseSlots {
   EMBEDSHARD_HOST_DEVICE bool Goes(int64_t slot) const {
     if (age != 0 && ranking.now - directory.usage[slot].stamp >= age) return true;
     if (uses != 0 && directory.usage[slot].uses > uses) return true;
-    for (int w = 0; ranked && w < Ranking::kWords; ++w) {
-      const uint64_t word = ranking.Word(directory, slot, w);
-      if (word != last.words[w]) return word < last.words[w];
-    }
-    return ranked;
+    return ranked && ranking.AtMost(directory, slot, last);
   }
 
-  int64_t count() const { return directory.slots; }
+  int64_t count() const { return among.size(directory); }
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
-    if (directory.IsFree(i) || !Goes(i)) return;
-    const auto slot = static_cast<int32_t>(i);
+    const int32_t slot = among[i];
+    if (directory.IsFree(slot) || !Goes(slot)) return;
     if (used_count != nullptr && directory.usage[slot].uses > 1) {
       const int32_t place = AtomicAdd(used_count, 1);
       used_slots[place] = slot;
       used_ids[place] = directory.index.ids[slot];
     }
-    directory.index.Erase(slot);
-    directory.usage[slot].uses = 0;
-    directory.free_slots[directory.free_count + AtomicAdd(released, 1)] = slot;
+    directory.Free(slot, AtomicAdd(released, 1));
   }
 
   DirectoryView directory;
+  SlotList among;
   Ranking ranking;
   uint32_t age = 0;     // Unless 0: it is at least this old.
   uint32_t uses = 0;    // Unless 0: it has had at least this many.
@@ -255,6 +278,59 @@ struct ReleaseSlots {
   int32_t* used_count = nullptr;
   int32_t* used_slots = nullptr;
   int64_t* used_ids = nullptr;
+};
+
+// Frees some distinct slots, none of which is free.
+struct FreeSlots {
+  int64_t count() const { return slot_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const { directory.Free(slots[i], i); }
+
+  DirectoryView directory;
+  const int32_t* slots = nullptr;
+  int64_t slot_count = 0;
+};
+
+// What a slot held at some time.
+struct SlotRecord {
+  int64_t id;
+  SlotUsage usage;
+  int32_t slot;
+};
+
+// Counts the slots whose ranks are at most `last`, and records as many as there is room for.
+struct RecordSlots {
+  int64_t count() const { return among.size(directory); }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const int32_t slot = among[i];
+    if (directory.IsFree(slot) || !ranking.AtMost(directory, slot, last)) return;
+    const int32_t place = AtomicAdd(found, 1);
+    if (place < room) records[place] = {directory.index.ids[slot], directory.usage[slot], slot};
+  }
+
+  DirectoryView directory;
+  SlotList among;
+  Ranking ranking;
+  Ranking::Rank last;
+  int32_t* found = nullptr;
+  SlotRecord* records = nullptr;  // In no fixed order.
+  int64_t room = 0;
+};
+
+// Writes each record's slot if that still holds the same, and otherwise IdIndex::kMissing.
+struct ConfirmRecords {
+  int64_t count() const { return record_count; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const SlotRecord record = records[i];
+    const SlotUsage usage = directory.usage[record.slot];
+    const bool same = usage.stamp == record.usage.stamp && usage.uses == record.usage.uses &&
+                      directory.index.ids[record.slot] == record.id;
+    slots[i] = same ? record.slot : IdIndex::kMissing;
+  }
+
+  DirectoryView directory;
+  const SlotRecord* records = nullptr;
+  int64_t record_count = 0;
+  int32_t* slots = nullptr;
 };
 
 }  // namespace embedshard::kernels

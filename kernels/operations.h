@@ -105,8 +105,9 @@ struct GroupByRange {
   int32_t* grouped_slots = nullptr;
 };
 
-using Operation = std::variant<FillBytes, MapIds, MarkRows, SquareRows, RowRanges, GroupByRange,
-                               AddSlots, IndexSlots, FindIds, LendSlots, CountAdmitted, InsertIds,
-                               TouchSlots, CountRanks, ReleaseSlots>;
+using Operation =
+    std::variant<FillBytes, MapIds, MarkRows, SquareRows, RowRanges, GroupByRange, AddSlots,
+                 IndexSlots, FindIds, LendSlots, CountAdmitted, InsertIds, TouchSlots, CountRanks,
+                 ReleaseSlots, FreeSlots, RecordSlots, ConfirmRecords>;
 
 }  // namespace embedshard::kernels

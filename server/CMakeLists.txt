@@ -6,8 +6,8 @@ find_path(EMBEDSHARD_XXHASH_INCLUDE xxhash.h REQUIRED)
 # Tables, their device and their writers. Knows no gRPC or protobuf.
 add_library(embedshard_shard STATIC
   ballot.cc batch.cc budget.cc directory.cc eviction.cc executor.cc group.cc listing.cc log.cc
-  row_arrays.cc row_traffic.cc shard.cc slots.cc table.cc tickets.cc transfers.cc writer.cc
-  writers.cc)
+  room.cc row_arrays.cc row_traffic.cc selection.cc shard.cc shortlist.cc shortlisting.cc slots.cc
+  table.cc tickets.cc transfers.cc writer.cc writers.cc)
 target_link_libraries(embedshard_shard
   PUBLIC embedshard_tables absl::str_format absl::strings
   PRIVATE absl::cleanup absl::flat_hash_map spdlog::spdlog)

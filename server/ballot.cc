@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
+#include "proto/shortage.h"
 #include "proto/table_checks.h"
 
 namespace embedshard::server {
@@ -25,6 +26,15 @@ absl::Status CheckEqual(const char* what, float first, int first_rank, float sec
   return absl::InvalidArgumentError(
       absl::StrFormat("%s is %.9g on rank %d but %.9g on rank %d; the ranks must agree", what,
                       first, first_rank, second, second_rank));
+}
+
+// A rank whose lookups left it no room has the update staged, if all the ranks allow that.
+void AgreeOnStaging(std::span<Part> parts) {
+  if (!std::ranges::all_of(parts, &Part::may_stage)) return;
+  if (std::ranges::count(parts, Kind::kStage, &Part::kind) == 0) return;
+  for (Part& part : parts) {
+    if (part.kind == Kind::kApply) part.kind = Kind::kStage;
+  }
 }
 
 absl::Status CheckAlike(std::span<const Part> parts, bool staged) {
@@ -85,6 +95,7 @@ absl::StatusOr<UpdateJob> Merge(std::span<const Part> parts, size_t divisor) {
     merged.gradients.insert(merged.gradients.end(), job.gradients.begin(), job.gradients.end());
     merged.memory.insert(merged.memory.end(), job.memory.begin(), job.memory.end());
     merged.claims.insert(merged.claims.end(), job.claims.begin(), job.claims.end());
+    merged.promises.insert(merged.promises.end(), job.promises.begin(), job.promises.end());
   }
   ES_RETURN_IF_ERROR(CheckSize(merged));
   for (float& scale : merged.gradient_scales) scale /= static_cast<float>(divisor);
@@ -114,6 +125,12 @@ absl::StatusOr<Outcome> Stage(UpdateJob& job, bool want_norms, Shard& shard, Tim
   return outcome;
 }
 
+bool MayBeFull(const UpdateJob& job) {
+  return !job.staged && std::ranges::any_of(job.tables, [](const std::shared_ptr<Table>& table) {
+    return table->definition().may_refuse();
+  });
+}
+
 absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
   std::vector<Part> parts = std::move(ballot.parts);
   std::optional<UpdateJob> job = std::exchange(ballot.staged, std::nullopt);
@@ -122,6 +139,7 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
   if (parts.empty() || std::ranges::count(parts, Kind::kSkip, &Part::kind) > 0) {
     return Outcome{.kind = Outcome::Kind::kSkipped};
   }
+  AgreeOnStaging(parts);
   ES_RETURN_IF_ERROR(CheckAlike(parts, job.has_value()));
   if (parts[0].kind == Kind::kWrite) {
     ES_RETURN_IF_ERROR(shard.Write(parts[0].write, timing));
@@ -129,6 +147,7 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
     return Outcome{.kind = Outcome::Kind::kApplied};
   }
 
+  std::optional<UpdateJob> as_staged = job;
   if (job) {
     ES_RETURN_IF_ERROR(Revise(parts[0].revisions, *job));
   } else {
@@ -144,7 +163,12 @@ absl::StatusOr<Outcome> Decide(Ballot& ballot, Shard& shard, Timing& timing) {
     ballot.staged = std::move(job);
     return outcome;
   }
-  ES_RETURN_IF_ERROR(shard.Update(*job, timing));
+  const absl::Status status = shard.Update(*job, timing);
+  if (absl::IsResourceExhausted(status) && shard.id().count > 1 && !MayBeFull(*job)) {
+    ballot.staged = std::move(as_staged);
+    return RetryIfShort(status);
+  }
+  ES_RETURN_IF_ERROR(status);
   ballot.changed = job->tables;
   return Outcome{.kind = Outcome::Kind::kApplied};
 }

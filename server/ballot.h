@@ -16,7 +16,7 @@ struct Ballot {
   // What the previous update left staged, and then what this one does.
   std::optional<UpdateJob> staged;
 
-  Outcome outcome;
+  Outcome outcome;  // If its error is UNAVAILABLE, nothing is decided: the parts must come again.
   bool ends_step = true;  // False if it was to be staged, whether or not it has been.
   std::vector<std::shared_ptr<Table>> changed;  // The tables that it stepped or wrote.
 };

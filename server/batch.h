@@ -33,6 +33,7 @@ class Batch {
   struct Found {
     int32_t* slots = nullptr;  // Of each distinct id.
     int64_t released = -1;     // The directory's count then. With any other, the slots are stale.
+    bool all = false;          // No id was missing.
   };
 
   // A table that has work to do.

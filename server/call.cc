@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
 #include "proto/limits.h"
+#include "proto/shortage.h"
 #include "proto/tensor_codec.h"
 #include "server/decode.h"
 
@@ -46,6 +47,10 @@ absl::StatusOr<kernels::Loan> Call::FindBuffer(uint64_t name, int64_t size) cons
 absl::Status Call::Fetch(google::protobuf::Message& request, uint64_t writer) {
   Shard& shard = carriers_.shard;
   const int64_t size = envelope_.size();
+  const auto keep = [&](absl::StatusOr<wire::Payload> payload) {
+    if (payload.ok()) request_.payload = *payload;
+    return RetryIfShort(payload.status(), writer);
+  };
   if (envelope_.transfer() != 0) {
     ES_ASSIGN_OR_RETURN(request_, carriers_.transfers.Take(envelope_.transfer()));
   } else if (envelope_.buffer() != 0) {
@@ -53,17 +58,16 @@ absl::Status Call::Fetch(google::protobuf::Message& request, uint64_t writer) {
     ES_ASSIGN_OR_RETURN(request_.charge, carriers_.budget.Admit(writer, 0));
     request_.payload.size = size;
     if (request_.payload.block->on_host && !shard.backend().is_host()) {
-      ES_ASSIGN_OR_RETURN(request_.payload, Unshared(request_.payload, shard, timing_));
+      ES_RETURN_IF_ERROR(keep(Unshared(request_.payload, shard, timing_)));
     }
   } else if (frame_.has_envelope) {
     const Stopwatch copying(timing_.copy);
     ES_ASSIGN_OR_RETURN(request_, carriers_.transfers.Admit(writer, wire::TotalBytes(pieces())));
-    ES_RETURN_IF_ERROR(shard.pools().Write(request_.payload, 0, pieces()));
+    ES_RETURN_IF_ERROR(RetryIfShort(shard.pools().Write(request_.payload, 0, pieces()), writer));
   } else {
     const Stopwatch copying(timing_.copy);
     ES_ASSIGN_OR_RETURN(request_.charge, carriers_.budget.Admit(writer, received_bytes_));
-    ES_ASSIGN_OR_RETURN(request_.payload, wire::Pack(request, shard.pools()));
-    return absl::OkStatus();
+    return keep(wire::Pack(request, shard.pools()));
   }
   if (request_.payload.size == size) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat(

@@ -66,6 +66,7 @@ class Redeemed {
       std::optional<Job> lookup = tickets_.Take(message.ticket());
       if (!lookup) return absl::OutOfRangeError("its ticket is unknown; send its ids instead");
       job_.memory.insert(job_.memory.end(), lookup->memory.begin(), lookup->memory.end());
+      job_.promises.insert(job_.promises.end(), lookup->promises.begin(), lookup->promises.end());
       found = taken_.emplace(message.ticket(), *std::move(lookup)).first;
     }
     const Job& lookup = found->second;
@@ -145,6 +146,16 @@ absl::Status ViewRead(const v1::ReadRowsRequest& request, const Shard& shard, Va
 absl::Status ViewWrite(const v1::WriteRowsRequest& request, const wire::Payload& payload,
                        Shard& shard, Validator& validator, RowsJob& job) {
   ES_RETURN_IF_ERROR(AddIds(request.ids(), validator));
+  if (request.has_make_room_after()) {
+    job.make_room_after = request.make_room_after();
+    if (request.fields().empty() && request.make_room_after() >= 0 &&
+        request.make_room_after() <= Directory::kMaxSlots) {
+      return absl::OkStatus();
+    }
+    return absl::InvalidArgumentError(
+        absl::StrFormat("make_room_after is %d, with %d fields; want 0 to %d, and no fields",
+                        request.make_room_after(), request.fields_size(), Directory::kMaxSlots));
+  }
   if (request.fields().empty()) return absl::InvalidArgumentError("got no fields to write");
   const absl::StatusOr<wire::HostBytes> host = shard.pools().Read(payload, 0, payload.size);
   ES_RETURN_IF_ERROR(shard.Watch(host.status()));

@@ -12,6 +12,8 @@ namespace {
 // Linear probing stays short with at most half of the entries live, and three quarters not empty.
 constexpr int64_t kEntriesPerSlot = 2;
 constexpr int64_t kSmallestGrowth = 1024;
+// Growing rebuilds the index, which a large directory should not do for a few slots.
+constexpr int64_t kSlotsPerSpare = 1024;
 
 }  // namespace
 
@@ -39,16 +41,16 @@ int64_t Directory::bytes() const {
                               free_slots_->size());
 }
 
-int64_t Directory::LeastSlots(int64_t missing) const { return std::max(slots_, live() + missing); }
+int64_t Directory::LeastSlots(int64_t spare) const { return std::max(slots_, live() + spare); }
 
-int64_t Directory::AmpleSlots(int64_t missing) const {
-  const int64_t least = LeastSlots(missing);
+int64_t Directory::AmpleSlots(int64_t spare, int64_t missing) const {
+  const int64_t least = LeastSlots(spare);
   if (least == slots_) return least;
   const int64_t wanted = std::max(least + missing, slots_ + std::max(slots_ / 4, kSmallestGrowth));
   // Slots past the limit serve only a call's missing ids, so they wait until one needs them.
-  const int64_t useful =
-      least <= limit_ ? limit_ : std::max(limit_, live()) + missing + missing / 4;
-  return std::max(least, std::min({wanted, useful, kMaxSlots}));
+  const int64_t past_limit = std::max(least, std::max(limit_, live()) + missing) +
+                             std::max(missing / 4, limit_ / kSlotsPerSpare);
+  return std::max(least, std::min({wanted, least <= limit_ ? limit_ : past_limit, kMaxSlots}));
 }
 
 absl::Status Directory::Grow(int64_t slots) {

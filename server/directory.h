@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "kernels/backend.h"
 #include "kernels/directory.h"
+#include "server/shortlist.h"
 
 namespace embedshard::server {
 
@@ -23,13 +24,17 @@ class Directory {
   int64_t limit() const { return limit_; }
   int64_t slots() const { return slots_; }
   int64_t live() const { return slots_ - free_count_; }
+  int64_t spare() const { return free_count_; }
   int64_t bytes() const;
   // Slots released so far. An id keeps its slot for as long as this stays the same.
   int64_t released() const { return released_; }
 
-  // How many slots to have so that `missing` can be lent: the least, and with room to spare.
-  int64_t LeastSlots(int64_t missing) const;
-  int64_t AmpleSlots(int64_t missing) const;
+  Shortlist& shortlist(bool by_frequency) { return by_frequency ? by_frequency_ : by_age_; }
+
+  // How many slots to have so that `spare` are free: the least, and with room for later calls that
+  // lack `missing` ids.
+  int64_t LeastSlots(int64_t spare) const;
+  int64_t AmpleSlots(int64_t spare, int64_t missing) const;
 
   // Waits for the device. A failure leaves the directory as it was.
   absl::Status Grow(int64_t slots);
@@ -49,6 +54,8 @@ class Directory {
   int64_t free_count_ = 0;
   int64_t released_ = 0;
   int64_t used_entries_ = 0;  // At least as many as are not empty.
+  Shortlist by_age_{false};
+  Shortlist by_frequency_{true};
 };
 
 }  // namespace embedshard::server

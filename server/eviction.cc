@@ -1,18 +1,25 @@
 #include "server/eviction.h"
 
 #include <algorithm>
-#include <bit>
+#include <atomic>
 #include <vector>
 
 #include "kernels/status_macros.h"
 #include "server/fatal.h"
 #include "server/row_traffic.h"
+#include "server/selection.h"
+#include "server/shortlisting.h"
 
 namespace embedshard::server {
 namespace {
 
-using kernels::CountRanks;
-using kernels::Ranking;
+// A shortlist pays for its filling if it spares this many searches. One for expiry reads the slots
+// only once, and costs a GPU very little.
+constexpr int64_t kEvictionsWorthAList = 2;
+constexpr int64_t kExpiriesWorthAListOnCpu = 8;
+constexpr int64_t kExpiriesWorthAListOnGpu = 32;
+// An eviction of more than this share of a list searches the directory.
+constexpr int64_t kEntriesPerEviction = 8;
 
 struct Removal {
   Table* table;
@@ -21,69 +28,6 @@ struct Removal {
   int64_t count = 0;  // How many to evict by rank, and afterwards how many have gone.
   int64_t used = 0;   // Afterwards, if the release lists them.
 };
-
-// A radix selection of the rank that is `wanted` from the bottom.
-class Selection {
- public:
-  explicit Selection(Removal& removal) : removal_(&removal), wanted_(removal.count) {
-    removal.release.ranked = true;
-    pass_ = {.directory = removal.directory->view(), .ranking = removal.release.ranking};
-    StartWord(pass_.ranking.by_frequency ? 0 : 1);
-  }
-
-  bool done() const { return done_; }
-  CountRanks Pass(int32_t* buckets) {
-    pass_.buckets = buckets;
-    return pass_;
-  }
-
-  void Narrow(std::span<const int32_t> buckets) {
-    uint64_t digit = 0;
-    while (buckets[digit] < wanted_) wanted_ -= buckets[digit++];
-    pass_.prefix.words[pass_.word] |= digit << pass_.shift;
-    done_ = buckets[digit] == wanted_;  // As it must be at the last digit: ranks are distinct.
-    if (done_) {
-      Ranking::Rank& last = removal_->release.last = pass_.prefix;
-      last.words[pass_.word] |= (uint64_t{1} << pass_.shift) - 1;
-      std::fill(last.words + pass_.word + 1, std::end(last.words), ~uint64_t{0});
-    } else if (pass_.shift == 0) {
-      StartWord(pass_.word + 1);
-    } else {
-      pass_.shift -= CountRanks::kDigitBits;
-    }
-  }
-
- private:
-  void StartWord(int word) {
-    const int bits = word == 2 ? 64 : std::bit_width(pass_.ranking.ceiling);
-    pass_.word = word;
-    pass_.shift = (bits - 1) / CountRanks::kDigitBits * CountRanks::kDigitBits;
-  }
-
-  Removal* removal_;
-  int64_t wanted_;
-  CountRanks pass_;
-  bool done_ = false;
-};
-
-// Makes each release take exactly its `count` lowest ranks.
-absl::Status Select(std::span<Removal> removals, wire::Work& work) {
-  std::vector<Selection> open(removals.begin(), removals.end());
-  while (!open.empty()) {
-    ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(open.size() * CountRanks::kBuckets));
-    std::vector<kernels::Operation> passes;
-    for (size_t i = 0; i < open.size(); ++i) {
-      passes.emplace_back(open[i].Pass(counters.on_device + i * CountRanks::kBuckets));
-    }
-    ES_RETURN_IF_ERROR(work.backend().Run(passes));
-    ES_RETURN_IF_ERROR(work.Read(counters));
-    for (size_t i = 0; i < open.size(); ++i) {
-      open[i].Narrow(counters.values.subspan(i * CountRanks::kBuckets, CountRanks::kBuckets));
-    }
-    std::erase_if(open, [](const Selection& selection) { return selection.done(); });
-  }
-  return absl::OkStatus();
-}
 
 absl::Status Release(std::span<Removal> removals, wire::Work& work) {
   if (removals.empty()) return absl::OkStatus();
@@ -106,52 +50,162 @@ absl::Status Release(std::span<Removal> removals, wire::Work& work) {
   return absl::OkStatus();
 }
 
-Ranking RankingAt(int64_t now, bool by_frequency) {
-  return {.now = static_cast<uint32_t>(now),
-          .ceiling = static_cast<uint32_t>(std::min<int64_t>(now + 2, UINT32_MAX)),
-          .by_frequency = by_frequency};
+// Frees exactly the `count` lowest ranks of each.
+absl::Status ReleaseLowest(std::span<Removal> removals, wire::Work& work) {
+  std::vector<Selection> selections;
+  for (Removal& removal : removals) {
+    removal.release.ranked = true;
+    selections.push_back({.directory = removal.directory->view(),
+                          .ranking = removal.release.ranking,
+                          .wanted = removal.count,
+                          .last = &removal.release.last});
+  }
+  ES_RETURN_IF_ERROR(Select(selections, work));
+  return Release(removals, work);
 }
 
-bool OfRows(const Removal& removal) { return removal.directory == &*removal.table->storage().keys; }
+// A keyed table's rows, or its counts of sightings.
+struct KeyDirectory {
+  bool of_rows() const { return directory == &*table->storage().keys; }
+  int64_t now() const { return table->counters().step; }
+  int64_t time_to_live() const { return table->definition().keys->time_to_live; }
+  bool may_expire() const {
+    return time_to_live() != 0 && now() >= time_to_live() && directory->live() > 0;
+  }
+  int64_t excess() const {
+    return of_rows() && table->definition().may_refuse() ? 0
+                                                         : directory->live() - directory->limit();
+  }
+  bool by_frequency() const {
+    return of_rows() && table->definition().keys->when_full == WhenFull::kEvictLeastFrequent;
+  }
+  ListAt list(bool by_frequency) const {
+    return {directory, &directory->shortlist(by_frequency), now()};
+  }
+
+  Table* table;
+  Directory* directory;
+};
+
+absl::Status Expire(std::span<const KeyDirectory> all, wire::Work& work) {
+  std::vector<Taking> takings;
+  for (const KeyDirectory& keys : all) {
+    if (!keys.may_expire()) continue;
+    const int64_t due = keys.now() - keys.time_to_live();  // Slots last used by this step go.
+    const ListAt at = keys.list(/*by_frequency=*/false);
+    if (at.list->ready() && at.list->Covers(due)) {
+      at.list->NoteServed();
+      takings.push_back({.from = at, .latest = due});
+    } else if (at.list->ready()) {
+      at.list->Retire(work.backend().is_host() ? kExpiriesWorthAListOnCpu
+                                               : kExpiriesWorthAListOnGpu);
+    }
+  }
+  ES_RETURN_IF_ERROR(TakeFromShortlists(takings, work));
+
+  std::vector<Removal> searches;
+  std::vector<ListAt> unlisted;
+  for (const KeyDirectory& keys : all) {
+    const ListAt at = keys.list(/*by_frequency=*/false);
+    if (!keys.may_expire() || at.list->ready()) continue;
+    searches.push_back({keys.table,
+                        keys.directory,
+                        {.ranking = RankingAt(keys.now(), false),
+                         .age = static_cast<uint32_t>(keys.time_to_live())}});
+    if (at.list->WorthFilling()) unlisted.push_back(at);
+  }
+  ES_RETURN_IF_ERROR(Release(searches, work));
+  std::erase_if(unlisted, [](const ListAt& at) { return at.directory->live() == 0; });
+  return FillShortlists(unlisted, work);
+}
+
+// Evicts what the lists have, filling them first where that pays.
+absl::Status EvictListed(std::span<const KeyDirectory> all, wire::Work& work) {
+  std::vector<Taking> takings;
+  std::vector<ListAt> unlisted;
+  for (const KeyDirectory& keys : all) {
+    const int64_t most = ShortlistLength(*keys.directory, work.backend()) / kEntriesPerEviction;
+    if (keys.excess() <= 0 || keys.excess() > most) continue;
+    const ListAt at = keys.list(keys.by_frequency());
+    if (at.list->WorthFilling()) unlisted.push_back(at);
+    takings.push_back({.from = at, .wanted = keys.excess()});
+  }
+  ES_RETURN_IF_ERROR(FillShortlists(unlisted, work));
+  std::erase_if(takings, [](const Taking& taking) { return !taking.from.list->ready(); });
+  ES_RETURN_IF_ERROR(TakeFromShortlists(takings, work));
+  for (const Taking& taking : takings) {
+    if (taking.from.directory->live() > taking.from.directory->limit()) {
+      taking.from.list->Retire(kEvictionsWorthAList);
+    } else {
+      taking.from.list->NoteServed();
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Evict(std::span<const KeyDirectory> all, wire::Work& work) {
+  ES_RETURN_IF_ERROR(EvictListed(all, work));
+  ES_RETURN_IF_ERROR(EvictListed(all, work));  // For the lists that have just run out.
+  std::vector<Removal> searches;
+  for (const KeyDirectory& keys : all) {
+    if (keys.excess() <= 0) continue;
+    searches.push_back({keys.table,
+                        keys.directory,
+                        {.ranking = RankingAt(keys.now(), keys.by_frequency())},
+                        keys.excess()});
+  }
+  return ReleaseLowest(searches, work);
+}
+
+// Adds the rows that `trim` drops to a counter of their tables.
+absl::Status Counting(std::atomic<int64_t> Table::Counters::* counter, decltype(Evict) trim,
+                      std::span<const KeyDirectory> all, wire::Work& work) {
+  std::vector<int64_t> before;
+  for (const KeyDirectory& keys : all) before.push_back(keys.directory->released());
+  const absl::Status status = trim(all, work);
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (!all[i].of_rows()) continue;
+    all[i].table->counters().*counter += all[i].directory->released() - before[i];
+  }
+  return status;
+}
+
+Removal FromCache(Table& table, int64_t count) {
+  Cache& cache = *table.storage().cache;
+  return {&table, &cache.directory, {.ranking = RankingAt(cache.clock, false)}, count};
+}
+
+absl::Status WriteBack(std::span<Removal> removals, wire::Work& work) {
+  if (removals.empty()) return absl::OkStatus();
+  kernels::Carving carving;
+  for (Removal& removal : removals) {
+    carving.Add(removal.release.used_slots, removal.count);
+    carving.Add(removal.release.used_ids, removal.count);
+  }
+  ES_RETURN_IF_ERROR(work.Borrow(carving));
+  ES_RETURN_IF_ERROR(ReleaseLowest(removals, work));
+
+  std::vector<CachedRows> changed;
+  changed.reserve(removals.size());
+  for (const Removal& removal : removals) {
+    changed.push_back(
+        {removal.table, removal.release.used_ids, removal.release.used_slots, removal.used});
+  }
+  return Fatal(MoveRows(changed, Toward::kHost, work));
+}
 
 }  // namespace
 
 absl::Status TrimKeys(std::span<const std::shared_ptr<Table>> tables, wire::Work& work) {
-  std::vector<Removal> all;
+  std::vector<KeyDirectory> all;
   for (const std::shared_ptr<Table>& table : tables) {
     if (!table->keyed()) continue;
-    const Keys& keys = *table->definition().keys;
-    const int64_t now = table->counters().step;
-    const auto age = static_cast<uint32_t>(keys.time_to_live);
-    const bool by_frequency = keys.when_full == WhenFull::kEvictLeastFrequent;
     Storage& storage = table->storage();
-    all.push_back(
-        {table.get(), &*storage.keys, {.ranking = RankingAt(now, by_frequency), .age = age}});
-    if (!storage.candidates) continue;
-    const auto uses = static_cast<uint32_t>(keys.admit_after);
-    all.push_back({table.get(),
-                   &*storage.candidates,
-                   {.ranking = RankingAt(now, false), .age = age, .uses = uses}});
+    all.push_back({table.get(), &*storage.keys});
+    if (storage.candidates) all.push_back({table.get(), &*storage.candidates});
   }
-
-  std::vector<Removal> due = all;
-  std::erase_if(due, [](const Removal& r) { return r.release.age == 0 && r.release.uses == 0; });
-  ES_RETURN_IF_ERROR(Release(due, work));
-  for (const Removal& removal : due) {
-    if (OfRows(removal)) removal.table->counters().expired += removal.count;
-  }
-
-  for (Removal& removal : all)
-    removal.count = removal.directory->live() - removal.directory->limit();
-  std::erase_if(all, [](const Removal& removal) {
-    return removal.count <= 0 || (OfRows(removal) && removal.table->definition().may_refuse());
-  });
-  ES_RETURN_IF_ERROR(Select(all, work));
-  ES_RETURN_IF_ERROR(Release(all, work));
-  for (const Removal& removal : all) {
-    if (OfRows(removal)) removal.table->counters().evicted += removal.count;
-  }
-  return absl::OkStatus();
+  ES_RETURN_IF_ERROR(Counting(&Table::Counters::expired, Expire, all, work));
+  return Counting(&Table::Counters::evicted, Evict, all, work);
 }
 
 bool IsOverBudget(Table& table) {
@@ -164,29 +218,17 @@ absl::Status TrimCaches(std::span<const std::shared_ptr<Table>> tables, wire::Wo
   std::vector<Removal> removals;
   for (const std::shared_ptr<Table>& table : tables) {
     if (!IsOverBudget(*table)) continue;
-    Cache& cache = *table->storage().cache;
-    removals.push_back({table.get(),
-                        &cache.directory,
-                        {.ranking = RankingAt(cache.clock, false)},
-                        cache.directory.live() - std::max(cache.directory.limit(), cache.in_use)});
+    const Cache& cache = *table->storage().cache;
+    const int64_t kept = std::max(cache.directory.limit(), cache.in_use);
+    removals.push_back(FromCache(*table, cache.directory.live() - kept));
   }
-  if (removals.empty()) return absl::OkStatus();
-  kernels::Carving carving;
-  for (Removal& removal : removals) {
-    carving.Add(removal.release.used_slots, removal.count);
-    carving.Add(removal.release.used_ids, removal.count);
-  }
-  ES_RETURN_IF_ERROR(work.Borrow(carving));
-  ES_RETURN_IF_ERROR(Select(removals, work));
-  ES_RETURN_IF_ERROR(Release(removals, work));
+  return WriteBack(removals, work);
+}
 
-  std::vector<CachedRows> changed;
-  changed.reserve(removals.size());
-  for (const Removal& removal : removals) {
-    changed.push_back(
-        {removal.table, removal.release.used_ids, removal.release.used_slots, removal.used});
-  }
-  return Fatal(MoveRows(changed, Toward::kHost, work));
+absl::Status VacateCache(Table& table, int64_t spare, wire::Work& work) {
+  const Directory& directory = table.storage().cache->directory;
+  Removal removal = FromCache(table, std::min(spare - directory.spare(), directory.live()));
+  return removal.count > 0 ? WriteBack({&removal, 1}, work) : absl::OkStatus();
 }
 
 }  // namespace embedshard::server

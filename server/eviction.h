@@ -11,13 +11,15 @@
 
 namespace embedshard::server {
 
-// After an update or a write: drops the rows that have expired and the candidates that have been
-// admitted, then evicts down to the limits. A failure leaves the rest for the next time.
+// After an update or a write: drops the rows and the candidates that have expired, then evicts down
+// to the limits. A failure leaves the rest for the next time.
 absl::Status TrimKeys(std::span<const std::shared_ptr<Table>> tables, wire::Work& work);
 
 // True if the cache holds more than its budget and than the latest call's rows.
 bool IsOverBudget(Table& table);
 // Evicts the least recently used of those rows, and writes back any that have changed.
 absl::Status TrimCaches(std::span<const std::shared_ptr<Table>> tables, wire::Work& work);
+// The same for a cache that cannot grow, until it is empty or has `spare` free slots.
+absl::Status VacateCache(Table& table, int64_t spare, wire::Work& work);
 
 }  // namespace embedshard::server

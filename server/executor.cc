@@ -153,11 +153,19 @@ absl::Status RunLookup(LookupJob& job, wire::Work& work) {
   for (const Batch::Member& member : batch.members()) {
     member.table->counters().ids_looked_up += member.id_count;
   }
+  if (!job.will_update) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(job.will_update, slots.PromiseRoom(job.promises));
   return absl::OkStatus();
 }
 
 absl::Status RunUpdate(UpdateJob& job, PlanPool& plans, wire::Work& work) {
-  ES_RETURN_IF_ERROR(ApplyGradients(job, plans, work));
+  const absl::Status applied = ApplyGradients(job, plans, work);
+  if (absl::IsResourceExhausted(applied)) {  // Gives another attempt all the memory that is idle.
+    ES_RETURN_IF_ERROR(Fatal(work.backend().Wait()));
+    work.pools().Trim(std::chrono::seconds(0));
+    plans.Clear();
+  }
+  ES_RETURN_IF_ERROR(applied);
   for (const std::shared_ptr<Table>& table : job.tables) {
     table->counters().changed = true;
     job.steps.push_back(++table->counters().step);
@@ -167,9 +175,13 @@ absl::Status RunUpdate(UpdateJob& job, PlanPool& plans, wire::Work& work) {
 
 absl::Status RunStage(UpdateJob& job, std::vector<double>* squared_norms, PlanPool& plans,
                       wire::Work& work) {
-  Slots slots(BatchOf(job), Purpose::kUpdate, work);
+  // It makes a promise of its own, in place of its lookups'.
+  for (const std::shared_ptr<Promise>& promise : std::exchange(job.promises, {}))
+    promise->Release();
+  Slots slots(BatchOf(job), Purpose::kStage, work);
   ES_RETURN_IF_ERROR(slots.FindRows());
   ES_ASSIGN_OR_RETURN(job.claims.emplace_back(), slots.Reserve());
+  ES_RETURN_IF_ERROR(slots.PromiseRoom(job.promises).status());
   job.staged = true;
   if (squared_norms != nullptr) {
     ES_ASSIGN_OR_RETURN(*squared_norms, SquaredNorms(job, plans, work));
@@ -191,6 +203,12 @@ absl::Status RunRead(RowsJob& job, wire::Work& work) {
 }
 
 absl::Status RunWrite(RowsJob& job, wire::Work& work) {
+  if (job.make_room_after) {
+    Slots slots(BatchOf(job), Purpose::kWrite, work);
+    ES_RETURN_IF_ERROR(slots.FindRows());
+    ES_ASSIGN_OR_RETURN(job.new_ids, slots.MakeRoomToWrite(*job.make_room_after));
+    return absl::OkStatus();
+  }
   Table& table = *job.tables[0];
   if (Batch& batch = BatchOf(job); !batch.members().empty()) {
     Slots slots(batch, Purpose::kWrite, work);

@@ -25,6 +25,10 @@ void Group::Receive(int64_t number, Part part, Answer answer) {
                                       member.sent + 1)));
     return;
   }
+  if (!repeat && absl::IsUnavailable(part.failure)) {  // It was not read, as it was not expected.
+    answer(part.failure);
+    return;
+  }
   if (!repeat) {
     member.sent = number;
     member.arrived = Clock::now() - std::exchange(waited_, {});
@@ -94,6 +98,11 @@ std::optional<Ballot> Group::TakeBallot(int64_t limit) {
 void Group::Finish(Ballot& ballot) {
   running_ = false;
   staged_ = std::exchange(ballot.staged, std::nullopt);
+  if (absl::IsUnavailable(ballot.outcome.error)) {
+    for (Member& member : members_) member.sent = std::min(member.sent, number_ - 1);
+    finished_ = Clock::now();  // What is staged has not waited for the ranks.
+    return TurnAway(ballot.outcome.error);
+  }
   Settle(ballot.outcome);
   Advance(ballot.ends_step);
   changed_ = ballot.changed;

@@ -6,10 +6,13 @@
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
 #include "proto/limits.h"
+#include "proto/shortage.h"
 #include "proto/table_checks.h"
 #include "proto/table_codec.h"
 #include "server/decode.h"
 #include "server/listing.h"
+#include "server/log.h"
+#include "server/room.h"
 #include "server/writer_codec.h"
 
 namespace embedshard::server {
@@ -76,6 +79,8 @@ absl::Status Handlers::Handle(v1::CreateTableRequest& request, v1::TableInfo& re
   ES_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table,
                       shard_.Create(definition, instance, call.timing()));
   Describe(*table, reply);
+  reply.set_warning(WarnOfOutgrowing(*table, shard_.Tables(), shard_.backend(), shard_.usage()));
+  if (!reply.warning().empty()) Log(Level::kWarning, reply.warning());
   return absl::OkStatus();
 }
 
@@ -131,6 +136,7 @@ absl::Status Handlers::Handle(v1::OpenWriterRequest& request, v1::OpenWriterResp
   ES_ASSIGN_OR_RETURN(const WriterDefinition definition, Decode(request, shard_));
   ES_ASSIGN_OR_RETURN(const Histories histories,
                       writers_.Open(definition, request.rank(), request.nonce(), call.epoch()));
+  reply.set_may_stage(true);
   for (const v1::TableRef& table : request.tables()) {
     *reply.add_histories() = Encode(histories.at(table.name()));
   }
@@ -147,12 +153,13 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
   const Writers::Address address{request.writer(), request.rank(), request.number(),
                                  request.alone(), call->epoch()};
   // A repeat is known before its payload and its tickets are looked at.
-  absl::StatusOr<Part> part = absl::FailedPreconditionError("the part came out of turn");
+  absl::StatusOr<Part> part = absl::UnavailableError("the part came before its turn");
   if (writers_.Wants(address)) {
     ES_RETURN_IF_ERROR(call->Receive(request, request.writer()));
     auto [payload, charge] = std::move(call->payload());
     part = Decode(request, payload, tickets_, shard_, call->timing());
     if (absl::IsOutOfRange(part.status()) || absl::IsInternal(part.status())) return part.status();
+    if (absl::IsResourceExhausted(part.status())) return RetryIfShort(part.status());
     if (part.ok()) part->job.claims.push_back(std::move(charge));
   }
   call->Discard();
@@ -197,11 +204,13 @@ absl::Status Handlers::Handle(v1::ReadRowsRequest& request, v1::ReadRowsResponse
   return shard_.Read(job, call.timing());
 }
 
-absl::Status Handlers::Handle(v1::WriteRowsRequest& request, v1::WriteRowsResponse& /*reply*/,
+absl::Status Handlers::Handle(v1::WriteRowsRequest& request, v1::WriteRowsResponse& reply,
                               Call& call) {
   ES_RETURN_IF_ERROR(call.Receive(request));
   ES_ASSIGN_OR_RETURN(RowsJob job, Decode(request, call.payload().payload, shard_, call.timing()));
-  return shard_.Write(job, call.timing());
+  ES_RETURN_IF_ERROR(shard_.Write(job, call.timing()));
+  reply.set_new_ids(job.new_ids);
+  return absl::OkStatus();
 }
 
 absl::Status Handlers::Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& reply, Call& call) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "kernels/batch.h"
@@ -15,6 +16,7 @@
 namespace embedshard::server {
 
 class Batch;
+class Promise;
 
 // Where a request's time went, in seconds.
 struct Timing {
@@ -30,6 +32,7 @@ struct Job {
   std::vector<kernels::Loan> memory;  // That the views point into.
   // What the device has worked out from exactly these features, if it has met them before.
   std::shared_ptr<Batch> batch;
+  std::vector<std::shared_ptr<Promise>> promises;  // Of room for an update of these features.
 
   int64_t id_count() const {
     int64_t count = 0;
@@ -40,7 +43,7 @@ struct Job {
 
 struct LookupJob : Job {
   std::vector<MatrixView> outputs;  // One for each feature.
-  bool will_update = false;         // So sort the ids afterwards.
+  bool will_update = false;         // So keep room and sort the ids. Cleared if there is none.
 };
 
 struct UpdateJob : Job {
@@ -68,6 +71,11 @@ struct RowsJob : Job {
   // These are for a restore's writes.
   IndexView places;            // If given: which row of the values each id has.
   bool only_existing = false;  // Leaves out the ids that a keyed table lacks.
+
+  // If set, a write only makes room for its ids, after this many other new ones, and counts its
+  // own.
+  std::optional<int64_t> make_room_after;
+  int64_t new_ids = 0;
 };
 
 }  // namespace embedshard::server

@@ -33,6 +33,7 @@ struct Part {
   Kind kind = Kind::kIdle;
   Reduction reduction = Reduction::kMean;
   bool want_norms = false;  // With kStage.
+  bool may_stage = false;   // With kApply and kStage.
   UpdateJob job;            // With kApply and kStage. Its claims hold any part's charge.
   int64_t payload_bytes = 0;
   RowsJob write;                    // With kWrite.

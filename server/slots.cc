@@ -1,6 +1,8 @@
 #include "server/slots.h"
 
 #include <algorithm>
+#include <atomic>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -9,6 +11,7 @@
 #include "server/eviction.h"
 #include "server/fatal.h"
 #include "server/row_traffic.h"
+#include "server/shortlisting.h"
 
 namespace embedshard::server {
 namespace {
@@ -16,29 +19,30 @@ namespace {
 using Operations = std::vector<kernels::Operation>;
 using Search = Slots::Search;
 
+// What growth leaves for a call to work in: this, and room for its ids and for two payloads.
+constexpr int64_t kLeastWorkingBytes = int64_t{32} << 20;
+constexpr int64_t kWorkingBytesPerId = 64;
+// Many lookups are never followed by an update. So a table grows for their promises only by a few
+// calls' worth of rows, or by a share of those that it has.
+constexpr int64_t kPromisedCalls = 4;
+constexpr int64_t kRowsPerPromisedRow = 8;
+
 struct TableSearch {
   Table* table;
   Search* search;
 };
 
-absl::Status MakeRoom(Table& table, Directory& directory, int64_t missing,
-                      kernels::Backend& backend) {
-  const auto grow = [&](int64_t slots) {
-    Storage& storage = table.storage();
-    if (storage.keys && &directory == &*storage.keys) return table.GrowKeys(slots, backend);
-    if (storage.cache && &directory == &storage.cache->directory) {
-      return table.GrowCache(slots, backend);
-    }
-    return directory.Grow(slots);
-  };
-  absl::Status status = grow(directory.AmpleSlots(missing));
-  if (absl::IsResourceExhausted(status)) status = grow(directory.LeastSlots(missing));
-  ES_RETURN_IF_ERROR(InTable(table.name(), status));
-  return directory.Refresh(missing);
+// Takes the slots of an earlier search, if that found all and they still hold.
+bool Recall(Search& search) {
+  const Batch::Found* const found = search.found;
+  if (found == nullptr || !found->all || found->released != search.directory->released()) {
+    return false;
+  }
+  search.slots = found->slots;
+  return true;
 }
 
-absl::Status FindAndLend(std::span<const TableSearch> searches, wire::Work& work) {
-  if (searches.empty()) return absl::OkStatus();
+absl::Status FindAndLend(std::span<const TableSearch> searches, Room room, wire::Work& work) {
   kernels::Carving carving;
   for (const auto& [table, search] : searches) {
     const int64_t count = search->ids.size();
@@ -65,10 +69,17 @@ absl::Status FindAndLend(std::span<const TableSearch> searches, wire::Work& work
   Operations loans;
   for (const auto& [table, search] : searches) {
     search->missing_count = counters.values[loans.size()];
-    if (search->found != nullptr) search->found->released = search->directory->released();
-    ES_RETURN_IF_ERROR(MakeRoom(*table, *search->directory, search->missing_count, work.backend()));
-    loans.emplace_back(kernels::LendSlots{search->directory->view(), search->slots, search->missing,
-                                          search->missing_count});
+    Directory& directory = *search->directory;
+    const int32_t missing = search->missing_count;
+    if (Batch::Found* const found = search->found) {
+      *found = {found->slots, directory.released(), missing == 0};
+    }
+    if (missing > 0) {
+      ES_RETURN_IF_ERROR(room.Make(*table, directory, missing + search->kept_free, missing));
+      ES_RETURN_IF_ERROR(directory.Refresh(missing));
+    }
+    loans.emplace_back(
+        kernels::LendSlots{directory.view(), search->slots, search->missing, missing});
   }
   return work.backend().Run(loans);
 }
@@ -85,15 +96,47 @@ kernels::TouchSlots Touch(const Search& search, int64_t now, bool used) {
           used ? 1U : 0U};
 }
 
+// RESOURCE_EXHAUSTED unless a table that refuses can take `wanted` more rows.
+absl::Status CheckCapacity(Table& table, int64_t wanted) {
+  const int64_t taken = table.storage().keys->live() + table.counters().reserved;
+  if (wanted == 0 || taken + wanted <= table.local_rows()) return absl::OkStatus();
+  return InTable(table.name(),
+                 absl::ResourceExhaustedError(absl::StrFormat(
+                     "it is full: %d new ids want rows on a shard that has used %d of its %d; "
+                     "create it with a larger capacity, or let it evict",
+                     wanted, taken, table.local_rows())));
+}
+
+// True if a lookup may set so many slots aside. A cache never grows past its budget for that.
+bool MayPromise(Table& table, int64_t keys, int64_t cache_slots) {
+  const Table::Counters& counters = table.counters();
+  const Storage& storage = table.storage();
+  if (cache_slots > 0 &&
+      counters.promised_cache_slots + cache_slots > storage.cache->directory.slots()) {
+    return false;
+  }
+  return keys == 0 ||
+         counters.promised_keys + keys <=
+             std::max({storage.keys->spare(), kPromisedCalls * counters.most_distinct_ids,
+                       storage.keys->live() / kRowsPerPromisedRow});
+}
+
+// A cache that has as many slots as a call has rows can always evict its way to serving it.
+absl::Status FitCache(Table& table, int64_t rows, Room& room) {
+  if (!table.cached()) return absl::OkStatus();
+  Directory& directory = table.storage().cache->directory;
+  return room.Make(table, directory, rows - directory.live(), 0);
+}
+
 }  // namespace
 
 IndexView Slots::Mapped::rows() const {
   return keys.directory != nullptr ? IndexView(keys.slots, keys.ids.size()) : member->distinct;
 }
 
-kernels::Admission Slots::Mapped::admission(Purpose purpose) const {
+kernels::Admission Slots::Mapped::admission(bool of_update) const {
   kernels::Admission admission;
-  if (purpose == Purpose::kUpdate) admission.never = MaybeId::Of(member->table->padding());
+  if (of_update) admission.never = MaybeId::Of(member->table->padding());
   if (candidates.directory == nullptr) return admission;
   admission.candidates = candidates.directory->view().usage;
   admission.candidate_slots = candidates.slots;
@@ -108,35 +151,51 @@ Slots::Slots(Batch& batch, Purpose purpose, wire::Work& work)
   }
 }
 
-absl::Status Slots::Lend(Search Mapped::* search) {
+Room Slots::NewRoom(bool urgent) const {
+  int64_t bytes = kLeastWorkingBytes;
+  for (const kernels::Feature& feature : batch_.features()) {
+    const int64_t dim = batch_.members()[feature.table].table->definition().dim;
+    bytes += feature.ids.size() * kWorkingBytesPerId +
+             2 * feature.outputs() * dim * int64_t{sizeof(float)};
+  }
+  return {work_.backend(), bytes, urgent};
+}
+
+absl::Status Slots::Lend(Search Mapped::* search, bool urgent) {
   std::vector<TableSearch> searches;
   for (Mapped& mapped : mapped_) {
-    if ((mapped.*search).directory == nullptr) continue;
+    if ((mapped.*search).directory == nullptr || Recall(mapped.*search)) continue;
     searches.push_back({mapped.member->table.get(), &(mapped.*search)});
   }
-  return FindAndLend(searches, work_);
+  return searches.empty() ? absl::OkStatus() : FindAndLend(searches, NewRoom(urgent), work_);
 }
 
 absl::Status Slots::FindRows() {
   if (mapped_.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_));
   for (Mapped& mapped : mapped_) {
-    Storage& storage = mapped.member->table->storage();
-    if (storage.keys)
-      mapped.keys = {&*storage.keys, mapped.member->distinct, &mapped.member->found};
+    Table& table = *mapped.member->table;
+    if (!table.keyed()) continue;
+    mapped.keys = {&*table.storage().keys, mapped.member->distinct, &mapped.member->found};
+    if (purpose_ == Purpose::kWrite) mapped.keys.kept_free = table.counters().promised_keys;
   }
-  ES_RETURN_IF_ERROR(Lend(&Mapped::keys));
+  const bool urgent = purpose_ == Purpose::kUpdate;
+  ES_RETURN_IF_ERROR(Lend(&Mapped::keys, urgent));
   for (Mapped& mapped : mapped_) {
     Table& table = *mapped.member->table;
     const Search& keys = mapped.keys;
+    if (std::atomic<int64_t>& most = table.counters().most_distinct_ids;
+        purpose_ == Purpose::kLookup || of_update()) {
+      most = std::max<int64_t>(most, keys.ids.size());
+    }
     if (purpose_ == Purpose::kLookup) {
       table.counters().key_hits += keys.ids.size() - keys.missing_count;
       table.counters().key_misses += keys.missing_count;
-    } else if (purpose_ == Purpose::kUpdate && table.storage().candidates) {
+    } else if (of_update() && table.storage().candidates && keys.missing_count > 0) {
       mapped.candidates = {&*table.storage().candidates, {keys.missing.ids, keys.missing_count}};
     }
   }
-  return Lend(&Mapped::candidates);
+  return Lend(&Mapped::candidates, urgent);
 }
 
 absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
@@ -158,7 +217,7 @@ absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
   Operations counts;
   for (const Mapped* mapped : growing) {
     counts.emplace_back(kernels::CountAdmitted{mapped->keys.missing, mapped->keys.missing_count,
-                                               mapped->admission(purpose_),
+                                               mapped->admission(of_update()),
                                                counters.on_device + counts.size()});
   }
   ES_RETURN_IF_ERROR(work_.backend().Run(counts));
@@ -168,18 +227,56 @@ absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
   for (size_t i = 0; i < growing.size(); ++i) {
     const std::shared_ptr<Table>& table = growing[i]->member->table;
     const int64_t wanted = counters.values[i];
-    const int64_t taken = growing[i]->keys.directory->live() + table->counters().reserved;
-    if (wanted > 0 && taken + wanted > table->local_rows()) {
-      return InTable(table->name(),
-                     absl::ResourceExhaustedError(absl::StrFormat(
-                         "it is full: %d new ids want rows on a shard that has used %d of its %d; "
-                         "create it with a larger capacity, or let it evict",
-                         wanted, taken, table->local_rows())));
-    }
+    ES_RETURN_IF_ERROR(CheckCapacity(*table, wanted));
     table->counters().reserved += wanted;
     reservation->claims.emplace_back(table, wanted);
   }
   return reservation;
+}
+
+absl::StatusOr<bool> Slots::PromiseRoom(std::vector<std::shared_ptr<Promise>>& promises) {
+  if (mapped_.empty() || mapped_[0].member->table->alone()) return true;
+  const bool lookup = purpose_ == Purpose::kLookup;
+  Room room = NewRoom(/*urgent=*/false);
+  for (const Mapped& mapped : mapped_) {
+    const std::shared_ptr<Table>& table = mapped.member->table;
+    if (lookup && table->definition().may_refuse()) continue;  // Its update will be staged.
+    const int64_t keys = mapped.keys.missing_count;
+    // Updates use a cache one after another, but several ranks' lookups make one update.
+    const int64_t cache_slots = lookup && table->cached() ? mapped.rows().size() : 0;
+    if (lookup && !MayPromise(*table, keys, cache_slots)) return false;
+
+    Storage& storage = table->storage();
+    const int64_t spare = table->counters().promised_keys + keys;
+    for (std::optional<Directory>* directory : {&storage.keys, &storage.candidates}) {
+      if (keys > 0 && *directory) ES_RETURN_IF_ERROR(room.Make(*table, **directory, spare, spare));
+    }
+    ES_RETURN_IF_ERROR(FitCache(*table, mapped.rows().size(), room));
+    if (keys + cache_slots > 0)
+      promises.push_back(std::make_shared<Promise>(table, keys, cache_slots));
+  }
+  return true;
+}
+
+absl::StatusOr<int64_t> Slots::MakeRoomToWrite(int64_t earlier) {
+  if (mapped_.empty()) return 0;
+  const Mapped& mapped = mapped_[0];
+  Table& table = *mapped.member->table;
+  const int64_t missing = mapped.keys.missing_count;
+  Room room = NewRoom(/*urgent=*/false);
+  if (int64_t spare = earlier + missing; table.keyed() && spare > 0) {
+    Directory& keys = *mapped.keys.directory;
+    if (table.definition().may_refuse()) {
+      ES_RETURN_IF_ERROR(CheckCapacity(table, spare));
+    } else if (keys.live() + spare > keys.limit()) {
+      // The earlier ids evict rows, and those may be of these ids.
+      spare = std::max<int64_t>(keys.limit() - keys.live(), 0) +
+              std::min(mapped.keys.ids.size(), spare);
+    }
+    ES_RETURN_IF_ERROR(room.Make(table, keys, spare + mapped.keys.kept_free, missing));
+  }
+  ES_RETURN_IF_ERROR(FitCache(table, mapped.rows().size(), room));
+  return missing;
 }
 
 absl::Status Slots::FillCaches() {
@@ -192,12 +289,20 @@ absl::Status Slots::FillCaches() {
   }
   if (cached.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(TrimCaches(cached, work_));  // If nothing has since their last use.
-  ES_RETURN_IF_ERROR(Lend(&Mapped::cache));
+  absl::Status lent = Lend(&Mapped::cache, /*urgent=*/false);
+  if (absl::IsResourceExhausted(lent)) {
+    for (const Mapped& mapped : mapped_) {
+      if (mapped.cache.directory == nullptr) continue;
+      ES_RETURN_IF_ERROR(VacateCache(*mapped.member->table, mapped.cache.ids.size(), work_));
+    }
+    lent = Lend(&Mapped::cache, /*urgent=*/purpose_ == Purpose::kUpdate);
+  }
+  ES_RETURN_IF_ERROR(lent);
 
   std::vector<CachedRows> lacking;
   for (const Mapped& mapped : mapped_) {
     if (mapped.cache.directory == nullptr) continue;
-    const auto& [directory, rows, found, slots, missing, missing_count] = mapped.cache;
+    const auto& [directory, rows, found, slots, missing, missing_count, kept_free] = mapped.cache;
     Table& table = *mapped.member->table;
     lacking.push_back({&table, missing.ids, missing.slots, missing_count});
     if (purpose_ != Purpose::kLookup) continue;
@@ -232,7 +337,7 @@ absl::Status Slots::FillSlots() {
   const auto lacks_ids = [](const Mapped& mapped) { return mapped.keys.missing_count > 0; };
   if (std::ranges::none_of(mapped_, lacks_ids)) return absl::OkStatus();
   if (changes()) {
-    ES_ASSIGN_OR_RETURN(put_back_, work_.NewCounters(mapped_.size()));
+    ES_ASSIGN_OR_RETURN(admissions_, work_.NewCounters(2 * mapped_.size()));
   }
 
   Operations maps;
@@ -321,35 +426,46 @@ absl::Status Slots::MarkChanges() {
 
 absl::Status Slots::Admit() {
   // Admission reads the candidates as they were, and a touch finds its slot inserted.
-  const bool update = purpose_ == Purpose::kUpdate;
+  const bool update = of_update();
   Operations inserts;
   Operations second;
   Operations third;
+  Operations fourth;
+  std::vector<Touched> touched;
   for (size_t i = 0; i < mapped_.size(); ++i) {
     const auto& [member, keys, candidates, cache, fresh_slots] = mapped_[i];
     if (keys.directory == nullptr) continue;
     const int64_t now = member->table->counters().step + (update ? 1 : 0);
     second.emplace_back(Touch(keys, now, update));
+    touched.push_back({keys.directory, {keys.slots, keys.ids.size()}, now});
     if (keys.missing_count == 0) continue;
+    const kernels::Admission admission = mapped_[i].admission(update);
     inserts.emplace_back(kernels::InsertIds{keys.directory->view(), keys.missing,
-                                            keys.missing_count, mapped_[i].admission(purpose_),
-                                            put_back_.on_device + i});
+                                            keys.missing_count, admission,
+                                            admissions_.on_device + 2 * i});
     if (candidates.directory == nullptr) continue;
     second.emplace_back(InsertAll(candidates));
     third.emplace_back(Touch(candidates, now, true));
+    touched.push_back({candidates.directory, {candidates.slots, candidates.ids.size()}, now});
+    fourth.emplace_back(kernels::ReleaseSlots{.directory = candidates.directory->view(),
+                                              .among = touched.back().slots,
+                                              .uses = admission.after,
+                                              .released = admissions_.on_device + 2 * i + 1});
   }
-  for (const Operations* operations : {&inserts, &second, &third}) {
-    ES_RETURN_IF_ERROR(work_.backend().Run(*operations));
+  for (const Operations* operations : {&inserts, &second, &third, &fourth}) {
+    if (!operations->empty()) ES_RETURN_IF_ERROR(work_.backend().Run(*operations));
   }
-  if (inserts.empty()) return absl::OkStatus();
-  ES_RETURN_IF_ERROR(work_.Read(put_back_));
+  if (!inserts.empty()) ES_RETURN_IF_ERROR(work_.Read(admissions_));
   for (size_t i = 0; i < mapped_.size(); ++i) {
-    if (mapped_[i].keys.directory == nullptr) continue;
-    const int64_t admitted = mapped_[i].keys.missing_count - put_back_.values[i];
-    mapped_[i].keys.directory->Inserted(admitted);
-    mapped_[i].member->table->counters().admitted += admitted;
+    const auto& [member, keys, candidates, cache, fresh_slots] = mapped_[i];
+    if (keys.missing_count == 0) continue;
+    const int64_t admitted = keys.missing_count - admissions_.values[2 * i];
+    keys.directory->Inserted(admitted);
+    member->table->counters().admitted += admitted;
+    if (candidates.directory != nullptr)
+      candidates.directory->Released(admissions_.values[2 * i + 1]);
   }
-  return absl::OkStatus();
+  return NoteTouched(touched, work_);
 }
 
 absl::Status Slots::Settle(bool admit) {
@@ -361,7 +477,9 @@ absl::Status Slots::Restore(Table& table, bool candidates, IndexView ids, const 
                             const uint32_t* uses, wire::Work& work) {
   Storage& storage = table.storage();
   Search search{candidates ? &*storage.candidates : &*storage.keys, ids};
-  ES_RETURN_IF_ERROR(FindAndLend({{{&table, &search}}}, work));
+  for (const bool by_frequency : {false, true}) search.directory->shortlist(by_frequency).Clear();
+  ES_RETURN_IF_ERROR(
+      FindAndLend({{{&table, &search}}}, Room(work.backend(), 0, /*urgent=*/true), work));
   ES_RETURN_IF_ERROR(Fatal(work.backend().Run({{InsertAll(search)}})));
   kernels::TouchSlots touch = Touch(search, 0, false);
   touch.own_stamps = stamps;

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "proto/work.h"
 #include "server/batch.h"
+#include "server/room.h"
 
 namespace embedshard::server {
 
@@ -16,7 +17,7 @@ namespace embedshard::server {
 // is brought in. Neither is a change that a client can see, until Settle.
 class Slots {
  public:
-  enum class Purpose : uint8_t { kLookup, kRead, kUpdate, kWrite };
+  enum class Purpose : uint8_t { kLookup, kRead, kStage, kUpdate, kWrite };
 
   Slots(Batch& batch, Purpose purpose, wire::Work& work);
 
@@ -28,6 +29,13 @@ class Slots {
   // have room. The result keeps that room from other updates for as long as it is held.
   absl::StatusOr<std::shared_ptr<void>> Reserve();
   absl::Status FillSlots();
+
+  // For a lookup or a staged update, in a fleet: grows the tables for the update to come, and adds
+  // to `promises`. False if a lookup would set aside too much. No slot may be used afterwards.
+  absl::StatusOr<bool> PromiseRoom(std::vector<std::shared_ptr<Promise>>& promises);
+  // Follows FindRows, and ends the call: grows the only table so that its ids can be written after
+  // `earlier` other new ids. Returns how many of them are new.
+  absl::StatusOr<int64_t> MakeRoomToWrite(int64_t earlier);
 
   // The batch with slots for ids.
   absl::StatusOr<Batch::Sortable> ForLookup();
@@ -50,6 +58,7 @@ class Slots {
     int32_t* slots = nullptr;
     kernels::MissingIds missing;
     int32_t missing_count = 0;
+    int64_t kept_free = 0;  // Slots that inserting the missing ids must leave.
   };
 
  private:
@@ -57,7 +66,7 @@ class Slots {
     // The row of each distinct id, and its slot.
     IndexView rows() const;
     const int32_t* slots() const { return cache.directory != nullptr ? cache.slots : keys.slots; }
-    kernels::Admission admission(Purpose purpose) const;
+    kernels::Admission admission(bool of_update) const;
 
     const Batch::Member* member;
     Search keys;
@@ -67,8 +76,11 @@ class Slots {
   };
 
   bool changes() const { return purpose_ == Purpose::kUpdate || purpose_ == Purpose::kWrite; }
+  bool of_update() const { return purpose_ == Purpose::kUpdate || purpose_ == Purpose::kStage; }
+  // An update that is being applied may be on other shards already, so its growth is urgent.
+  Room NewRoom(bool urgent) const;
   // Finds ids, and lends slots to those that are missing.
-  absl::Status Lend(Search Mapped::* search);
+  absl::Status Lend(Search Mapped::* search, bool urgent);
   absl::Status FillCaches();
   absl::Status Admit();
   absl::Status MarkChanges();
@@ -77,7 +89,8 @@ class Slots {
   const Purpose purpose_;
   wire::Work& work_;
   std::vector<Mapped> mapped_;
-  wire::Work::Counters put_back_;  // One for each of those.
+  // For each of those: the ids that are not admitted, and the candidates that are.
+  wire::Work::Counters admissions_;
 };
 
 }  // namespace embedshard::server

@@ -26,6 +26,8 @@ int64_t ShareOf(const TableDefinition& definition, const kernels::Placement& pla
   return share + std::lround(6 * std::sqrt(share));
 }
 
+int64_t MostCandidates(int64_t rows) { return std::max(rows / 8, kLeastCandidates); }
+
 int64_t BitBytes(int64_t bits) { return (bits + 31) / 32 * 4; }
 
 }  // namespace
@@ -60,6 +62,11 @@ Table::Bytes Table::BytesFor(int64_t keys, int64_t candidates) const {
           rows * row_bytes};
 }
 
+Table::Bytes Table::BytesWhenFull() const {
+  const bool counts = keyed() && definition_.keys->admit_after > 1;
+  return BytesFor(local_rows_, counts ? MostCandidates(local_rows_) : 0);
+}
+
 absl::Status Table::Allocate(kernels::Backend& backend, bool initialize) {
   if (local_rows_ > most_local_rows()) {
     return absl::InvalidArgumentError(
@@ -79,7 +86,7 @@ absl::Status Table::Allocate(kernels::Backend& backend, bool initialize) {
     storage_->keys.emplace(backend, local_rows_);
     ES_RETURN_IF_ERROR(GrowKeys(kFirstSlots, backend));
     if (definition_.keys->admit_after == 1) return absl::OkStatus();
-    storage_->candidates.emplace(backend, std::max(local_rows_ / 8, kLeastCandidates));
+    storage_->candidates.emplace(backend, MostCandidates(local_rows_));
     return storage_->candidates->Grow(kFirstSlots);
   }
 

@@ -45,7 +45,7 @@ struct Storage {
 // One shard's part of a table, which may have no rows. Any thread may call it, except where noted.
 class Table {
  public:
-  // Only the holder of the device changes these, apart from the last two.
+  // Only the holder of the device changes these, apart from promises, reservations and refusals.
   struct Counters {
     std::atomic<int64_t> step = 0;
     std::atomic<bool> changed = false;
@@ -64,6 +64,9 @@ class Table {
     std::atomic<int64_t> admitted = 0;
     std::atomic<int64_t> evicted = 0;
     std::atomic<int64_t> expired = 0;
+    std::atomic<int64_t> most_distinct_ids = 0;  // In an update, or in the lookup before one.
+    std::atomic<int64_t> promised_keys = 0;      // This and the next sum the table's Promises.
+    std::atomic<int64_t> promised_cache_slots = 0;
     std::atomic<int64_t> reserved = 0;  // Rows that staged updates will add.
     std::atomic<int64_t> non_finite_updates = 0;
     std::atomic<int64_t> non_finite_rows = 0;
@@ -79,6 +82,7 @@ class Table {
   const TableLayout& layout() const { return layout_; }
   Counters& counters() { return counters_; }
 
+  bool alone() const { return shard_.count == 1; }  // The fleet has no other shard.
   bool has_part() const { return layout_.HasPartOn(shard_.index); }
   int32_t part() const { return has_part() ? shard_.index - layout_.first_shard : 0; }
   // This shard's share of the rows, or of the capacity.
@@ -98,6 +102,7 @@ class Table {
   };
   // About what it takes to hold this many ids, if it is keyed, and otherwise all.
   Bytes BytesFor(int64_t keys, int64_t candidates) const;
+  Bytes BytesWhenFull() const;
 
   // The rest are for the holder of the device alone.
 

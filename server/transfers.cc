@@ -4,11 +4,11 @@
 #include <iterator>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/status_macros.h"
 #include "proto/instance.h"
 #include "proto/limits.h"
+#include "proto/shortage.h"
 
 namespace embedshard::server {
 namespace {
@@ -46,11 +46,7 @@ absl::StatusOr<ChargedPayload> Transfers::Admit(uint64_t writer, int64_t size) {
   ES_ASSIGN_OR_RETURN(Budget::Charge charge,
                       budget_.Admit(writer, std::max(size, Budget::kLeastCharge)));
   absl::StatusOr<wire::Payload> payload = pools_.NewPayload(size);
-  // Other shards may apply a part, so its sender should try again.
-  if (writer != 0 && absl::IsResourceExhausted(payload.status())) {
-    return absl::UnavailableError(absl::StrCat("memory is short: ", payload.status().message()));
-  }
-  ES_RETURN_IF_ERROR(payload.status());
+  ES_RETURN_IF_ERROR(RetryIfShort(payload.status(), writer));
   return ChargedPayload{*std::move(payload), std::move(charge)};
 }
 
@@ -81,7 +77,10 @@ absl::Status Transfers::Upload(const Stripe& stripe, std::span<const std::string
   std::call_once(transfer->admitting,
                  [&] { transfer->held = Admit(stripe.writer, stripe.total_bytes); });
   absl::Status status = transfer->held.status();
-  if (status.ok()) status = pools_.Write(transfer->held->payload, stripe.offset, pieces);
+  if (status.ok()) {
+    status =
+        RetryIfShort(pools_.Write(transfer->held->payload, stripe.offset, pieces), stripe.writer);
+  }
 
   const std::lock_guard lock(mutex_);
   if (status.ok()) {

@@ -89,6 +89,7 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
   Part part{.rank = request.rank(),
             .kind = static_cast<Part::Kind>(request.kind()),
             .want_norms = request.want_norms(),
+            .may_stage = request.may_stage(),
             .payload_bytes = payload.size};
   if (part.kind == Part::Kind::kApply || part.kind == Part::Kind::kStage) {
     part.reduction = static_cast<Part::Reduction>(request.reduction());
@@ -101,6 +102,9 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
     ES_ASSIGN_OR_RETURN(part.revisions, DecodeRevisions(request.update()));
   } else if (part.kind == Part::Kind::kWrite) {
     if (!request.alone()) return absl::InvalidArgumentError("WRITE needs a writer that is alone");
+    if (request.write().has_make_room_after()) {
+      return absl::InvalidArgumentError("got make_room_after in a part, want it only in WriteRows");
+    }
     ES_ASSIGN_OR_RETURN(part.write, Decode(request.write(), payload, shard, timing));
   } else if (part.kind == Part::Kind::kFail) {
     return absl::AbortedError(request.failure());

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "client/fleet.h"
@@ -10,6 +11,7 @@
 #include "client/python/bindings.h"
 #include "client/python/definition.h"
 #include "client/python/gil.h"
+#include "client/warning.h"
 
 namespace embedshard::python {
 namespace {
@@ -38,9 +40,11 @@ Fleet Connect(const nb::dict& given) {
   return ValueOf(ResultWithoutGil([&] { return Fleet::Connect(options); }));
 }
 
-Table CreateTable(const Fleet& fleet, nb::handle object) {
+nb::tuple CreateTable(const Fleet& fleet, nb::handle object) {
   const TableDefinition definition = ToDefinition(object);
-  return ValueOf(ResultWithoutGil([&] { return fleet.CreateTable(definition); }));
+  client::WarningCollector warnings;  // NOLINT(misc-const-correctness): the call adds to it.
+  Table table = ValueOf(ResultWithoutGil([&] { return fleet.CreateTable(definition); }));
+  return nb::make_tuple(std::move(table), warnings.messages());
 }
 
 Table OpenTable(const Fleet& fleet, nb::handle object) {

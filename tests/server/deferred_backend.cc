@@ -56,6 +56,8 @@ size_t DeferredBackend::Total(const std::map<char*, size_t, std::less<>>& known)
 
 absl::StatusOr<Buffer> DeferredBackend::Allocate(size_t bytes, Memory memory) {
   if (bytes == 0) return Buffer();
+  if (may_allocate && !may_allocate(bytes, memory))
+    return absl::ResourceExhaustedError("no memory");
   auto& known = memory == Memory::kStaging ? staging_ : allocations_;
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return absl::ResourceExhaustedError("no memory");

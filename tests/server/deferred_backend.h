@@ -19,6 +19,7 @@ class DeferredBackend final : public Backend {
   absl::Status next_apply;                    // What the next Apply returns, if it is a failure.
   std::function<absl::Status()> before_wait;  // Its failure is Wait's.
   std::function<absl::Status(uintptr_t)> run_stream;  // The work that Follow waits for.
+  std::function<bool(size_t, Memory)> may_allocate;   // False means that memory is short.
 
   size_t queued() const { return queue_.size(); }
   size_t device_bytes() const { return Total(allocations_); }

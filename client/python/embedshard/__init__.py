@@ -23,6 +23,7 @@ from embedshard._fleet import Fleet, Prefetched, connect
 from embedshard._local_fleet import LocalFleet, local_fleet
 from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
 from embedshard._table import Feature, Pooling, Table
+from embedshard._warnings import EmbedshardWarning
 from embedshard._writer import Reduction, StepResult, Writer, new_writer_id
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Checkpoint",
     "Constant",
     "Credentials",
+    "EmbedshardWarning",
     "Error",
     "Feature",
     "Fleet",

@@ -1,0 +1,26 @@
+#include "client/warning.h"
+
+#include <cstdio>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace embedshard::client {
+namespace {
+
+thread_local std::vector<std::string>* collected = nullptr;
+
+}  // namespace
+
+void Warn(const std::string& message) {
+  if (collected != nullptr) {
+    collected->push_back(message);
+  } else {
+    absl::FPrintF(stderr, "embedshard: warning: %s\n", message);
+  }
+}
+
+WarningCollector::WarningCollector() : outer_(std::exchange(collected, &messages_)) {}
+WarningCollector::~WarningCollector() { collected = outer_; }
+
+}  // namespace embedshard::client
