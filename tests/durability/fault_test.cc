@@ -1,4 +1,5 @@
 // Trainers count their steps in the rows of real servers, while the network and the servers fail.
+// Those whose results are promised to the bit also train tables that would show a change of order.
 // In the last test, EMBEDSHARD_FAULTS and EMBEDSHARD_SEED set how many faults there are, and which.
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <future>
 #include <iostream>
 #include <list>
+#include <map>
 #include <mutex>
 #include <random>
 #include <thread>
@@ -14,6 +16,7 @@
 
 #include "kernels/status_macros.h"
 #include "tests/durability/job.h"
+#include "tests/durability/ordered_tables.h"
 #include "tests/durability/proxy.h"
 
 namespace embedshard {
@@ -31,6 +34,9 @@ constexpr int64_t kRows = 20'000;
 constexpr int64_t kKeys = 300;
 constexpr milliseconds kTimeout(250);
 constexpr std::chrono::minutes kHang(2);
+
+// The trainers that have tables of their own, with the number of ranks from there on.
+constexpr std::array kOrdered = {std::pair(0, 2), std::pair(4, 1)};
 
 using Steps = std::array<int, kTrainers>;
 
@@ -71,8 +77,11 @@ class Launch {
     const std::array ids = {NewWriterId(), NewWriterId()};
     for (int trainer = 0; trainer < kTrainers; ++trainer) {
       const Fleet fleet = ValueOf(Fleet::Connect(options));
-      const std::vector tables = {ValueOf(fleet.OpenTable("rows")),
-                                  ValueOf(fleet.OpenTable("keys"))};
+      std::vector tables = {ValueOf(fleet.OpenTable("rows")), ValueOf(fleet.OpenTable("keys"))};
+      for (const auto& [owner, ranks] : kOrdered) {
+        if (trainer < owner || trainer >= owner + ranks) continue;
+        std::ranges::copy(OrderedTables(fleet, owner), std::back_inserter(tables));
+      }
       std::optional<Writer> writer;
       if (trainer < 4) {
         writer = ValueOf(Writer::Open(fleet, {.id = ids[trainer / 2],
@@ -160,7 +169,10 @@ class Launch {
       std::ranges::fill(gradient, 0);
       for (size_t at = trainer; at < gradient.size(); at += kDim) gradient[at] = -1;
     }
-    const std::vector<ConstMatrixView> gradients(views.begin(), views.end());
+    std::vector<ConstMatrixView> gradients(views.begin(), views.end());
+    OrderedPart ordered;
+    ES_RETURN_IF_ERROR(
+        ordered.Add(fleet, std::span(tables).subspan(2), trainer, step, saved, gradients));
     return writer ? writer->Step(saved, gradients, {.reduction = Reduction::kSum}).status()
                   : fleet.Update(saved, gradients);
   }
@@ -193,6 +205,7 @@ class FaultTest : public testing::TestWithParam<Arrangement> {
     table.rows = 0;
     table.keys = Keys{.capacity = 8 * kKeys};
     ASSERT_OK(fleet_->CreateTable(table));
+    for (const auto& [owner, ranks] : kOrdered) OrderedTables(*fleet_, owner);
     ASSERT_OK(fleet_->Save("auto-0"));
   }
 
@@ -342,11 +355,12 @@ TEST_P(FaultTest, HalfAStepIsReportedAndNotSaved) {
   EXPECT_OK(fleet.Save("accepted"));
 }
 
-TEST_P(FaultTest, NoUpdateIsAppliedTwiceOrLostWithoutAnError) {
+TEST_P(FaultTest, NoUpdateIsRepeatedReorderedOrLostWithoutAnError) {
   constexpr int kFaultsInALaunch = 10;
   const int launches = std::max(Setting("EMBEDSHARD_FAULTS", 30) / kFaultsInALaunch, 2);
   std::cout << "seed " << seed_ << std::endl;
   Steps steps{};
+  std::map<int, std::multimap<int, Snapshot>> seen;  // By owner and step.
   for (int n = 0; n < launches && !HasFailure(); ++n) {
     Launch launch(options_, steps);
     for (int fault = 0; fault < kFaultsInALaunch && !HasFailure(); ++fault) {
@@ -362,6 +376,11 @@ TEST_P(FaultTest, NoUpdateIsAppliedTwiceOrLostWithoutAnError) {
       steps = launch.done();
     }
     ExpectRows(steps);
+    const Snapshot snapshot = SnapshotOf(*fleet_);
+    for (const auto& [owner, ranks] : kOrdered) seen[owner].emplace(steps[owner], snapshot);
+  }
+  for (const auto& [owner, ranks] : kOrdered) {
+    ExpectAsUndisturbed(servers_->Connect(), owner, ranks, seen[owner]);
   }
   std::cout << testing::PrintToString(counts_) << ", steps " << testing::PrintToString(steps)
             << "\n";
