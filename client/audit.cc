@@ -13,9 +13,9 @@
 #include "absl/strings/str_join.h"
 #include "client/discovery.h"
 #include "client/interruption.h"
-#include "client/notice.h"
 #include "client/positions.h"
 #include "client/transport.h"
+#include "client/warning.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
 
@@ -208,7 +208,7 @@ void FindFailingSaves(const Transport& transport, const Replies<v1::AuditRespons
                                      transport.label(shard), replies[shard]->save_failure()));
     break;
   }
-  for (const v1::CheckpointInfo& info : replies[0]->damaged()) Notice(DamageText(info));
+  for (const v1::CheckpointInfo& info : replies[0]->damaged()) Warn(DamageText(info));
   if (!replies[0]->damaged().empty() && replies[0]->usable_checkpoints() == 0) {
     causes.emplace_back("every checkpoint is damaged; run `embedshard save`");
   }

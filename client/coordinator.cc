@@ -10,8 +10,8 @@
 #include "absl/strings/str_join.h"
 #include "client/audit.h"
 #include "client/lease.h"
-#include "client/notice.h"
 #include "client/session.h"
+#include "client/warning.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
 #include "kernels/status_macros.h"
@@ -94,9 +94,9 @@ absl::Status MergeTables(const Replies<v1::SaveResponse>& replies, v1::CommitReq
                                                "restore a checkpoint, before saving"));
     }
     if (whole && !one_step) {
-      Notice(absl::StrCat("table '", name,
-                          "': its shards are at different steps, so the checkpoint "
-                          "holds half a step"));
+      Warn(absl::StrCat("table '", name,
+                        "': its shards are at different steps, so the checkpoint "
+                        "holds half a step"));
     }
     if (whole) *request.mutable_manifest()->add_tables() = std::move(merged);
   }
@@ -184,7 +184,7 @@ absl::StatusOr<Checkpoint> SaveOnce(Session& session, const std::string& name,
     incremental = false;
     return absl::AbortedError(DamageText(*own));
   }
-  for (const v1::CheckpointInfo& other : damaged) Notice(DamageText(other));
+  for (const v1::CheckpointInfo& other : damaged) Warn(DamageText(other));
   return CheckpointOf(*info);
 }
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "client/discovery.h"
-#include "client/notice.h"
 #include "client/positions.h"
+#include "client/warning.h"
 #include "kernels/status_macros.h"
 
 namespace embedshard::client {

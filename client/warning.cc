@@ -12,6 +12,8 @@ thread_local std::vector<std::string>* collected = nullptr;
 
 }  // namespace
 
+void Notice(const std::string& message) { absl::FPrintF(stderr, "embedshard: %s\n", message); }
+
 void Warn(const std::string& message) {
   if (collected != nullptr) {
     collected->push_back(message);

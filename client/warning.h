@@ -5,6 +5,9 @@
 
 namespace embedshard::client {
 
+// Says what a call is waiting for, at once, on standard error.
+void Notice(const std::string& message);
+
 // Tells the user, on standard error, unless this thread has a WarningCollector.
 void Warn(const std::string& message);
 

@@ -8,6 +8,7 @@
 #include "client/python/arguments.h"
 #include "client/python/bindings.h"
 #include "client/python/gil.h"
+#include "client/python/warnings.h"
 
 namespace embedshard::python {
 namespace {
@@ -34,7 +35,7 @@ nb::tuple Save(const Fleet& fleet, nb::handle object, bool incremental, nb::hand
                nb::handle progress) {
   const std::string name = ToString(object, "a checkpoint's name");
   const SaveOptions options{incremental, ToInteger<int>(keep, "keep"), ToProgress(progress)};
-  return FromCheckpoint(ValueOf(ResultWithoutGil([&] { return fleet.Save(name, options); })));
+  return FromCheckpoint(ValueWithWarnings([&] { return fleet.Save(name, options); }));
 }
 
 // None becomes empty.

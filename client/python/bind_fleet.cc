@@ -11,7 +11,7 @@
 #include "client/python/bindings.h"
 #include "client/python/definition.h"
 #include "client/python/gil.h"
-#include "client/warning.h"
+#include "client/python/warnings.h"
 
 namespace embedshard::python {
 namespace {
@@ -40,11 +40,9 @@ Fleet Connect(const nb::dict& given) {
   return ValueOf(ResultWithoutGil([&] { return Fleet::Connect(options); }));
 }
 
-nb::tuple CreateTable(const Fleet& fleet, nb::handle object) {
+Table CreateTable(const Fleet& fleet, nb::handle object) {
   const TableDefinition definition = ToDefinition(object);
-  client::WarningCollector warnings;  // NOLINT(misc-const-correctness): the call adds to it.
-  Table table = ValueOf(ResultWithoutGil([&] { return fleet.CreateTable(definition); }));
-  return nb::make_tuple(std::move(table), warnings.messages());
+  return ValueWithWarnings([&] { return fleet.CreateTable(definition); });
 }
 
 Table OpenTable(const Fleet& fleet, nb::handle object) {

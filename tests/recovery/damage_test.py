@@ -35,7 +35,8 @@ def test_damage_is_shown_everywhere_and_outlasts_restarts(shards, fleet, finder,
     assert caught.value.code == "DATA_LOSS"
     assert shards.metric("damaged_checkpoints") == 2
     assert "checkpoint 's-2' cannot be restored" in shards.log(0)
-    assert fleet.save("other", incremental=True).increments == 0
+    with pytest.warns(es.EmbedshardWarning, match="checkpoint 's-[12]' is damaged"):
+        assert fleet.save("other", incremental=True).increments == 0
 
     for index in range(2):
         shards.restart(index)

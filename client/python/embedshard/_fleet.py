@@ -21,7 +21,6 @@ from embedshard._errors import Error, InvalidArgumentError
 from embedshard._paths import text_of
 from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
 from embedshard._table import Feature, Table
-from embedshard._warnings import warn
 
 
 class Prefetched:
@@ -109,10 +108,7 @@ class Fleet:
         keys = (capacity, when_full, admit_after, time_to_live)
         if (rows is None) != (capacity is None) and dim is not None and optimizer is not None:
             wanted = TableDefinition(name, rows, dim, optimizer, *options, *keys, gpu_budget_bytes)
-            handle, warnings = self._client.create_table(wanted)
-            for warning in warnings:
-                warn(warning)
-            return Table(self, handle)
+            return Table(self, self._client.create_table(wanted))
         if (rows, dim, optimizer, *options, *keys, gpu_budget_bytes) != _NO_DEFINITION:
             raise InvalidArgumentError(
                 f"table '{name}': a definition needs dim, optimizer and one of rows and capacity; "
