@@ -11,17 +11,19 @@ install(TARGETS embedshard embedshard-server)
 
 set_target_properties(embedshard_client PROPERTIES EXPORT_NAME client)
 target_compile_features(embedshard_client INTERFACE cxx_std_20)
-install(TARGETS embedshard_client embedshard_kernels embedshard_proto embedshard_tables
+set(rooms base kernels table proto wire client client_admin client_include client_routing
+  client_session client_transport client_update)
+list(TRANSFORM rooms PREPEND embedshard_)
+install(TARGETS ${rooms}
   EXPORT embedshard-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT embedshard-targets NAMESPACE embedshard:: DESTINATION ${package})
 
-# The public header, with all that it includes. Their includes gain the prefix embedshard/, so that
-# they cannot meet a user's own client/ or proto/.
-install(FILES client/include/embedshard/client.h DESTINATION ${headers})
+# The public headers, with all that they include. Their includes gain the prefix embedshard/, so that
+# they cannot meet a user's own base/ or table/.
+install(DIRECTORY client/include/embedshard/ DESTINATION ${headers})
 foreach(header IN ITEMS
-    client/checkpoint client/fleet client/options client/shard_status client/statistics
-    client/table client/writer kernels/host_device kernels/initializer kernels/optimizer
-    kernels/pooling kernels/status_macros kernels/views proto/table_definition)
+    base/status_macros kernels/host_device kernels/initializer kernels/optimizer kernels/pooling
+    kernels/views table/definition)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header}.h DESTINATION ${headers}/${folder})
 endforeach()
@@ -31,7 +33,7 @@ install(CODE [[
   file(GLOB_RECURSE installed "$ENV{DESTDIR}${headers}/*.h")
   foreach(header IN LISTS installed)
     file(READ "${header}" text)
-    string(REGEX REPLACE "#include \"(client|kernels|proto)/" "#include \"embedshard/\\1/"
+    string(REGEX REPLACE "#include \"(base|kernels|table)/" "#include \"embedshard/\\1/"
       text "${text}")
     file(WRITE "${header}" "${text}")
   endforeach()

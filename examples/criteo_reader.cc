@@ -10,9 +10,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/status_macros.h"
 #include "examples/criteo_fields.h"
 #include "examples/line_reader.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::examples {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 namespace embedshard::examples {
 namespace {

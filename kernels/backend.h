@@ -26,7 +26,7 @@ namespace embedshard::kernels {
 enum class Memory : uint8_t {
   kDevice,  // What kernels work on.
   // Host memory, pinned for a GPU. Copies of it are at full speed, and kernels can reach it too.
-  kStaging,
+  kPinned,
 };
 
 struct MemoryUsage {

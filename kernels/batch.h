@@ -60,16 +60,16 @@ struct RowMap {
 struct SlotIds {
   EMBEDSHARD_HOST_DEVICE int64_t IdOf(int64_t slot) const {
     const int64_t row = rows != nullptr ? rows[slot] : slot;
-    return keys != nullptr ? keys[row] : placement.IdOf(part, row);
+    return keys != nullptr ? keys[row] : placement.IdOf(partition, row);
   }
 
   Placement placement;
-  int32_t part = 0;
+  int32_t partition = 0;
   const int64_t* rows = nullptr;  // In a cache: the row that each slot holds.
   const int64_t* keys = nullptr;  // In a keyed table: the id of each row.
 };
 
-// One shard's part of a table, or rows that a client has fetched.
+// One partition of a table, or rows that a client has fetched.
 struct TableView {
   MatrixView weights;  // Contiguous: rows x dim.
   int64_t padding_row = kNoPadding;

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <map>
-#include <mutex>
 #include <utility>
 
-#include "absl/base/thread_annotations.h"
-#include "kernels/status_macros.h"
+#include "base/mutex.h"
+#include "base/status_macros.h"
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
@@ -41,7 +40,7 @@ struct BlockPool::Shelf {
 
   // The smallest that is large enough, unless it would waste too much. Of equals, the warmest.
   std::unique_ptr<Block> Take(int64_t bytes) {
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     const auto found = idle.lower_bound(bytes);
     if (found == idle.end() || found->first > std::max<int64_t>(2 * bytes, 2 << 20)) return nullptr;
     return std::move(idle.extract(found).mapped().block);
@@ -53,12 +52,12 @@ struct BlockPool::Shelf {
       held_bytes -= size;
       return;
     }
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     idle.emplace_hint(idle.lower_bound(size), size, Idle{std::move(block), Clock::now()});
   }
 
   std::atomic<int64_t> held_bytes = 0;
-  std::mutex mutex;
+  Mutex mutex;
   std::multimap<int64_t, Idle> idle ABSL_GUARDED_BY(mutex);  // By size.
 };
 
@@ -68,7 +67,7 @@ BlockPool::BlockPool(Allocator allocator)
 BlockPool::BlockPool(Backend& backend, Memory memory)
     : BlockPool([&backend, memory](int64_t bytes, Block& block) -> absl::Status {
         ES_ASSIGN_OR_RETURN(block.buffer, backend.Allocate(bytes, memory));
-        block.on_host = memory == Memory::kStaging || backend.is_host();
+        block.on_host = memory == Memory::kPinned || backend.is_host();
         return absl::OkStatus();
       }) {}
 
@@ -95,7 +94,7 @@ absl::StatusOr<Loan> BlockPool::Borrow(int64_t bytes) {
 void BlockPool::Trim(std::chrono::seconds idle) {
   std::vector<std::unique_ptr<Block>> freed;  // After the lock is released.
   const Clock::time_point latest = Clock::now() - idle;
-  const std::lock_guard lock(shelf_->mutex);
+  const MutexLock lock(shelf_->mutex);
   for (auto entry = shelf_->idle.begin(); entry != shelf_->idle.end();) {
     if (entry->second.since > latest) {
       ++entry;

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/status_macros.h"
 #include "kernels/fault.h"
 #include "kernels/half.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels {
 namespace {
@@ -28,7 +28,7 @@ bool AllInRange(const Id* ids, int64_t count, int64_t rows) {
 template <typename Id>
 bool PassesQuickly(const IdCheck& check, const Id* ids) {
   const int64_t count = check.ids.size();
-  if (check.placement.parts != 1) return false;
+  if (check.placement.partitions != 1) return false;
   if (!check.placement.keyed && !AllInRange(ids, count, check.id_limit)) return false;
   if (check.rows.data() != nullptr && check.rows.data() != ids) {
     for (int64_t i = 0; i < count; ++i) check.rows.Set(i, ids[i]);

@@ -15,8 +15,8 @@ std::string Words(const IdCheck& check, const Fault& fault) {
                            check.id_limit);
   }
   return absl::StrFormat("ids[%d] is %d, which shard %d holds; this is shard %d of %d",
-                         fault.position, fault.value, check.placement.PartOf(fault.value),
-                         check.part, check.placement.parts);
+                         fault.position, fault.value, check.placement.PartitionOf(fault.value),
+                         check.partition, check.placement.partitions);
 }
 
 std::string Words(const OffsetCheck& check, const Fault& fault) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "kernels/check.h"
+#include "kernels/array_check.h"
 #include "kernels/host_device.h"
 
 namespace embedshard::kernels {
@@ -14,7 +14,7 @@ struct Fault {
   enum class Kind : uint8_t {
     kNone,
     kIdOutOfRange,
-    kIdOfAnotherPart,
+    kIdOfAnotherPartition,
     kFirstOffset,
     kOffset,  // `bound` is the offset before it.
     kLastOffset,
@@ -36,7 +36,8 @@ EMBEDSHARD_HOST_DEVICE Fault Examine(const IdCheck& check, int64_t i) {
   if (!check.placement.keyed && (id < 0 || id >= check.id_limit)) {
     return {Fault::Kind::kIdOutOfRange, i, id};
   }
-  if (check.placement.PartOf(id) != check.part) return {Fault::Kind::kIdOfAnotherPart, i, id};
+  if (check.placement.PartitionOf(id) != check.partition)
+    return {Fault::Kind::kIdOfAnotherPartition, i, id};
   if (check.rows.data() != nullptr) check.rows.Set(i, check.placement.RowOf(id));
   return {};
 }

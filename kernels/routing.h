@@ -52,8 +52,9 @@ struct Deduplication {
   DistinctCount* result = nullptr;
 };
 
-// Divides ids, with their bags, among the parts that hold them. Ids keep their order within a part.
-// Padding is left out of bags, and a bag is left out of a part that has none of its ids.
+// Divides ids, with their bags, among the partitions that hold them. Ids keep their order within a
+// partition. Padding is left out of bags, and a bag is left out of a partition that has none of its
+// ids.
 struct Partitioning {
   IndexView ids;
   IndexView offsets;                  // Empty: there are no bags, and each id counts as one.
@@ -61,23 +62,23 @@ struct Partitioning {
   MaybeId padding;                    // Ignored without bags.
   Placement placement;
 
-  // Each has parts + 1 values.
+  // Each has partitions + 1 values.
   int32_t* id_starts = nullptr;
   int32_t* bag_starts = nullptr;
 
-  // Part p's values are [id_starts[p], id_starts[p + 1]). Each has room for ids.size().
-  IndexOutput part_ids;
-  float* part_weights = nullptr;  // With id_weights.
+  // Partition p's values are [id_starts[p], id_starts[p + 1]). Each has room for ids.size().
+  IndexOutput sorted_ids;
+  float* sorted_weights = nullptr;  // With id_weights.
 
-  // Part p's values are [bag_starts[p], bag_starts[p + 1]). Each has room for most_bags().
+  // Partition p's values are [bag_starts[p], bag_starts[p + 1]). Each has room for most_bags().
   int32_t* places = nullptr;     // Which of the input's bags each is, ascending.
-  int32_t* bag_sizes = nullptr;  // Optional, with bags: the ids that it has over all parts.
-  // With bags; room for most_bags() + parts. Part p's offsets start at bag_starts[p] + p. They
-  // count from 0, and there is one more of them than it has bags.
-  int32_t* part_offsets = nullptr;
+  int32_t* bag_sizes = nullptr;  // Optional, with bags: the ids that it has over all partitions.
+  // With bags; room for most_bags() + partitions. Partition p's offsets start at bag_starts[p] + p.
+  // They count from 0, and there is one more of them than it has bags.
+  int32_t* sorted_offsets = nullptr;
 
   int64_t most_bags() const {
-    const int64_t spread = (offsets.size() - 1) * placement.parts;
+    const int64_t spread = (offsets.size() - 1) * placement.partitions;
     return offsets.empty() || spread > ids.size() ? ids.size() : spread;
   }
 };

@@ -24,7 +24,7 @@ class Sharing {
   virtual absl::StatusOr<Buffer> Offer(size_t bytes, int& descriptor) = 0;
   virtual absl::StatusOr<Buffer> Accept(size_t bytes, int descriptor) = 0;
 
-  // Makes copies to and from host memory as fast as those of staging memory.
+  // Makes copies to and from host memory as fast as those of pinned memory.
   virtual absl::StatusOr<Buffer> Pin(Buffer host) = 0;
 };
 

@@ -14,14 +14,21 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "embedshard" / "tidy"
-# The commands are GCC's, and GCC reports the compiler warnings.
-TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-w"]
+# The commands are GCC's, and GCC reports the compiler warnings. Only Clang can check the locks.
+TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-everything", "--extra-arg=-Wthread-safety"]
+UNLOCKED = """
+#include "base/mutex.h"
+embedshard::Mutex mutex;
+int count ABSL_GUARDED_BY(mutex);
+int Count() { return count; }
+"""
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,15 @@ def check(unit: Unit, marker: Path, build: Path) -> bool:
     return True
 
 
+def checks_locks() -> bool:
+    """Returns whether these settings fail a read without its lock."""
+    with tempfile.NamedTemporaryFile("w", suffix=".cc") as file:
+        print(UNLOCKED, file=file, flush=True)
+        command = [*TIDY, f"--config-file={ROOT / '.clang-tidy'}", file.name, "--", f"-I{ROOT}"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return result.returncode != 0 and "requires holding mutex" in result.stdout
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="a built CMake folder")
@@ -93,6 +109,9 @@ def main() -> int:
     build = args.build.resolve()
     wanted = {file.resolve() for file in args.files}
     CACHE.mkdir(parents=True, exist_ok=True)
+    if not checks_locks():
+        print("clang-tidy: its settings no longer check the lock annotations")
+        return 1
 
     units = read_units(build)
     for source in sorted(wanted - {unit.source for unit in units}):

@@ -15,10 +15,10 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
-#include "kernels/status_macros.h"
-#include "proto/command_line.h"
-#include "proto/host_port.h"
-#include "server/log.h"
+#include "base/command_line/command_line.h"
+#include "base/host_port.h"
+#include "base/log/log.h"
+#include "base/status_macros.h"
 
 using embedshard::ByteSize;
 
@@ -91,11 +91,11 @@ class Reader {
   // `text` is the flag's value, or a part of it.
   std::string Address(const absl::Flag<std::string>& flag, absl::string_view text) {
     const std::string given(absl::StripAsciiWhitespace(text));
-    absl::StatusOr<wire::HostPort> address = wire::ParseHostPort(given);
+    absl::StatusOr<HostPort> address = ParseHostPort(given);
     // The last number can only be the port here, so an IPv6 host needs no brackets.
     if (const size_t colon = given.rfind(':'); !address.ok() && colon != std::string::npos) {
-      const absl::StatusOr<wire::HostPort> bracketed =
-          wire::ParseHostPort(absl::StrCat("[", given.substr(0, colon), "]", given.substr(colon)));
+      const absl::StatusOr<HostPort> bracketed =
+          ParseHostPort(absl::StrCat("[", given.substr(0, colon), "]", given.substr(colon)));
       if (bracketed.ok()) address = bracketed;
     }
     Require(address.ok(),

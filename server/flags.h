@@ -3,9 +3,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/limits.h"
-#include "server/security.h"
-#include "server/service.h"
+#include "server/engine/limits.h"
+#include "server/grpc/security.h"
+#include "server/rpc/service.h"
 
 namespace embedshard::server {
 

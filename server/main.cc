@@ -14,13 +14,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/status_macros.h"
+#include "base/allocator.h"
+#include "base/log/log.h"
+#include "base/mutex.h"
+#include "base/status_macros.h"
 #include "prometheus/exposer.h"
-#include "proto/allocator.h"
 #include "server/flags.h"
-#include "server/front.h"
-#include "server/log.h"
-#include "server/shard_metrics.h"
+#include "server/grpc/grpc_server.h"
+#include "server/metrics/shard_metrics.h"
 
 namespace embedshard::server {
 namespace {
@@ -46,8 +47,8 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> ListenForScrapes(const std:
 
 // On a thread of its own, as it may wait for the device.
 void Housekeep(const std::stop_token& stop, Shard& shard) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
+  Mutex mutex;
+  MutexLock lock(mutex);
   std::condition_variable_any never;
   while (
       !never.wait_for(lock, stop, std::chrono::seconds(2), [&] { return stop.stop_requested(); })) {
@@ -56,7 +57,8 @@ void Housekeep(const std::stop_token& stop, Shard& shard) {
 }
 
 // Polls the parent, as the signal that the kernel can send comes when the parent's *thread* ends.
-void RunUntilStopped(const sigset_t& stop_signals, pid_t parent, Service& service, Front& front) {
+void RunUntilStopped(const sigset_t& stop_signals, pid_t parent, Service& service,
+                     GrpcServer& grpc_server) {
   const std::jthread housekeeper(Housekeep, std::ref(service.shard()));
   bool ready = service.shard().CheckCurrent(0).ok();
   while (sigtimedwait(&stop_signals, nullptr, &kTick) < 0) {
@@ -67,7 +69,7 @@ void RunUntilStopped(const sigset_t& stop_signals, pid_t parent, Service& servic
     service.Expire(Clock::now());
     if (ready != service.shard().CheckCurrent(0).ok()) {
       ready = !ready;
-      front.SetHealth(service.shard().health().ok(), ready);
+      grpc_server.SetHealth(service.shard().health().ok(), ready);
     }
   }
 }
@@ -77,11 +79,11 @@ void RunUntilStopped(const sigset_t& stop_signals, pid_t parent, Service& servic
 absl::Status Serve(const Settings& settings, const sigset_t& stop_signals) {
   const auto registry = std::make_shared<prometheus::Registry>();
   ES_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Front> front,
-      Front::Listen(settings.listen, settings.security, settings.limits, *registry));
+      const std::unique_ptr<GrpcServer> grpc_server,
+      GrpcServer::Listen(settings.listen, settings.security, settings.limits, *registry));
   std::string more_fields;
   if (!settings.health_listen.empty()) {
-    ES_ASSIGN_OR_RETURN(const int port, front->ListenForProbes(settings.health_listen));
+    ES_ASSIGN_OR_RETURN(const int port, grpc_server->ListenForProbes(settings.health_listen));
     more_fields = " health_listen=" + WithPort(settings.health_listen, port);
   }
   std::unique_ptr<prometheus::Exposer> exposer;
@@ -98,21 +100,21 @@ absl::Status Serve(const Settings& settings, const sigset_t& stop_signals) {
               [](const absl::Status&) { kill(getpid(), SIGTERM); });
   ES_ASSIGN_OR_RETURN(const std::unique_ptr<Service> service,
                       Service::Start(settings.service, shard, *registry));
-  ES_RETURN_IF_ERROR(front->Start(*service));
-  const auto shard_metrics = std::make_shared<ShardMetrics>(*service);
+  ES_RETURN_IF_ERROR(grpc_server->Start(*service));
+  const auto shard_metrics = std::make_shared<ShardMetrics>(service->metrics());
   if (exposer) exposer->RegisterCollectable(shard_metrics);
-  front->SetHealth(/*alive=*/true, shard.CheckCurrent(0).ok());
+  grpc_server->SetHealth(/*alive=*/true, shard.CheckCurrent(0).ok());
   absl::PrintF("ready listen=%s metrics_listen=%s device=%s%s\n",
-               WithPort(settings.listen, front->port()),
+               WithPort(settings.listen, grpc_server->port()),
                exposer ? WithPort(settings.metrics_listen, exposer->GetListeningPorts().at(0)) : "",
                shard.backend().device(), more_fields);
   std::fflush(stdout);
 
-  RunUntilStopped(stop_signals, settings.parent_pid, *service, *front);
+  RunUntilStopped(stop_signals, settings.parent_pid, *service, *grpc_server);
   Log(Level::kInfo, "stopping");
-  front->SetHealth(shard.health().ok(), /*ready=*/false);
+  grpc_server->SetHealth(shard.health().ok(), /*ready=*/false);
   service->Drain();
-  front->Stop();
+  grpc_server->Stop();
   const absl::Status status = shard.health().ok() ? service->SaveState() : shard.health();
   // Nothing is left to do, and stopping the metrics' threads takes seconds.
   if (!status.ok()) Log(Level::kCritical, "", status);
@@ -148,11 +150,11 @@ int main(int argc, char** argv) {
     std::signal(number, SIG_IGN);
   }
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  embedshard::wire::KeepFreedMemory();
+  embedshard::KeepFreedMemory();
   server::AllowAllDescriptors();
 
   const absl::StatusOr<server::Settings> settings = server::ParseFlags(argc, argv);
-  server::Log(server::Level::kCritical, "",
-              settings.ok() ? server::Serve(*settings, stop_signals) : settings.status());
+  embedshard::Log(embedshard::Level::kCritical, "",
+                  settings.ok() ? server::Serve(*settings, stop_signals) : settings.status());
   return 1;
 }

@@ -26,7 +26,8 @@ add_subdirectory(benchmarks)
 
 # The rest spend their time in the libraries and servers, and compile in half the time this way.
 add_compile_options($<$<CONFIG:Release>:-O0>)
-add_subdirectory(proto)
+add_subdirectory(base)
+add_subdirectory(wire)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(harness)

@@ -7,12 +7,12 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "base/stopwatch.h"
 #include "client/cli/commands.h"
 #include "client/cli/signals.h"
 #include "client/cli/text.h"
-#include "client/writer.h"
-#include "kernels/status_macros.h"
-#include "proto/stopwatch.h"
+#include "embedshard/client/writer.h"
 
 namespace embedshard::cli {
 namespace {
@@ -66,7 +66,7 @@ Line Percentiles(const char* name, std::vector<double> seconds) {
   return {name, at(50), at(99)};
 }
 
-void PrintStages(const Statistics& before, const Statistics& after, int64_t steps) {
+void PrintPhases(const Statistics& before, const Statistics& after, int64_t steps) {
   const auto bytes = [&](int64_t Statistics::* field) {
     return BytesText((after.*field - before.*field) / steps);
   };
@@ -126,7 +126,7 @@ absl::Status TimeSteps(const Fleet& fleet, Load& load, int64_t steps) {
                 Percentiles("lookup", lookups),
                 Percentiles("update", updates),
                 Percentiles("step", totals)});
-  PrintStages(before, fleet.statistics(), steps);
+  PrintPhases(before, fleet.statistics(), steps);
   return absl::OkStatus();
 }
 

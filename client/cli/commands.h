@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "client/fleet.h"
+#include "embedshard/client/fleet.h"
 
 namespace embedshard::cli {
 

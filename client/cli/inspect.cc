@@ -5,11 +5,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/audit.h"
+#include "base/status_macros.h"
+#include "client/admin/audit.h"
 #include "client/cli/commands.h"
 #include "client/cli/text.h"
-#include "client/discovery.h"
-#include "kernels/status_macros.h"
+#include "client/transport/discovery.h"
 
 namespace embedshard::cli {
 namespace {

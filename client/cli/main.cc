@@ -12,11 +12,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
+#include "base/command_line/command_line.h"
+#include "base/status_macros.h"
 #include "client/cli/commands.h"
 #include "client/cli/signals.h"
-#include "client/discovery.h"
-#include "kernels/status_macros.h"
-#include "proto/command_line.h"
+#include "client/transport/discovery.h"
 
 ABSL_FLAG(std::string, addresses, "",
           "Every shard's host:port, with commas between, or one with {i} for the index. Empty "

@@ -6,11 +6,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "client/admin/table_files.h"
 #include "client/cli/commands.h"
 #include "client/cli/signals.h"
 #include "client/cli/text.h"
-#include "client/table_files.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "client/table.h"
+#include "embedshard/client/table.h"
 
 namespace embedshard::cli {
 

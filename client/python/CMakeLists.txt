@@ -1,6 +1,6 @@
-# Knows no Python, so that a C++ test can hold it to a GPU's rules.
-add_library(embedshard_stager STATIC EXCLUDE_FROM_ALL stager.cc)
-target_link_libraries(embedshard_stager PUBLIC embedshard_kernels)
+# The room's own target is the file that knows no Python, so that a C++ test can hold it to a GPU's
+# rules.
+embedshard_room(NAME embedshard_host_mirror SOURCES host_mirror.cc USES client/api)
 
 if(NOT EMBEDSHARD_PYTHON)
   return()
@@ -11,23 +11,17 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module GLOB
 file(GLOB installed_nanobind ${PROJECT_SOURCE_DIR}/.tools/venv/lib/*/site-packages/nanobind)
 find_package(nanobind CONFIG REQUIRED PATHS ${installed_nanobind})
 
-nanobind_add_module(embedshard_python NB_SUPPRESS_WARNINGS NB_DOMAIN embedshard
-  arguments.cc
-  arrays.cc
-  bind_files.cc
-  bind_fleet.cc
-  bind_rows.cc
-  bind_writer.cc
-  definition.cc
-  errors.cc
-  features.cc
-  gil.cc
-  gpus.cc
-  module.cc
-  tensor_exchange.cc)
-target_compile_definitions(embedshard_python PRIVATE EMBEDSHARD_VERSION="${PROJECT_VERSION}")
+file(GLOB installed_dlpack ${PROJECT_SOURCE_DIR}/.tools/venv/lib/*/site-packages)
+find_path(EMBEDSHARD_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED NO_CACHE NO_DEFAULT_PATH
+  PATHS ${CMAKE_PREFIX_PATH} ${Python_SITELIB} ${installed_dlpack} PATH_SUFFIXES tvm_ffi/include)
+
+file(GLOB bindings CONFIGURE_DEPENDS *.cc)
+list(FILTER bindings EXCLUDE REGEX "/host_mirror\\.cc$")
+embedshard_define_version()
+nanobind_add_module(embedshard_python NB_SUPPRESS_WARNINGS NB_DOMAIN embedshard ${bindings})
+target_include_directories(embedshard_python SYSTEM PRIVATE ${EMBEDSHARD_DLPACK_INCLUDE})
 target_link_libraries(embedshard_python PRIVATE
-  embedshard_client embedshard_stager absl::cleanup absl::str_format absl::synchronization)
+  embedshard_host_mirror absl::cleanup absl::synchronization)
 # PyTorch and grpcio have their own protobuf and Abseil, so the module exports none of ours.
 target_link_options(embedshard_python PRIVATE LINKER:--exclude-libs,ALL)
 add_dependencies(embedshard_python embedshard embedshard-server)

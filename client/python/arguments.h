@@ -14,7 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/python/errors.h"
-#include "client/table.h"
+#include "embedshard/client/table.h"
 
 namespace embedshard::python {
 

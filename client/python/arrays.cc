@@ -84,8 +84,8 @@ bool NeedsConverting(const Tensor& tensor) {
 Arrays::Arrays() : module_(nb::module_::import_("embedshard._arrays")) {}
 
 Tensor Arrays::Export(nb::handle array, const char* what, bool is_output) {
-  const Tensor* const borrowed = exchange_.Borrow(array);
-  if (borrowed != nullptr && !NeedsConverting(*borrowed)) return *borrowed;
+  const std::optional<Tensor> borrowed = exchange_.Borrow(array);
+  if (borrowed && !NeedsConverting(*borrowed)) return *borrowed;
 
   nb::object exported;
   try {
@@ -158,7 +158,7 @@ Array Arrays::ImportOutput(nb::handle array, const char* what) {
 int Arrays::BestGpu() const {
   const int gpu = only_gpu_.value_or(kHost);
   if (gpu == kHost) return kHost;
-  return bytes_ > nb::cast<int64_t>(module_.attr("STAGED_BYTES")) ? gpu : kHost;
+  return bytes_ > nb::cast<int64_t>(module_.attr("MIRRORED_BYTES")) ? gpu : kHost;
 }
 
 Device Arrays::DeviceOf(int gpu) {
@@ -170,17 +170,17 @@ Device Arrays::DeviceOf(int gpu) {
   return {gpu, stream->second};
 }
 
-Stager& Arrays::StagerOf(int gpu) {
-  auto stager = stagers_.find(gpu);
-  if (stager == stagers_.end()) {
+HostMirror& Arrays::HostMirrorOf(int gpu) {
+  auto mirror = mirrors_.find(gpu);
+  if (mirror == mirrors_.end()) {
     DeviceOf(gpu);  // Run needs its stream.
-    stager = stagers_.emplace(gpu, LeaseStager(gpu)).first;
+    mirror = mirrors_.emplace(gpu, LeaseHostMirror(gpu)).first;
   }
-  return *stager->second;
+  return *mirror->second;
 }
 
 std::byte* Arrays::Allocate(int gpu, size_t bytes) {
-  kernels::Backend& backend = StagerOf(gpu).backend();
+  kernels::Backend& backend = HostMirrorOf(gpu).backend();
   return gpu_copies_.emplace_back(ValueOf(backend.Allocate(bytes, kernels::Memory::kDevice)))
       .data();
 }
@@ -191,7 +191,8 @@ IndexView Arrays::IndicesOf(const Array& array, int gpu) {
   const auto* data = static_cast<const T*>(layout.data);
   if (array.gpu != gpu) {
     const auto [first, count] = ExtentOf(layout);
-    const void* const host = ValueOf(StagerOf(array.gpu).Input(data + first, count * sizeof(T)));
+    const void* const host =
+        ValueOf(HostMirrorOf(array.gpu).Input(data + first, count * sizeof(T)));
     data = static_cast<const T*>(host) - first;
   }
   if (layout.row_stride == 1) return {data, layout.rows};
@@ -225,14 +226,14 @@ std::span<const float> Arrays::Floats(const Array& array, int gpu) {
 ConstMatrixView Arrays::Input(const Array& array, int gpu) {
   ConstMatrixView view = array.matrix;
   if (array.gpu == gpu || array.empty()) return view;
-  if (array.gpu != kHost) view = ValueOf(StagerOf(array.gpu).Input(view));
+  if (array.gpu != kHost) view = ValueOf(HostMirrorOf(array.gpu).Input(view));
   if (gpu == kHost) return view;
 
   const Extent extent = ExtentOf(view);
   const int64_t start = extent.first * SizeOf(view.dtype);
   const size_t bytes = extent.count * SizeOf(view.dtype);
   std::byte* const copy = Allocate(gpu, bytes);
-  before_.emplace_back([&backend = StagerOf(gpu).backend(),
+  before_.emplace_back([&backend = HostMirrorOf(gpu).backend(),
                         from = static_cast<const std::byte*>(view.data) + start, copy, bytes] {
     Check(backend.Copy(from, copy, bytes));
     Check(backend.Wait());
@@ -244,14 +245,14 @@ ConstMatrixView Arrays::Input(const Array& array, int gpu) {
 MatrixView Arrays::Output(const Array& array, int gpu) {
   MatrixView view = array.matrix;
   if (array.gpu == gpu || array.empty()) return view;
-  if (array.gpu != kHost) view = ValueOf(StagerOf(array.gpu).Output(view));
+  if (array.gpu != kHost) view = ValueOf(HostMirrorOf(array.gpu).Output(view));
   if (gpu == kHost) return view;
 
   if (view.row_stride != view.cols) {
     throw BadInput("an output that is not on the device of its ids must be contiguous");
   }
   std::byte* const copy = Allocate(gpu, view.bytes());
-  after_.emplace_back([&backend = StagerOf(gpu).backend(), copy, view] {
+  after_.emplace_back([&backend = HostMirrorOf(gpu).backend(), copy, view] {
     Check(backend.Copy(copy, view.data, view.bytes()));
     Check(backend.Wait());
   });
@@ -261,12 +262,12 @@ MatrixView Arrays::Output(const Array& array, int gpu) {
 
 absl::Status Arrays::Run(absl::FunctionRef<absl::Status()> work) {
   return WithoutGil([&] {
-    for (const auto& [gpu, stager] : stagers_) Check(stager->Fetch(streams_.at(gpu)));
+    for (const auto& [gpu, mirror] : mirrors_) Check(mirror->Fetch(streams_.at(gpu)));
     for (const std::function<void()>& copy : before_) copy();
     absl::Status status = work();
     if (!status.ok()) return status;
     for (const std::function<void()>& copy : after_) copy();
-    for (const auto& [gpu, stager] : stagers_) Check(stager->Deliver());
+    for (const auto& [gpu, mirror] : mirrors_) Check(mirror->Deliver());
     return status;
   });
 }

@@ -15,7 +15,7 @@
 #include "absl/status/status.h"
 #include "client/python/gpus.h"
 #include "client/python/tensor_exchange.h"
-#include "client/table.h"
+#include "embedshard/client/table.h"
 #include "kernels/views.h"
 
 namespace embedshard::python {
@@ -62,7 +62,7 @@ class Arrays {
 
   nanobind::dlpack::dltensor Export(nanobind::handle array, const char* what, bool is_output);
   Array Import(nanobind::handle array, const char* what, Role role);
-  Stager& StagerOf(int gpu);
+  HostMirror& HostMirrorOf(int gpu);
   std::byte* Allocate(int gpu, size_t bytes);
   template <typename T>
   IndexView IndicesOf(const Array& array, int gpu);
@@ -75,11 +75,11 @@ class Arrays {
   int64_t bytes_ = 0;
 
   Streams streams_;
-  std::map<int, StagerLease> stagers_;
+  std::map<int, HostMirrorLease> mirrors_;
   std::deque<std::vector<int64_t>> index_copies_;
   std::deque<std::vector<float>> float_copies_;
   std::vector<kernels::Buffer> gpu_copies_;
-  // Fill those copies once the stagers have fetched, and empty them before the stagers deliver.
+  // Fill those copies once the mirrors have fetched, and empty them before the mirrors deliver.
   std::vector<std::function<void()>> before_;
   std::vector<std::function<void()>> after_;
 };

@@ -4,11 +4,11 @@
 
 #include <string>
 
-#include "client/fleet.h"
 #include "client/python/arguments.h"
 #include "client/python/bindings.h"
 #include "client/python/gil.h"
 #include "client/python/warnings.h"
+#include "embedshard/client/fleet.h"
 
 namespace embedshard::python {
 namespace {

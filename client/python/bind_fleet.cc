@@ -6,12 +6,12 @@
 #include <utility>
 #include <vector>
 
-#include "client/fleet.h"
 #include "client/python/arguments.h"
 #include "client/python/bindings.h"
 #include "client/python/definition.h"
 #include "client/python/gil.h"
 #include "client/python/warnings.h"
+#include "embedshard/client/fleet.h"
 
 namespace embedshard::python {
 namespace {

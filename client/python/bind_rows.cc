@@ -5,12 +5,12 @@
 #include <utility>
 #include <vector>
 
-#include "client/fleet.h"
 #include "client/python/arguments.h"
 #include "client/python/bindings.h"
 #include "client/python/features.h"
 #include "client/python/gil.h"
-#include "proto/table_checks.h"
+#include "embedshard/client/fleet.h"
+#include "table/checks.h"
 
 namespace embedshard::python {
 namespace {

@@ -7,7 +7,7 @@
 #include "client/python/bindings.h"
 #include "client/python/features.h"
 #include "client/python/gil.h"
-#include "client/writer.h"
+#include "embedshard/client/writer.h"
 
 namespace embedshard::python {
 namespace {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "client/python/arguments.h"
-#include "proto/table_checks.h"
+#include "table/checks.h"
 
 namespace embedshard::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "proto/table_definition.h"
+#include "table/definition.h"
 
 namespace embedshard::python {
 

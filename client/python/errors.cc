@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "client/fleet.h"
+#include "embedshard/client/fleet.h"
 
 namespace embedshard::python {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/python/arguments.h"
-#include "proto/table_checks.h"
+#include "table/checks.h"
 
 namespace embedshard::python {
 namespace {

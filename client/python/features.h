@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "client/fleet.h"
 #include "client/python/arrays.h"
+#include "embedshard/client/fleet.h"
 
 namespace embedshard::python {
 

@@ -16,7 +16,7 @@ namespace nb = nanobind;
 
 struct Pool {
   const pid_t process = getpid();
-  std::map<int, std::vector<std::unique_ptr<Stager>>> idle;
+  std::map<int, std::vector<std::unique_ptr<HostMirror>>> idle;
 };
 
 // Never destroyed: CUDA may have shut down by the time that statics are.
@@ -27,22 +27,22 @@ Pool& ThePool() {
 
 }  // namespace
 
-void ReturnStager::operator()(Stager* stager) const {
-  stager->Reset();
-  ThePool().idle[gpu].emplace_back(stager);
+void ReturnHostMirror::operator()(HostMirror* mirror) const {
+  mirror->Reset();
+  ThePool().idle[gpu].emplace_back(mirror);
 }
 
-StagerLease LeaseStager(int gpu) {
+HostMirrorLease LeaseHostMirror(int gpu) {
   if (ThePool().process != getpid()) {
     throw Failure(absl::FailedPreconditionError(
         "CUDA cannot be used in a forked child; start the process with 'spawn'"));
   }
-  std::vector<std::unique_ptr<Stager>>& idle = ThePool().idle[gpu];
+  std::vector<std::unique_ptr<HostMirror>>& idle = ThePool().idle[gpu];
   if (idle.empty()) {
     idle.push_back(
-        std::make_unique<Stager>(ValueOf(kernels::OpenBackend(absl::StrCat("cuda:", gpu)))));
+        std::make_unique<HostMirror>(ValueOf(kernels::OpenBackend(absl::StrCat("cuda:", gpu)))));
   }
-  StagerLease lease(idle.back().release(), {gpu});
+  HostMirrorLease lease(idle.back().release(), {gpu});
   idle.pop_back();
   return lease;
 }
@@ -51,7 +51,7 @@ nb::object EmptyOnGpu(int gpu, const std::vector<size_t>& shape) {
   size_t bytes = sizeof(float);
   for (const size_t size : shape) bytes *= size;
   auto buffer = std::make_unique<kernels::Buffer>(
-      ValueOf(LeaseStager(gpu)->backend().Allocate(bytes, kernels::Memory::kDevice)));
+      ValueOf(LeaseHostMirror(gpu)->backend().Allocate(bytes, kernels::Memory::kDevice)));
   auto* const data = buffer->data<float>();
   const nb::capsule owner(
       buffer.release(), [](void* owned) noexcept { delete static_cast<kernels::Buffer*>(owned); });

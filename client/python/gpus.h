@@ -6,19 +6,19 @@
 #include <memory>
 #include <vector>
 
-#include "client/python/stager.h"
+#include "client/python/host_mirror.h"
 
 namespace embedshard::python {
 
-// Resets a stager and puts it back in the pool.
-struct ReturnStager {
-  void operator()(Stager* stager) const;
+// Resets a mirror and puts it back in the pool.
+struct ReturnHostMirror {
+  void operator()(HostMirror* mirror) const;
   int gpu = 0;
 };
-using StagerLease = std::unique_ptr<Stager, ReturnStager>;
+using HostMirrorLease = std::unique_ptr<HostMirror, ReturnHostMirror>;
 
-// A stager that no other call is using. It is opened if there is none.
-StagerLease LeaseStager(int gpu);
+// A mirror that no other call is using. It is opened if there is none.
+HostMirrorLease LeaseHostMirror(int gpu);
 
 // A new float32 DLPack tensor on the GPU, for callers whose library cannot be asked for one.
 nanobind::object EmptyOnGpu(int gpu, const std::vector<size_t>& shape);

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <vector>
 
 namespace embedshard::python {
@@ -16,18 +18,15 @@ class TensorExchange {
   TensorExchange& operator=(const TensorExchange&) = delete;
   ~TensorExchange();
 
-  // Null unless `array` is a plain tensor that can be borrowed in this way.
-  const nanobind::dlpack::dltensor* Borrow(nanobind::handle array);
+  // None unless `array` is a plain tensor that can be borrowed in this way.
+  std::optional<nanobind::dlpack::dltensor> Borrow(nanobind::handle array);
 
  private:
-  struct Functions;
-  struct Managed;
-
   nanobind::object type_;
   nanobind::object is_negated_;
   nanobind::object storage_offset_;
-  const Functions* functions_ = nullptr;
-  std::vector<Managed*> borrowed_;
+  const DLPackExchangeAPI* functions_ = nullptr;
+  std::vector<DLManagedTensorVersioned*> borrowed_;
 };
 
 }  // namespace embedshard::python

@@ -6,7 +6,7 @@
 
 #include "client/python/errors.h"
 #include "client/python/gil.h"
-#include "client/warning.h"
+#include "client/session/warning.h"
 
 namespace embedshard::python {
 

@@ -7,12 +7,12 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/cpu/arrays/arrays.h"
 #include "kernels/cpu/lookup/lookup.h"
 #include "kernels/cpu/runtime/host_limits.h"
 #include "kernels/cpu/runtime/host_memory.h"
 #include "kernels/cpu/update/update.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

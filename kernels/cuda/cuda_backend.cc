@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/status_macros.h"
 #include "kernels/cuda/arrays/checker.h"
 #include "kernels/cuda/arrays/copies.h"
 #include "kernels/cuda/arrays/deduplicate.h"
@@ -26,7 +27,6 @@
 #include "kernels/cuda/update/backward.h"
 #include "kernels/cuda/update/id_weight_gradients.h"
 #include "kernels/cuda/update/plan.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

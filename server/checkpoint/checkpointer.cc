@@ -4,13 +4,12 @@
 #include <thread>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "base/log/log.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/manifest.h"
 #include "server/checkpoint/saver.h"
-#include "server/log.h"
-#include "server/writer_codec.h"
+#include "server/request/writer_codec.h"
 
 namespace embedshard::server {
 namespace {
@@ -31,7 +30,7 @@ Positions Decode(const google::protobuf::RepeatedPtrField<v1::Position>& message
 }
 
 // For a PauseResponse or an AuditResponse.
-void EncodePositions(const Writers::Cut& cut, auto& reply) {
+void EncodePositions(const WriterRegistry::Cut& cut, auto& reply) {
   reply.set_behind(cut.behind);
   for (const auto& [group, number] : cut.positions) {
     v1::Position& position = *reply.add_positions();
@@ -43,16 +42,16 @@ void EncodePositions(const Writers::Cut& cut, auto& reply) {
 
 }  // namespace
 
-Checkpointer::Checkpointer(const std::string& directory, FileSystem& files, Shard& shard,
-                           Writers& writers, Gate& gate)
+Checkpointer::Checkpointer(const std::string& directory, FileSystem& files, ShardState& state,
+                           Gate& gate)
     : enabled_(!directory.empty()),
-      shard_(shard),
-      writers_(writers),
+      state_(state),
+      shard_(state.shard()),
       gate_(gate),
       store_(directory, files),
-      folder_(store_, shard, writers),
-      checks_(store_, shard) {
-  if (enabled_ && shard.id().index == 0) janitor_.emplace(store_, shard);
+      folder_(store_, state, last_save_),
+      checks_(store_, shard_) {
+  if (enabled_ && shard_.id().index == 0) janitor_.emplace(store_, shard_);
 }
 
 absl::Status Checkpointer::LoadState() {
@@ -67,13 +66,12 @@ absl::Status Checkpointer::CheckEnabled() const {
   return absl::FailedPreconditionError("the shard was started without --checkpoint_dir");
 }
 
-absl::StatusOr<Checkpointer::Lock> Checkpointer::Enter(uint64_t lease) {
+absl::Status Checkpointer::Renew(uint64_t lease) {
   ES_RETURN_IF_ERROR(CheckEnabled());
-  Lock lock(mutex_);
   if (!lease_ || lease_->id != lease) return absl::AbortedError("the lease has ended");
   if (!lease_->still) return absl::FailedPreconditionError("the shard has not paused yet");
   lease_->renewed = Clock::now();
-  return lock;
+  return absl::OkStatus();
 }
 
 absl::Status Checkpointer::Pursue(std::optional<LongTask>& task,
@@ -85,7 +83,7 @@ absl::Status Checkpointer::Pursue(std::optional<LongTask>& task,
 
 absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResponse& reply) {
   ES_RETURN_IF_ERROR(CheckEnabled());
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   // A repeat that the network has held up would stop updates until the lease ran out.
   if (request.lease() == returned_) return absl::AbortedError("the lease has ended");
   if (lease_ && lease_->id != request.lease()) {
@@ -102,14 +100,14 @@ absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResp
     Pause pause{Decode(request.catch_up())};
     if (!pause.catch_up.empty()) lease_->wanted = pause.catch_up;
     gate_.Close();
-    writers_.SetPause(std::move(pause));
+    ES_RETURN_IF_ERROR(state_.Submit(change::SetPause{std::move(pause)}).status());
   }
 
-  Writers::Cut cut;
+  WriterRegistry::Cut cut;
   for (const auto deadline = Clock::now() + LongTask::kPatience;;
        std::this_thread::sleep_for(kRecheck)) {
     const bool empty = gate_.Close();
-    cut = writers_.CutAt(lease_->wanted);
+    cut = state_.writers().CutAt(lease_->wanted);
     cut.done &= empty;
     if (cut.done || Clock::now() >= deadline) break;
   }
@@ -129,16 +127,17 @@ absl::Status Checkpointer::NoteSave(const absl::Status& status) {
   if (status.ok() || absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status))
     return status;
   Log(Level::kError, "a save has failed", status);
-  shard_.ChangeStanding([&](Standing& standing) { standing.last_save = status; });
+  last_save_.set_result(status);
   return status;
 }
 
 absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveResponse& reply) {
-  ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
+  const MutexLock lock(mutex_);
+  ES_RETURN_IF_ERROR(Renew(request.lease()));
   if (lease_->verifying) return absl::FailedPreconditionError("the lease is for a restore");
   ES_RETURN_IF_ERROR(shard_.CheckCurrent(0));
   if (!lease_->saving) {
-    if (const std::string behind = writers_.CutAt(lease_->wanted).behind; !behind.empty()) {
+    if (const std::string behind = state_.writers().CutAt(lease_->wanted).behind; !behind.empty()) {
       return absl::AbortedError(
           absl::StrCat("it still lacks ", behind, " that other shards have, so nothing was saved"));
     }
@@ -151,7 +150,7 @@ absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveRespon
       ES_RETURN_IF_ERROR(store_.Sweep(entries, request.id()));
     }
     ES_RETURN_IF_ERROR(store_.BeginSave(request.id()));
-    ES_ASSIGN_OR_RETURN(saved, SaveTables(shard_, store_, PartsFolder(request.id()),
+    ES_ASSIGN_OR_RETURN(saved, SaveTables(shard_, store_, FilesFolder(request.id()),
                                           request.incremental() && base_ != 0, pacer));
     return absl::OkStatus();
   };
@@ -163,7 +162,8 @@ absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveRespon
 }
 
 absl::Status Checkpointer::Handle(const v1::CommitRequest& request, v1::CheckpointInfo& reply) {
-  ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
+  const MutexLock lock(mutex_);
+  ES_RETURN_IF_ERROR(Renew(request.lease()));
   const absl::StatusOr<Store::Committed> committed = store_.Commit(request);
   lease_->renewed = Clock::now();
   // An increment that lacks its base is followed by a full save.
@@ -179,7 +179,8 @@ absl::Status Checkpointer::Handle(const v1::CommitRequest& request, v1::Checkpoi
 }
 
 absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyResponse& reply) {
-  ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
+  const MutexLock lock(mutex_);
+  ES_RETURN_IF_ERROR(Renew(request.lease()));
   if (lease_->saving) return absl::FailedPreconditionError("the lease is for a save");
   if (lease_->loader == nullptr) {
     v1::Manifest manifest;
@@ -187,7 +188,7 @@ absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyRe
       ES_ASSIGN_OR_RETURN(manifest, store_.Read(request.name()));
     }
     lease_->loader =
-        std::make_unique<Loader>(std::move(manifest), request.current(), shard_, store_);
+        std::make_unique<Loader>(std::move(manifest), request.current(), state_, store_);
   }
   Loader& loader = *lease_->loader;
   *reply.mutable_checkpoint() = InfoOf(loader.manifest());
@@ -205,31 +206,25 @@ absl::Status Checkpointer::Replace(Loader& loader, uint64_t epoch, Pacer& pacer)
   ES_RETURN_IF_ERROR(folder_.NoteServing());
   ES_RETURN_IF_ERROR(folder_.DropState());
   const std::string& name = loader.manifest().name();
-  shard_.ChangeStanding([&](Standing& standing) {
-    standing.loading = true;
-    standing.needs_restore = absl::StrCat(
-        "the shard needs a restore, as the last did not finish; restore checkpoint '", name, "'");
-  });
-  const absl::Cleanup done = [&] {
-    shard_.ChangeStanding([](Standing& standing) { standing.loading = false; });
-  };
+  const std::string unfinished = absl::StrCat(
+      "the shard needs a restore, as the last did not finish; restore checkpoint '", name, "'");
+  ES_RETURN_IF_ERROR(state_.Apply(change::BeginRestore{kDefaultNamespace, unfinished}).status());
   base_ = 0;
-  writers_.Reset();
-  ES_RETURN_IF_ERROR(loader.Load(pacer));
+  if (const absl::Status loaded = loader.Load(pacer); !loaded.ok()) {
+    state_.Apply(change::EndRestore{kDefaultNamespace}).IgnoreError();
+    return loaded;
+  }
   SetBase(loader.manifest().id());
-  shard_.ChangeStanding([&](Standing& standing) {
-    standing.epoch = epoch;
-    standing.restored = true;
-    standing.needs_restore.clear();
-    // A restore mends no disk, but a saver that had died no longer matters.
-    if (absl::IsCancelled(standing.last_save)) standing.last_save = absl::OkStatus();
-  });
+  // A restore mends no disk, but a saver that had died no longer matters.
+  if (absl::IsCancelled(last_save_.result())) last_save_.set_result(absl::OkStatus());
+  ES_RETURN_IF_ERROR(state_.Apply(change::EndRestore{kDefaultNamespace, epoch}).status());
   Log(Level::kInfo, name.empty() ? "dropped all tables" : "restored checkpoint '" + name + "'");
   return absl::OkStatus();
 }
 
 absl::Status Checkpointer::Handle(const v1::LoadRequest& request, v1::Progress& reply) {
-  ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
+  const MutexLock lock(mutex_);
+  ES_RETURN_IF_ERROR(Renew(request.lease()));
   if (!HasSucceeded(lease_->verifying) || request.epoch() == 0) {
     return absl::FailedPreconditionError("want an epoch, and a checkpoint that has been verified");
   }
@@ -242,10 +237,10 @@ absl::Status Checkpointer::Handle(const v1::LoadRequest& request, v1::Progress& 
 }
 
 void Checkpointer::SetBase(uint64_t id) {
-  const std::vector<std::shared_ptr<Table>> tables = shard_.Tables();
+  const std::vector<std::shared_ptr<TablePartition>> tables = shard_.Tables();
   Timing timing;
   const absl::Status status = shard_.Hold(tables, timing, [&](wire::Work& work) {
-    for (const std::shared_ptr<Table>& table : tables) {
+    for (const std::shared_ptr<TablePartition>& table : tables) {
       ES_RETURN_IF_ERROR(table->TrackChanges(work.backend()));
     }
     return absl::OkStatus();
@@ -255,16 +250,13 @@ void Checkpointer::SetBase(uint64_t id) {
 
 absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeResponse& reply) {
   {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     returned_ = request.lease();  // Even if this has overtaken the call that would take it.
     if (!lease_ || lease_->id != request.lease()) return absl::OkStatus();
     if (request.committed() && HasSucceeded(lease_->saving)) {
       SetBase(lease_->save_id);
-      const bool empty = lease_->saved.tables().empty();
-      shard_.ChangeStanding([&](Standing& standing) {
-        standing.last_save = absl::OkStatus();
-        if (!empty) standing.last_checkpoint_time = std::time(nullptr);
-      });
+      last_save_.set_result(absl::OkStatus());
+      if (!lease_->saved.tables().empty()) last_save_.set_time(std::time(nullptr));
     }
     EndLease();
   }
@@ -287,7 +279,8 @@ absl::Status Checkpointer::Handle(const v1::ListCheckpointsRequest& /*request*/,
 
 absl::Status Checkpointer::Handle(const v1::DeleteCheckpointRequest& request,
                                   v1::DeleteCheckpointResponse& /*reply*/) {
-  ES_ASSIGN_OR_RETURN(const Lock lock, Enter(request.lease()));
+  const MutexLock lock(mutex_);
+  ES_RETURN_IF_ERROR(Renew(request.lease()));
   absl::Status found = store_.Read(request.name()).status();
   if (absl::IsNotFound(found) || absl::IsInvalidArgument(found)) return found;
   ES_RETURN_IF_ERROR(store_.Remove(request.name()));
@@ -307,7 +300,7 @@ absl::Status Checkpointer::Handle(const v1::CheckFilesRequest& request,
 }
 
 absl::Status Checkpointer::Handle(const v1::AuditRequest& request, v1::AuditResponse& reply) {
-  const Writers::Cut cut = writers_.CutAt(Decode(request.reached()));
+  const WriterRegistry::Cut cut = state_.writers().CutAt(Decode(request.reached()));
   EncodePositions(cut, reply);
   for (const auto& [name, record] : cut.tables) {
     v1::AuditResponse::Table& table = *reply.add_tables();
@@ -322,7 +315,7 @@ absl::Status Checkpointer::Handle(const v1::AuditRequest& request, v1::AuditResp
 
   const absl::StatusOr<uint64_t> directory = folder_.ReadDirectoryName();
   reply.set_directory(directory.value_or(0));
-  if (const absl::Status last = shard_.standing().last_save; !last.ok()) {
+  if (const absl::Status last = last_save_.result(); !last.ok()) {
     reply.set_save_failure(absl::StrCat("its latest save has failed: ", last.message()));
   }
   if (!directory.ok()) {
@@ -342,13 +335,14 @@ void Checkpointer::EndLease() {
   paused_before_ = paused_before_.load() + (Clock::now() - paused_since_.exchange({}));
   if (janitor_) janitor_->Release();
   gate_.Open();
-  writers_.SetPause(std::nullopt);
+  state_.Submit(change::SetPause{}).IgnoreError();
 }
 
 void Checkpointer::Expire(Clock::time_point now) {
   checks_.Expire(now - kLease);
-  const Lock lock(mutex_, std::try_to_lock);
-  if (!lock || !lease_ || now - lease_->renewed < kLease) return;
+  if (!mutex_.try_lock()) return;
+  const MutexLock lock(mutex_, std::adopt_lock);
+  if (!lease_ || now - lease_->renewed < kLease) return;
   Log(Level::kWarning, "the client that was saving or restoring has gone; resuming");
   // Only shard 0 knows whether a save has been committed.
   if (janitor_ && lease_->saving && !lease_->committed) {
@@ -360,7 +354,7 @@ void Checkpointer::Expire(Clock::time_point now) {
 void Checkpointer::Stop() {
   checks_.Expire(Clock::time_point::max());
   if (janitor_) janitor_->Stop();
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (lease_) EndLease();
 }
 
@@ -372,6 +366,10 @@ std::chrono::milliseconds Checkpointer::present_pause() const {
 
 double Checkpointer::paused_seconds() const {
   return std::chrono::duration<double>(paused_before_.load()).count();
+}
+
+int64_t Checkpointer::damaged_checkpoints() const {
+  return janitor_ ? std::ssize(janitor_->survey().damaged) : 0;
 }
 
 }  // namespace embedshard::server

@@ -4,20 +4,20 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
+#include "base/mutex.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "server/checkpoint/file_checks.h"
+#include "server/checkpoint/gate.h"
 #include "server/checkpoint/janitor.h"
+#include "server/checkpoint/last_save.h"
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/long_task.h"
 #include "server/checkpoint/shard_folder.h"
-#include "server/gate.h"
-#include "server/writers.h"
+#include "server/state/shard_state.h"
 
 namespace embedshard::server {
 
@@ -25,8 +25,7 @@ namespace embedshard::server {
 class Checkpointer {
  public:
   // With no `directory` it refuses every call, and keeps no state.
-  Checkpointer(const std::string& directory, FileSystem& files, Shard& shard, Writers& writers,
-               Gate& gate);
+  Checkpointer(const std::string& directory, FileSystem& files, ShardState& state, Gate& gate);
   ~Checkpointer() { Stop(); }
 
   // These are ShardFolder's Start, JoinFleet, NoteServing and Stop.
@@ -57,6 +56,8 @@ class Checkpointer {
   bool paused() const { return paused_since_.load() != Clock::time_point(); }
   std::chrono::milliseconds present_pause() const;
   double paused_seconds() const;
+  int64_t last_checkpoint_time() const { return last_save_.time(); }
+  int64_t damaged_checkpoints() const;  // Counted by shard 0 alone.
 
  private:
   struct Lease {
@@ -73,11 +74,10 @@ class Checkpointer {
     std::unique_ptr<Loader> loader;
     std::optional<LongTask> saving, verifying, loading;  // Last, as they use the rest.
   };
-  using Lock = std::unique_lock<std::mutex>;
 
   absl::Status CheckEnabled() const;
   // Renews the lease, which must have brought the shard to a standstill.
-  absl::StatusOr<Lock> Enter(uint64_t lease);
+  absl::Status Renew(uint64_t lease) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Starts the task unless it has been, and waits a little for it.
   absl::Status Pursue(std::optional<LongTask>& task, std::function<absl::Status(Pacer&)> work,
                       v1::Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -88,10 +88,11 @@ class Checkpointer {
   void EndLease() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const bool enabled_;
+  ShardState& state_;
   Shard& shard_;
-  Writers& writers_;
   Gate& gate_;
   Store store_;
+  LastSave last_save_;
   ShardFolder folder_;
   FileChecks checks_;
   std::optional<Janitor> janitor_;  // On shard 0.
@@ -99,7 +100,7 @@ class Checkpointer {
   std::atomic<uint64_t> base_ = 0;
   std::atomic<Clock::time_point> paused_since_;
   std::atomic<Clock::duration> paused_before_;
-  std::mutex mutex_;  // Calls under a lease take turns.
+  Mutex mutex_;  // Calls under a lease take turns.
   std::optional<Lease> lease_ ABSL_GUARDED_BY(mutex_);
   uint64_t returned_ ABSL_GUARDED_BY(mutex_) = 0;  // The last lease that its client has ended.
 };

@@ -5,8 +5,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "kernels/status_macros.h"
-#include "server/log.h"
+#include "base/log/log.h"
+#include "base/status_macros.h"
 
 namespace embedshard::server {
 namespace {

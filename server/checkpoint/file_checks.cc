@@ -6,7 +6,8 @@
 #include <string>
 #include <utility>
 
-#include "kernels/status_macros.h"
+#include "base/mutex.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/long_task.h"
 #include "server/checkpoint/manifest.h"
 
@@ -20,7 +21,7 @@ constexpr size_t kMostChecksRunning = 4;
 absl::StatusOr<Damage> CheckFiles(std::span<const v1::SavedFile> files, const Store& store,
                                   kernels::Backend& backend, Pacer& pacer) {
   std::atomic<size_t> next = 0;
-  std::mutex mutex;
+  Mutex mutex;
   Damage damage;
   ES_RETURN_IF_ERROR(InParallel(std::ssize(files), FileSystem::kPieceBytes, backend,
                                 [&](std::span<char> buffer) -> absl::StatusOr<bool> {
@@ -31,7 +32,7 @@ absl::StatusOr<Damage> CheckFiles(std::span<const v1::SavedFile> files, const St
                                   const absl::Status read =
                                       store.damage().ReadChecked(file, buffer, 0);
                                   pacer.bytes += file.bytes();
-                                  const std::lock_guard lock(mutex);
+                                  const MutexLock lock(mutex);
                                   if (!read.ok()) damage[file.path()] = std::string(read.message());
                                   return true;
                                 }));
@@ -85,7 +86,7 @@ absl::Status FileChecks::Handle(const v1::CheckFilesRequest& request,
                                 v1::CheckFilesResponse& reply) {
   std::shared_ptr<Check> check;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!checks_.contains(request.check())) {
       const auto running = [](const auto& entry) { return !entry.second->task->done(); };
       if (std::cmp_greater_equal(std::ranges::count_if(checks_, running), kMostChecksRunning)) {
@@ -109,8 +110,8 @@ absl::Status FileChecks::Handle(const v1::CheckFilesRequest& request,
 }
 
 void FileChecks::Expire(Clock::time_point cutoff) {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock) return;
+  if (!mutex_.try_lock()) return;
+  const MutexLock lock(mutex_, std::adopt_lock);
   // One that is still reading goes at a later call, so that this one need not wait for the disk.
   std::erase_if(checks_, [&](const auto& entry) {
     if (entry.second->asked.load() >= cutoff) return false;

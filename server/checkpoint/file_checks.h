@@ -4,16 +4,15 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "server/checkpoint/file_threads.h"
 #include "server/checkpoint/store.h"
-#include "server/shard.h"
+#include "server/engine/shard.h"
 
 namespace embedshard::server {
 
@@ -38,7 +37,7 @@ class FileChecks {
 
   const Store& store_;
   Shard& shard_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Check>> checks_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -12,8 +12,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
-#include "proto/descriptor.h"
+#include "base/descriptor.h"
+#include "base/status_macros.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

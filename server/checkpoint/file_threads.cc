@@ -1,9 +1,10 @@
 #include "server/checkpoint/file_threads.h"
 
 #include <algorithm>
-#include <mutex>
 #include <thread>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace embedshard::server {
 namespace {
@@ -14,17 +15,17 @@ constexpr int64_t kThreads = 4;
 
 absl::Status InParallel(int64_t files, int64_t buffer_bytes, kernels::Backend& backend,
                         absl::FunctionRef<absl::StatusOr<bool>(std::span<char>)> step) {
-  std::mutex mutex;
+  Mutex mutex;
   absl::Status first;
   const auto go_on = [&](const absl::Status& status) {
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     first.Update(status);
     return first.ok();
   };
   std::vector<std::jthread> threads;
   for (int64_t i = 0; i < std::min(files, kThreads); ++i) {
     threads.emplace_back([&] {
-      const auto buffer = backend.Allocate(buffer_bytes, kernels::Memory::kStaging);
+      const auto buffer = backend.Allocate(buffer_bytes, kernels::Memory::kPinned);
       absl::StatusOr<bool> more = true;
       if (!buffer.ok()) more = buffer.status();
       while (go_on(more.status()) && *more) more = step({buffer->data<char>(), buffer->size()});

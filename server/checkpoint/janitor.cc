@@ -5,38 +5,39 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "base/log/log.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/file_checks.h"
 #include "server/checkpoint/manifest.h"
-#include "server/log.h"
 
 namespace embedshard::server {
 
 void Janitor::Hold() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   held_ = true;
-  changed_.wait(lock, [&] { return !deleting_; });
+  while (deleting_) changed_.wait(lock);
 }
 
 void Janitor::Release() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   held_ = false;
   due_ = true;
   changed_.notify_all();
 }
 
 void Janitor::Retain(Retention retention, const v1::Manifest& saved) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   retentions_.push_back(std::move(retention));
   for (const auto& [path, file] : FilesOf(saved)) {
-    if (absl::StartsWith(path, PartsFolder(saved.id()))) trusted_.insert(path);
+    if (absl::StartsWith(path, FilesFolder(saved.id()))) trusted_.insert(path);
   }
 }
 
 void Janitor::Await(Clock::time_point deadline) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline,
-                      [&] { return !due_ || thread_.get_stop_token().stop_requested(); });
+  MutexLock lock(mutex_);
+  changed_.wait_until(lock, deadline, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return !due_ || thread_.get_stop_token().stop_requested();
+  });
 }
 
 void Janitor::Stop() {
@@ -51,19 +52,17 @@ void Janitor::Note(std::span<const Store::Entry> entries) {
     survey.usable += entry.usable() ? 1 : 0;
     if (!entry.manifest.ok() || !entry.damage.empty()) survey.damaged.push_back(entry.Info());
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const v1::CheckpointInfo& info : survey.damaged) {
     if (std::ranges::count(survey_.damaged, info.name(), &v1::CheckpointInfo::name) > 0) continue;
     Log(Level::kError, absl::StrCat("checkpoint '", info.name(),
                                     "' cannot be restored: ", info.damage(), info.file_damage()));
   }
   survey_ = std::move(survey);
-  const int64_t damaged = std::ssize(survey_.damaged);
-  shard_.ChangeStanding([&](Standing& standing) { standing.damaged_checkpoints = damaged; });
 }
 
 Janitor::Survey Janitor::survey() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return survey_;
 }
 
@@ -85,8 +84,9 @@ absl::StatusOr<std::vector<v1::SavedFile>> Janitor::Tidy(std::span<const Retenti
 }
 
 void Janitor::Run(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  while (changed_.wait(lock, stop, [&] { return due_ && !held_; }) && !stop.stop_requested()) {
+  MutexLock lock(mutex_);
+  const auto may_work = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return due_ && !held_; };
+  while (changed_.wait(lock, stop, may_work) && !stop.stop_requested()) {
     const std::vector<Retention> retentions = retentions_;
     const std::set<std::string> trusted = trusted_;
     deleting_ = true;

@@ -2,18 +2,17 @@
 
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <set>
 #include <span>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
+#include "base/mutex.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "server/checkpoint/retention.h"
 #include "server/checkpoint/store.h"
-#include "server/shard.h"
+#include "server/engine/shard.h"
 
 namespace embedshard::server {
 
@@ -53,7 +52,7 @@ class Janitor {
   Store& store_;
   Shard& shard_;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::condition_variable_any changed_;
   bool held_ ABSL_GUARDED_BY(mutex_) = false;
   bool due_ ABSL_GUARDED_BY(mutex_) = false;  // A round is wanted, or is under way.

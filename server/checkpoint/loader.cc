@@ -2,25 +2,24 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/mutex.h"
+#include "base/status_macros.h"
 #include "kernels/check.h"
-#include "kernels/status_macros.h"
-#include "proto/table_checks.h"
-#include "proto/table_codec.h"
-#include "server/slots.h"
+#include "table/checks.h"
+#include "wire/table_codec.h"
 
 namespace embedshard::server {
 namespace {
 
 constexpr size_t kShortHeaderBytes = 4096;
 
-std::shared_ptr<Table> TableFor(const v1::SavedTable& saved,
-                                const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
-                                const Shard& shard) {
+std::shared_ptr<TablePartition> TableFor(
+    const v1::SavedTable& saved, const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
+    const Shard& shard) {
   TableDefinition definition = *wire::Decode(saved.definition());
   uint64_t instance = saved.instance();
   for (const v1::TableInfo& info : current) {
@@ -34,14 +33,15 @@ std::shared_ptr<Table> TableFor(const v1::SavedTable& saved,
     definition = placed;
     instance = info.instance();
   }
-  return std::make_shared<Table>(definition, instance, shard.id(), !shard.backend().is_host());
+  return std::make_shared<TablePartition>(kDefaultNamespace, definition, instance, shard.id(),
+                                          !shard.backend().is_host());
 }
 
 // How many of an indexed table's ids are on this shard. Its last row may be spare.
-int64_t IdsOf(const Table& table) {
+int64_t IdsOf(const TablePartition& table) {
   const int64_t rows = table.local_rows();
   if (rows == 0) return 0;
-  const int64_t last = table.layout().placement.IdOf(table.part(), rows - 1);
+  const int64_t last = table.layout().placement.IdOf(table.partition(), rows - 1);
   return last < table.definition().rows ? rows : rows - 1;
 }
 
@@ -55,20 +55,21 @@ absl::Status Require(int64_t wanted, int64_t available, const char* what) {
 }  // namespace
 
 Loader::Loader(v1::Manifest manifest,
-               const google::protobuf::RepeatedPtrField<v1::TableInfo>& current, Shard& shard,
+               const google::protobuf::RepeatedPtrField<v1::TableInfo>& current, ShardState& state,
                const Store& store)
-    : manifest_(std::move(manifest)), shard_(shard), store_(store) {
+    : manifest_(std::move(manifest)), state_(state), shard_(state.shard()), store_(store) {
   for (const v1::SavedTable& saved : manifest_.tables()) {
-    targets_.push_back({&saved, TableFor(saved, current, shard)});
+    targets_.push_back({&saved, TableFor(saved, current, shard_)});
   }
   for (Target& target : targets_) {
-    const Table& table = *target.table;
-    if (!table.has_part()) continue;
+    const TablePartition& table = *target.table;
+    if (!table.has_rows()) continue;
     // A keyed table's rows are loaded only for the ids that it has by then.
     for (const bool rows : {false, true}) {
       for (const v1::SavedFile& file : target.saved->files()) {
         if ((file.kind() == v1::SavedFile::ROWS) != rows) continue;
-        if (file.parts() == table.layout().placement.parts && file.part() != table.part()) continue;
+        if (file.parts() == table.layout().placement.partitions && file.part() != table.partition())
+          continue;
         sources_.push_back({&target, &file});
         bytes_ += file.bytes();
         if (file.kind() == v1::SavedFile::KEYS) target.keys += file.rows();
@@ -77,10 +78,10 @@ Loader::Loader(v1::Manifest manifest,
   }
 }
 
-absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, bool only_ids,
+absl::StatusOr<DataFile> Loader::ReadFile(const Source& source, bool only_ids,
                                           std::span<char> buffer, std::vector<int32_t>& own) const {
   const v1::SavedFile& file = *source.file;
-  const Table& table = *source.target->table;
+  const TablePartition& table = *source.target->table;
   const std::string path = store_.PathOf(file.path());
   const auto damaged = [&](absl::string_view how) {
     return absl::DataLossError(absl::StrCat(path, " is damaged: ", how));
@@ -90,36 +91,36 @@ absl::StatusOr<PartFile> Loader::ReadFile(const Source& source, bool only_ids,
   const size_t kept = only_ids ? kShortHeaderBytes + file.rows() * sizeof(int64_t) : buffer.size();
   ES_RETURN_IF_ERROR(store_.damage().ReadChecked(file, buffer, kept));
 
-  absl::StatusOr<PartFile> part = PartFile::Parse(table.definition(), file, buffer);
+  absl::StatusOr<DataFile> data = DataFile::Parse(table.definition(), file, buffer);
   if (kept < buffer.size() &&
-      (!part.ok() || reinterpret_cast<char*>(std::to_address(part->ids.end())) > &buffer[kept])) {
+      (!data.ok() || reinterpret_cast<char*>(std::to_address(data->ids.end())) > &buffer[kept])) {
     return ReadFile(source, /*only_ids=*/false, buffer, own);
   }
-  if (!part.ok()) return damaged(part.status().message());
-  const IndexView ids(part->ids.data(), std::ssize(part->ids));
+  if (!data.ok()) return damaged(data.status().message());
+  const IndexView ids(data->ids.data(), std::ssize(data->ids));
   absl::Status good =
       kernels::CheckOnHost(kernels::IdCheck{.ids = ids,
                                             .id_limit = table.definition().rows,
                                             .placement = {file.parts(), table.keyed()},
-                                            .part = file.part()})
+                                            .partition = file.part()})
           .status;
   if (file.kind() != v1::SavedFile::ROWS) good.Update(CheckDistinct(ids));
   if (!good.ok()) return damaged(good.message());
 
   own.clear();
   const kernels::Placement placement = table.layout().placement;
-  const bool all = file.parts() == placement.parts;
+  const bool all = file.parts() == placement.partitions;
   for (int32_t i = 0; i < ids.size(); ++i) {
-    if (all || placement.PartOf(part->ids[i]) == table.part()) own.push_back(i);
+    if (all || placement.PartitionOf(data->ids[i]) == table.partition()) own.push_back(i);
   }
-  return part;
+  return data;
 }
 
 absl::Status Loader::ForEachFile(Pacer& pacer, bool only_ids, Visit visit) {
   int64_t largest = 0;
   for (const Source& source : sources_) largest = std::max(largest, source.file->bytes());
   std::atomic<size_t> next = 0;
-  std::mutex mutex;
+  Mutex mutex;
   std::condition_variable visited;
   size_t turn = 0;
   return InParallel(std::ssize(sources_), largest, shard_.backend(),
@@ -128,11 +129,11 @@ absl::Status Loader::ForEachFile(Pacer& pacer, bool only_ids, Visit visit) {
                       const size_t index = next++;
                       if (index >= sources_.size()) return false;
                       std::vector<int32_t> own;
-                      const auto part = ReadFile(sources_[index], only_ids, buffer, own);
-                      std::unique_lock lock(mutex);
+                      const auto data = ReadFile(sources_[index], only_ids, buffer, own);
+                      MutexLock lock(mutex);
                       visited.wait(lock, [&] { return turn == index; });
                       const absl::Status status =
-                          part.ok() ? visit(sources_[index], *part, own) : part.status();
+                          data.ok() ? visit(sources_[index], *data, own) : data.status();
                       ++turn;
                       visited.notify_all();
                       pacer.bytes += sources_[index].file->bytes();
@@ -143,15 +144,15 @@ absl::Status Loader::ForEachFile(Pacer& pacer, bool only_ids, Visit visit) {
 
 absl::Status Loader::CheckFit() const {
   shard_.Housekeep(std::chrono::seconds(0));
-  Table::Bytes wanted;
+  TablePartition::Bytes wanted;
   for (const Target& target : targets_) {
-    const Table::Bytes bytes = target.table->BytesFor(target.keys, target.candidates);
+    const TablePartition::Bytes bytes = target.table->BytesFor(target.keys, target.candidates);
     ES_RETURN_IF_ERROR(
         Require(target.table->local_rows(), target.table->most_local_rows(), "rows"));
     wanted = {wanted.device + bytes.device, wanted.host + bytes.host};
   }
-  Table::Bytes available{shard_.usage().free_bytes, kernels::FreeHostBytes()};
-  for (const std::shared_ptr<Table>& table : shard_.Tables()) {
+  TablePartition::Bytes available{shard_.usage().free_bytes, kernels::FreeHostBytes()};
+  for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
     available.device += table->memory_bytes();
     available.host += table->counters().host_bytes;
   }
@@ -164,7 +165,7 @@ absl::Status Loader::Verify(Pacer& pacer) {
   for (Target& target : targets_) target.keys = 0;
   ES_RETURN_IF_ERROR(CheckFit());  // Before hours of reading.
   ES_RETURN_IF_ERROR(
-      ForEachFile(pacer, /*only_ids=*/true, [](const Source& source, auto& /*part*/, auto& own) {
+      ForEachFile(pacer, /*only_ids=*/true, [](const Source& source, auto& /*data*/, auto& own) {
         Target& target = *source.target;
         if (source.file->kind() == v1::SavedFile::ROWS) target.rows += std::ssize(own);
         if (source.file->kind() == v1::SavedFile::KEYS) target.keys += std::ssize(own);
@@ -179,27 +180,25 @@ absl::Status Loader::Verify(Pacer& pacer) {
 }
 
 absl::Status Loader::CreateTables() {
-  Timing timing;
-  for (const std::shared_ptr<Table>& table : shard_.Tables()) {
-    ES_RETURN_IF_ERROR(shard_.Drop(table->name(), 0, /*only_if_unchanged=*/false, timing));
+  for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
+    ES_RETURN_IF_ERROR(state_.Apply(change::DropTable{table->space(), table->name()}).status());
   }
   for (Target& target : targets_) {
-    ES_ASSIGN_OR_RETURN(target.table, shard_.Create(target.table->definition(),
-                                                    target.table->instance(), timing, false));
-    target.table->counters().step = target.saved->step();
-    target.table->counters().changed = target.saved->changed();
-    if (!target.table->keyed()) continue;
-    ES_RETURN_IF_ERROR(shard_.Hold({&target.table, 1}, timing, [&](wire::Work& work) {
-      return target.table->GrowKeys(target.keys, work.backend());
-    }));
+    const TablePartition& table = *target.table;
+    const change::CreateTable::Restored restored{target.saved->step(), target.saved->changed(),
+                                                 target.keys};
+    ES_ASSIGN_OR_RETURN(const Applied applied,
+                        state_.Apply(change::CreateTable{table.space(), table.definition(),
+                                                         table.instance(), restored}));
+    target.table = applied.table;
   }
   return absl::OkStatus();
 }
 
-absl::Status Loader::Put(const Source& source, const PartFile& part,
+absl::Status Loader::Put(const Source& source, const DataFile& data,
                          const std::vector<int32_t>& own) {
   if (own.empty()) return absl::OkStatus();
-  const std::shared_ptr<Table>& table = source.target->table;
+  const std::shared_ptr<TablePartition>& table = source.target->table;
   const int64_t count = std::ssize(own);
   int64_t* rows = nullptr;
   int32_t* places = nullptr;
@@ -210,35 +209,30 @@ absl::Status Loader::Put(const Source& source, const PartFile& part,
   carving.Add(places, count);
   carving.Add(stamps, count);
   carving.Add(uses, count);
-  ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(shard_.pools().staging()));
+  ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(shard_.pools().pinned()));
   const kernels::Placement placement = table->layout().placement;
   for (int64_t i = 0; i < count; ++i) {
-    rows[i] = placement.RowOf(part.ids[own[i]]);
+    rows[i] = placement.RowOf(data.ids[own[i]]);
     places[i] = own[i];
-    if (part.stamps == nullptr) continue;
-    stamps[i] = part.stamps[own[i]];
-    uses[i] = part.uses[own[i]];
+    if (data.stamps == nullptr) continue;
+    stamps[i] = data.stamps[own[i]];
+    uses[i] = data.uses[own[i]];
   }
 
-  Timing timing;
+  const Op op{.tables = {table}, .features = {{.ids = {rows, count}}}, .memory = {memory}};
   if (source.file->kind() == v1::SavedFile::ROWS) {
-    RowsJob job{{.tables = {table}, .features = {{.ids = {rows, count}}}},
-                part.fields,
-                {places, count},
-                /*only_existing=*/true};
-    return shard_.Write(job, timing);
+    return state_
+        .Apply(change::WriteRows{{op, data.fields, {places, count}, /*only_existing=*/true}})
+        .status();
   }
-  return shard_.Hold({&table, 1}, timing, [&](wire::Work& work) {
-    const bool candidates = source.file->kind() == v1::SavedFile::CANDIDATES;
-    if (candidates && !table->storage().candidates) return absl::OkStatus();
-    return Slots::Restore(*table, candidates, {rows, count}, stamps, uses, work);
-  });
+  const bool candidates = source.file->kind() == v1::SavedFile::CANDIDATES;
+  return state_.Apply(change::PutKeys{op, candidates, stamps, uses}).status();
 }
 
 absl::Status Loader::Load(Pacer& pacer) {
   ES_RETURN_IF_ERROR(CreateTables());
-  return ForEachFile(pacer, /*only_ids=*/false, [this](auto& source, auto& part, auto& own) {
-    return Put(source, part, own);
+  return ForEachFile(pacer, /*only_ids=*/false, [this](auto& source, auto& data, auto& own) {
+    return Put(source, data, own);
   });
 }
 

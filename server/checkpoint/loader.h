@@ -8,20 +8,20 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "embedshard/v1/checkpoint.pb.h"
+#include "server/checkpoint/data_file.h"
 #include "server/checkpoint/file_threads.h"
-#include "server/checkpoint/part_file.h"
 #include "server/checkpoint/store.h"
-#include "server/shard.h"
+#include "server/state/shard_state.h"
 
 namespace embedshard::server {
 
 // Reads this shard's share of a checkpoint, whatever fleet saved it. A file that is missing or
-// damaged is DATA_LOSS, with its path. The shard and the store must outlive it.
+// damaged is DATA_LOSS, with its path. The state and the store must outlive it.
 class Loader {
  public:
   // The manifest has passed CheckManifest. `current` is as in VerifyRequest.
   Loader(v1::Manifest manifest, const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
-         Shard& shard, const Store& store);
+         ShardState& state, const Store& store);
 
   const v1::Manifest& manifest() const { return manifest_; }
   int64_t bytes() const { return bytes_; }  // That each of the next two reads.
@@ -34,7 +34,7 @@ class Loader {
  private:
   struct Target {
     const v1::SavedTable* saved;
-    std::shared_ptr<Table> table;  // Not allocated until Load.
+    std::shared_ptr<TablePartition> table;  // Not allocated until Load.
     // What this shard's files hold for it. Before Verify, at most this.
     int64_t keys = 0;
     int64_t candidates = 0;
@@ -45,18 +45,19 @@ class Loader {
     const v1::SavedFile* file;
   };
   // Gets the files in their order, one at a time, each with the places of this shard's ids.
-  using Visit = absl::FunctionRef<absl::Status(const Source&, const PartFile&,
+  using Visit = absl::FunctionRef<absl::Status(const Source&, const DataFile&,
                                                const std::vector<int32_t>& own)>;
 
   // With `only_ids`, a file's other tensors are checked against its sum but must not be used.
   absl::Status ForEachFile(Pacer& pacer, bool only_ids, Visit visit);
-  absl::StatusOr<PartFile> ReadFile(const Source& source, bool only_ids, std::span<char> buffer,
+  absl::StatusOr<DataFile> ReadFile(const Source& source, bool only_ids, std::span<char> buffer,
                                     std::vector<int32_t>& own) const;
   absl::Status CheckFit() const;
   absl::Status CreateTables();
-  absl::Status Put(const Source& source, const PartFile& part, const std::vector<int32_t>& own);
+  absl::Status Put(const Source& source, const DataFile& data, const std::vector<int32_t>& own);
 
   const v1::Manifest manifest_;
+  ShardState& state_;
   Shard& shard_;
   const Store& store_;
   std::vector<Target> targets_;

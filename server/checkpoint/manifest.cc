@@ -8,17 +8,17 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "kernels/status_macros.h"
-#include "proto/table_checks.h"
-#include "proto/table_codec.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/file_system.h"
+#include "table/checks.h"
+#include "wire/table_codec.h"
 
 namespace embedshard::server {
 namespace {
 
 namespace util = google::protobuf::util;
 
-constexpr int kMostParts = 1 << 16;
+constexpr int kMostPartitions = 1 << 16;
 
 std::string Wrapped(std::string_view json) {
   return absl::StrFormat("{\"checksum\": \"%016x\", \"manifest\":\n%s}\n", Checksum(json),
@@ -29,7 +29,7 @@ bool IsGood(const v1::SavedFile& file, bool keyed) {
   const std::vector<absl::string_view> steps = absl::StrSplit(file.path(), '/');
   return steps.size() >= 2 && std::ranges::all_of(steps, IsPlainName) && file.bytes() > 0 &&
          file.bytes() <= kLargestFileBytes && file.rows() > 0 && file.rows() <= file.bytes() &&
-         file.part() >= 0 && file.part() < file.parts() && file.parts() <= kMostParts &&
+         file.part() >= 0 && file.part() < file.parts() && file.parts() <= kMostPartitions &&
          v1::SavedFile::Kind_IsValid(file.kind()) && (keyed || file.kind() == v1::SavedFile::ROWS);
 }
 
@@ -81,7 +81,7 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string_view text) {
   return manifest;
 }
 
-std::string PartsFolder(uint64_t id) { return absl::StrFormat("parts/%016x", id); }
+std::string FilesFolder(uint64_t id) { return absl::StrFormat("parts/%016x", id); }
 
 Files FilesOf(const v1::Manifest& manifest) {
   Files files;
@@ -98,7 +98,7 @@ v1::CheckpointInfo InfoOf(const v1::Manifest& manifest) {
   info.set_time(manifest.time());
   info.set_shard_count(manifest.shard_count());
   info.set_increments(manifest.increments());
-  const std::string own = PartsFolder(manifest.id());
+  const std::string own = FilesFolder(manifest.id());
   for (const v1::SavedTable& table : manifest.tables()) {
     (*info.mutable_steps())[table.definition().name()] = table.step();
     for (const v1::SavedFile& file : table.files()) {

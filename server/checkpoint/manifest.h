@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "embedshard/v1/checkpoint.pb.h"
-#include "proto/checkpoint_name.h"
+#include "wire/checkpoint_name.h"
 
 namespace embedshard::server {
 
@@ -23,7 +23,7 @@ std::string EncodeManifest(const v1::Manifest& manifest);
 absl::StatusOr<v1::Manifest> DecodeManifest(std::string_view text);
 
 // The folder, from the checkpoint directory, of the files that one save writes.
-std::string PartsFolder(uint64_t id);
+std::string FilesFolder(uint64_t id);
 
 // By path. They point into a manifest.
 using Files = std::map<std::string, const v1::SavedFile*>;

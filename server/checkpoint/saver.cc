@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <deque>
-#include <mutex>
 #include <optional>
 
 #include "absl/strings/str_format.h"
-#include "kernels/status_macros.h"
-#include "proto/table_codec.h"
+#include "base/mutex.h"
+#include "base/status_macros.h"
+#include "server/checkpoint/data_file.h"
 #include "server/checkpoint/manifest.h"
-#include "server/checkpoint/part_file.h"
-#include "server/listing.h"
+#include "server/storage/listing.h"
+#include "wire/table_codec.h"
 
 namespace embedshard::server {
 namespace {
@@ -29,7 +29,7 @@ struct Series {
     return std::min((kLargestFileBytes - kHeaderRoom) / RowBytes(), kMostRowsInAFile) / 8 * 8;
   }
 
-  std::shared_ptr<Table> table;
+  std::shared_ptr<TablePartition> table;
   v1::SavedTable* saved;
   v1::SavedFile::Kind kind;
   Listed listed;
@@ -64,7 +64,7 @@ class Saver {
   };
 
   absl::StatusOr<std::optional<Next>> TakeNext() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     while (!series_.empty()) {
       Next next{series_.front()};
       const Series& series = next.series;
@@ -86,16 +86,16 @@ class Saver {
   }
 
   // The kernels gather straight into the file's memory.
-  absl::Status ReadRows(const std::shared_ptr<Table>& table, const PartFile& part) {
+  absl::Status ReadRows(const std::shared_ptr<TablePartition>& table, const DataFile& data) {
     ES_ASSIGN_OR_RETURN(const kernels::Loan memory,
-                        shard_.pools().staging().Borrow(std::ssize(part.ids) * 8));
+                        shard_.pools().pinned().Borrow(std::ssize(data.ids) * 8));
     auto* const rows = memory->buffer.data<int64_t>();
     const kernels::Placement placement = table->layout().placement;
-    std::ranges::transform(part.ids, rows, [&](int64_t id) { return placement.RowOf(id); });
-    RowsJob job{{.tables = {table}, .features = {{.ids = {rows, std::ssize(part.ids)}}}},
-                part.fields};
+    std::ranges::transform(data.ids, rows, [&](int64_t id) { return placement.RowOf(id); });
+    RowsOp op{{.tables = {table}, .features = {{.ids = {rows, std::ssize(data.ids)}}}},
+              data.fields};
     Timing timing;
-    return shard_.Read(job, timing);
+    return shard_.Read(op, timing);
   }
 
   absl::StatusOr<bool> WriteNext(std::span<char> buffer) {
@@ -107,13 +107,13 @@ class Saver {
     std::vector<safetensors::Entry> tensors =
         TensorsOf(definition, series.kind, std::ssize(listing.ids));
     std::ranges::copy(safetensors::MakeHeader(tensors), buffer.data());
-    const PartFile part(definition, tensors, buffer.data());
-    std::ranges::copy(listing.ids, part.ids.begin());
+    const DataFile data(definition, tensors, buffer.data());
+    std::ranges::copy(listing.ids, data.ids.begin());
     if (series.kind == v1::SavedFile::ROWS) {
-      ES_RETURN_IF_ERROR(ReadRows(series.table, part));
+      ES_RETURN_IF_ERROR(ReadRows(series.table, data));
     } else {
-      std::ranges::copy(listing.stamps, part.stamps);
-      std::ranges::copy(listing.uses, part.uses);
+      std::ranges::copy(listing.stamps, data.stamps);
+      std::ranges::copy(listing.uses, data.uses);
     }
 
     const std::string_view bytes(buffer.data(), tensors.back().offset + tensors.back().bytes);
@@ -121,8 +121,8 @@ class Saver {
     file->set_bytes(std::ssize(bytes));
     file->set_checksum(Checksum(bytes));
     file->set_rows(std::ssize(listing.ids));
-    file->set_part(series.table->part());
-    file->set_parts(series.table->layout().placement.parts);
+    file->set_part(series.table->partition());
+    file->set_parts(series.table->layout().placement.partitions);
     ES_RETURN_IF_ERROR(store_.files().Write(store_.PathOf(file->path()), bytes));
     pacer_.bytes += std::ssize(bytes);
     return true;
@@ -134,7 +134,7 @@ class Saver {
   Pacer& pacer_;
   int64_t files_ = 0;
   int64_t buffer_bytes_ = 0;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::deque<Series> series_ ABSL_GUARDED_BY(mutex_);
   int written_ ABSL_GUARDED_BY(mutex_) = 0;
 };
@@ -146,10 +146,10 @@ absl::StatusOr<v1::SaveResponse> SaveTables(Shard& shard, const Store& store,
                                             Pacer& pacer) {
   v1::SaveResponse result;
   Saver saver(shard, store, folder, pacer);
-  const std::vector<std::shared_ptr<Table>> tables = shard.Tables();
+  const std::vector<std::shared_ptr<TablePartition>> tables = shard.Tables();
   Timing timing;
   ES_RETURN_IF_ERROR(shard.Hold(tables, timing, [&](wire::Work& /*work*/) {
-    for (const std::shared_ptr<Table>& table : tables) {
+    for (const std::shared_ptr<TablePartition>& table : tables) {
       v1::SavedTable* const saved = result.add_tables();
       *saved->mutable_definition() = wire::Encode(table->definition());
       saved->set_instance(table->instance());

@@ -6,7 +6,7 @@
 #include "embedshard/v1/checkpoint.pb.h"
 #include "server/checkpoint/file_threads.h"
 #include "server/checkpoint/store.h"
-#include "server/shard.h"
+#include "server/engine/shard.h"
 
 namespace embedshard::server {
 

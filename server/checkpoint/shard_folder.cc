@@ -5,13 +5,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/status_macros.h"
-#include "proto/instance.h"
-#include "server/checkpoint/ledger.h"
+#include "base/log/log.h"
+#include "base/random_name.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/manifest.h"
+#include "server/checkpoint/saved_writers.h"
 #include "server/checkpoint/saver.h"
-#include "server/log.h"
 
 namespace embedshard::server {
 namespace {
@@ -36,11 +36,12 @@ uint64_t NameBySteps(const v1::ShardState& state) {
 
 }  // namespace
 
-ShardFolder::ShardFolder(const Store& store, Shard& shard, Writers& writers)
+ShardFolder::ShardFolder(const Store& store, ShardState& state, LastSave& last_save)
     : store_(store),
-      shard_(shard),
-      writers_(writers),
-      folder_(absl::StrCat("shards/", shard.id().index)) {}
+      state_(state),
+      shard_(state.shard()),
+      last_save_(last_save),
+      folder_(absl::StrCat("shards/", shard_.id().index)) {}
 
 absl::StatusOr<v1::ShardState> ShardFolder::ReadState() const {
   const std::string path = PathOf("state");
@@ -89,15 +90,15 @@ void ShardFolder::WriteName(const std::string& path, uint64_t name) const {
 
 absl::Status ShardFolder::Resume(const v1::ShardState& state) {
   Pacer pacer;
-  ES_RETURN_IF_ERROR(Loader(state.manifest(), {}, shard_, store_).Load(pacer));
-  ES_RETURN_IF_ERROR(Ledger::Load(state.ledger(), writers_));
-  shard_.ChangeStanding([&](Standing& standing) {
-    standing.epoch = state.epoch();
-    standing.restored = state.restored();
-    standing.runs.insert(standing.runs.begin(), state.runs().begin(), state.runs().end());
-    if (!state.save_failure().empty())
-      standing.last_save = absl::UnknownError(state.save_failure());
-  });
+  ES_RETURN_IF_ERROR(Loader(state.manifest(), {}, state_, store_).Load(pacer));
+  change::ResumeRun resume{kDefaultNamespace,
+                           state.epoch(),
+                           state.restored(),
+                           {state.runs().begin(), state.runs().end()}};
+  ES_ASSIGN_OR_RETURN(resume.writers, Decode(state.ledger(), shard_));
+  ES_RETURN_IF_ERROR(state_.Apply(std::move(resume)).status());
+  if (!state.save_failure().empty())
+    last_save_.set_result(absl::UnknownError(state.save_failure()));
   Log(Level::kInfo, absl::StrFormat("loaded its state: %d tables, %d bytes",
                                     state.manifest().tables_size(), pacer.bytes.load()));
   if (!state.manifest().tables().empty() || state.restored()) ES_RETURN_IF_ERROR(NoteServing());
@@ -117,7 +118,7 @@ void ShardFolder::NeedRestore(const std::string& why, const Store::Entry* latest
                        ? absl::StrCat("restore checkpoint '", latest->name, "'")
                        : "there is no checkpoint, so `embedshard reset` is the way to start again");
   Log(Level::kError, message);
-  shard_.ChangeStanding([&](Standing& standing) { standing.needs_restore = message; });
+  state_.Apply(change::MarkLost{kDefaultNamespace, message}).IgnoreError();
 }
 
 absl::Status ShardFolder::Claim() {
@@ -134,16 +135,16 @@ absl::Status ShardFolder::Claim() {
 }
 
 absl::Status ShardFolder::Repair() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto lacks = [&](const std::string& path) {
     return absl::IsNotFound(store_.files().Size(path).status());
   };
   if (lock_ == nullptr || lacks(PathOf("lock"))) ES_RETURN_IF_ERROR(Claim());
   if (serving_ && lacks(PathOf("serving"))) ES_RETURN_IF_ERROR(WriteServing());
-  const uint64_t fleet = shard_.standing().fleet;
+  const uint64_t fleet = shard_.fleet();
   if (fleet != 0 && lacks(PathOf("fleet"))) WriteName(PathOf("fleet"), fleet);
   if (shard_.id().index == 0 && ReadName(store_.PathOf(kDirectoryName)) == 0) {
-    WriteName(store_.PathOf(kDirectoryName), NewInstance());
+    WriteName(store_.PathOf(kDirectoryName), NewRandomName());
   }
   return absl::OkStatus();
 }
@@ -154,10 +155,10 @@ absl::StatusOr<uint64_t> ShardFolder::ReadDirectoryName() const {
 }
 
 uint64_t ShardFolder::JoinFleet(uint64_t fleet) {
-  const std::lock_guard lock(mutex_);
-  if (const uint64_t own = shard_.standing().fleet; own != 0) return own;
+  const MutexLock lock(mutex_);
+  if (const uint64_t own = shard_.fleet(); own != 0) return own;
   if (lock_ != nullptr) WriteName(PathOf("fleet"), fleet);
-  shard_.ChangeStanding([&](Standing& standing) { standing.fleet = fleet; });
+  state_.Apply(change::JoinFleet{fleet}).IgnoreError();
   return fleet;
 }
 
@@ -165,11 +166,8 @@ absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start() {
   ES_RETURN_IF_ERROR(Repair());
   ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List());
   const Store::Entry* const latest = LatestUsable(entries);
-  const uint64_t fleet = ReadName(PathOf("fleet"));
-  shard_.ChangeStanding([&](Standing& standing) {
-    standing.fleet = fleet;
-    standing.last_checkpoint_time = latest != nullptr ? latest->manifest->time() : 0;
-  });
+  ES_RETURN_IF_ERROR(state_.Apply(change::JoinFleet{ReadName(PathOf("fleet"))}).status());
+  last_save_.set_time(latest != nullptr ? latest->manifest->time() : 0);
 
   const absl::StatusOr<v1::ShardState> state = ReadState();
   if (absl::IsNotFound(state.status())) {
@@ -191,7 +189,7 @@ absl::Status ShardFolder::WriteServing() const {
 }
 
 absl::Status ShardFolder::NoteServing() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (serving_) return absl::OkStatus();
   ES_RETURN_IF_ERROR(WriteServing());
   serving_ = true;
@@ -221,9 +219,9 @@ absl::Status ShardFolder::Stop() {
   state.mutable_manifest()->mutable_tables()->Swap(saved->mutable_tables());
   state.set_epoch(standing.epoch);
   state.set_restored(standing.restored);
-  state.mutable_runs()->Add(standing.runs.begin(), standing.runs.end());
-  state.set_save_failure(std::string(standing.last_save.message()));
-  ES_ASSIGN_OR_RETURN(*state.mutable_ledger(), Ledger::Save(writers_));
+  for (const uint64_t run : shard_.runs()) state.add_runs(run);
+  state.set_save_failure(std::string(last_save_.result().message()));
+  ES_ASSIGN_OR_RETURN(*state.mutable_ledger(), Encode(state_.writers().Save(), shard_));
   // Without its staged updates, the commits that follow fail, and their writers say so.
   if (state.ByteSizeLong() > INT32_MAX - kChecksumBytes) {
     for (v1::Ledger::Writer& writer : *state.mutable_ledger()->mutable_writers()) {

@@ -1,16 +1,15 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
+#include "base/mutex.h"
 #include "embedshard/v1/shard_state.pb.h"
+#include "server/checkpoint/last_save.h"
 #include "server/checkpoint/store.h"
-#include "server/shard.h"
-#include "server/writers.h"
+#include "server/state/shard_state.h"
 
 namespace embedshard::server {
 
@@ -20,7 +19,7 @@ namespace embedshard::server {
 // A state that has been loaded is listed outside the folder, so an older copy of it is known too.
 class ShardFolder {
  public:
-  ShardFolder(const Store& store, Shard& shard, Writers& writers);
+  ShardFolder(const Store& store, ShardState& state, LastSave& last_save);
 
   // Call it first. Loads the state, or marks the shard as needing a restore. Returns the
   // directory's checkpoints.
@@ -53,10 +52,11 @@ class ShardFolder {
   std::string PathOf(const char* name) const { return store_.PathOf(folder_ + "/" + name); }
 
   const Store& store_;
+  ShardState& state_;
   Shard& shard_;
-  Writers& writers_;
+  LastSave& last_save_;
   const std::string folder_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::shared_ptr<void> lock_ ABSL_GUARDED_BY(mutex_);
   bool serving_ ABSL_GUARDED_BY(mutex_) = false;
 };

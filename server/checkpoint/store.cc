@@ -9,9 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "kernels/status_macros.h"
-#include "proto/table_checks.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/manifest.h"
+#include "table/checks.h"
 
 namespace embedshard::server {
 namespace {
@@ -23,7 +23,7 @@ constexpr char kUncommitted[] = "/uncommitted";
 constexpr std::chrono::hours kArrival(24);
 
 bool IsPartsFolder(std::string_view path) {
-  return path.size() == PartsFolder(0).size() && path.starts_with("parts/") &&
+  return path.size() == FilesFolder(0).size() && path.starts_with("parts/") &&
          path.find_first_not_of("0123456789abcdef", sizeof("parts")) == path.npos;
 }
 
@@ -68,7 +68,7 @@ absl::Status AddBase(const v1::CommitRequest& request, const std::vector<Store::
 bool BuildsOnlyOn(const v1::Manifest& next, const v1::Manifest& earlier) {
   const Files known = FilesOf(earlier);
   return std::ranges::all_of(FilesOf(next), [&](const auto& file) {
-    return known.contains(file.first) || FolderOf(file.first) == PartsFolder(next.id());
+    return known.contains(file.first) || FolderOf(file.first) == FilesFolder(next.id());
   });
 }
 
@@ -132,7 +132,7 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
 
 absl::Status Store::CheckFilesAreHere(const v1::Manifest& manifest) const {
   for (const auto& [path, file] : FilesOf(manifest)) {
-    if (absl::StartsWith(path, "parts/") && FolderOf(path) != PartsFolder(manifest.id())) {
+    if (absl::StartsWith(path, "parts/") && FolderOf(path) != FilesFolder(manifest.id())) {
       ES_RETURN_IF_ERROR(damage_.CheckSize(*file));
     } else if (!absl::StartsWith(path, "parts/") ||
                files_.Size(PathOf(path)).value_or(-1) != file->bytes()) {
@@ -144,7 +144,7 @@ absl::Status Store::CheckFilesAreHere(const v1::Manifest& manifest) const {
 }
 
 absl::Status Store::BeginSave(uint64_t id) const {
-  const std::string folder = PartsFolder(id);
+  const std::string folder = FilesFolder(id);
   ES_RETURN_IF_ERROR(files_.MakeFolder(PathOf(folder)));
   return files_.Write(PathOf(folder + kUncommitted), "");
 }
@@ -186,7 +186,7 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
     Release(old->name);
   }
   // A copy of the checkpoint must not have the mark.
-  ES_RETURN_IF_ERROR(files_.Remove(PathOf(PartsFolder(manifest.id()) + kUncommitted)));
+  ES_RETURN_IF_ERROR(files_.Remove(PathOf(FilesFolder(manifest.id()) + kUncommitted)));
   ES_RETURN_IF_ERROR(files_.Replace(root_, manifest.name() + kSuffix, EncodeManifest(manifest)));
   return committed;
 }
@@ -194,9 +194,9 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
 // From the text, which still names most of them if it is damaged.
 void Store::Release(const std::string& name) {
   const std::string text = files_.ReadAll(PathOf(name + kSuffix)).value_or("");
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (size_t at = text.find("parts/"); at != text.npos; at = text.find("parts/", at + 1)) {
-    released_.insert(text.substr(at, PartsFolder(0).size()));
+    released_.insert(text.substr(at, FilesFolder(0).size()));
   }
 }
 
@@ -218,7 +218,7 @@ absl::StatusOr<bool> Store::MayBeArriving(const std::string& folder) const {
 absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
   // Otherwise a crash could bring back a manifest whose files are gone.
   ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
-  std::set<std::string> needed = {PartsFolder(in_use)};
+  std::set<std::string> needed = {FilesFolder(in_use)};
   for (const Entry& entry : entries) {
     if (!entry.manifest.ok()) return absl::OkStatus();
     for (const auto& [path, file] : FilesOf(*entry.manifest)) needed.insert(FolderOf(path));
@@ -226,14 +226,14 @@ absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
   absl::StatusOr<std::vector<std::string>> names = files_.List(PathOf("parts"));
   if (absl::IsNotFound(names.status())) names.emplace();
   ES_RETURN_IF_ERROR(names.status());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const std::string& name : *names) {
     const std::string folder = "parts/" + name;
     if (!IsPartsFolder(folder) || needed.contains(folder)) continue;
     if (!released_.contains(folder) && MayBeArriving(folder).value_or(true)) continue;
     ES_RETURN_IF_ERROR(files_.Remove(PathOf(folder)));
   }
-  released_ = {PartsFolder(in_use)};  // Its mark may find no room on the disk.
+  released_ = {FilesFolder(in_use)};  // Its mark may find no room on the disk.
   ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
   for (const auto& [path, how] : damage) {
     if (!needed.contains(FolderOf(path))) ES_RETURN_IF_ERROR(damage_.Forget(path));

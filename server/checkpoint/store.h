@@ -1,15 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <set>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "server/checkpoint/damage.h"
 #include "server/checkpoint/file_system.h"
@@ -67,7 +66,7 @@ class Store {
   const std::string root_;
   FileSystem& files_;
   const DamageRecord damage_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::set<std::string> released_ ABSL_GUARDED_BY(mutex_);
 };
 

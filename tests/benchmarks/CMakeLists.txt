@@ -10,11 +10,11 @@ add_test(NAME KernelBenchmark.ResultsMatchTheReference
   COMMAND kernel_benchmark --device=cpu --workloads=sequence,group55,dim-17 --repeats=0)
 
 add_executable(keyed_benchmark keyed_benchmark.cc workloads.cc)
-target_link_libraries(keyed_benchmark PRIVATE embedshard_shard absl::flags absl::flags_parse)
+target_link_libraries(keyed_benchmark PRIVATE embedshard_server_engine absl::flags absl::flags_parse)
 add_test(NAME KeyedBenchmark.KeyedTablesMatchIndexedOnes
   COMMAND keyed_benchmark --device=cpu --shrink=200 --repeats=1)
 
 add_executable(eviction_benchmark eviction_benchmark.cc)
-target_link_libraries(eviction_benchmark PRIVATE embedshard_shard absl::flags absl::flags_parse)
+target_link_libraries(eviction_benchmark PRIVATE embedshard_server_engine absl::flags absl::flags_parse)
 add_test(NAME EvictionBenchmark.FullTablesDropARowForEachNewId
   COMMAND eviction_benchmark --device=cpu --rows=100000 --steps=40)

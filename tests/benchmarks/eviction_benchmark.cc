@@ -16,9 +16,9 @@
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
 #include "absl/strings/str_format.h"
-#include "kernels/status_macros.h"
-#include "server/shard.h"
-#include "tests/keyed/job_memory.h"
+#include "base/status_macros.h"
+#include "server/engine/shard.h"
+#include "tests/keyed/op_memory.h"
 
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda:N.");
 ABSL_FLAG(int64_t, rows, 10'000'000, "The table's capacity.");
@@ -91,10 +91,10 @@ class History {
     ES_ASSIGN_OR_RETURN(gradient_, RandomMatrix(shard_, kFillIds, kDim, 1, memory_));
     // Here it is the counts that fill, and the rows are written.
     while (which_ == Case::kAdmission && next_id_ < rows_ * 9 / 10) {
-      server::RowsJob job{{.tables = {table_}}};
+      server::RowsOp op{{.tables = {table_}}};
       const Ids ids = NewIds(std::min(kFillIds, rows_ * 9 / 10 - next_id_));
-      ES_ASSIGN_OR_RETURN(job.features.emplace_back().ids, Upload(shard_, ids, job));
-      ES_RETURN_IF_ERROR(shard_.Write(job, timing));
+      ES_ASSIGN_OR_RETURN(op.features.emplace_back().ids, Upload(shard_, ids, op));
+      ES_RETURN_IF_ERROR(shard_.Write(op, timing));
     }
     known_ = {0, next_id_};
     return absl::OkStatus();
@@ -108,11 +108,11 @@ class History {
 
   // In seconds: of the process's CPU on a CPU, and on the clock on a GPU.
   absl::StatusOr<double> Update(const Ids& ids) {
-    server::UpdateJob job{{.tables = {table_}}, {gradient_.Rows(0, std::ssize(ids))}, {0.01F}, {1}};
-    ES_ASSIGN_OR_RETURN(job.features.emplace_back().ids, Upload(shard_, ids, job));
+    server::UpdateOp op{{.tables = {table_}}, {gradient_.Rows(0, std::ssize(ids))}, {0.01F}, {1}};
+    ES_ASSIGN_OR_RETURN(op.features.emplace_back().ids, Upload(shard_, ids, op));
     Timing timing;
     const std::clock_t start = std::clock();
-    ES_RETURN_IF_ERROR(shard_.Update(job, timing));
+    ES_RETURN_IF_ERROR(shard_.Update(op, timing));
     if (!shard_.backend().is_host()) return timing.kernel;
     return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
   }
@@ -141,8 +141,8 @@ class History {
   const Case which_;
   const int64_t rows_;
   const int64_t steps_;
-  std::shared_ptr<server::Table> table_;
-  server::Job memory_;
+  std::shared_ptr<server::TablePartition> table_;
+  server::Op memory_;
   MatrixView gradient_;
   int64_t next_id_ = 0;
   std::pair<int64_t, int64_t> known_;  // The range of the ids in a batch that are not new.

@@ -14,10 +14,10 @@
 #include "absl/flags/usage.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/status_macros.h"
-#include "server/shard.h"
+#include "base/status_macros.h"
+#include "server/engine/shard.h"
 #include "tests/benchmarks/workloads.h"
-#include "tests/keyed/job_memory.h"
+#include "tests/keyed/op_memory.h"
 
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda:N.");
 ABSL_FLAG(int, repeats, 32, "Timed steps for each median.");
@@ -26,11 +26,11 @@ ABSL_FLAG(int, shrink, 1, "Divides the rows and the batches, for a small machine
 namespace embedshard::benchmarks {
 namespace {
 
-using server::LookupJob;
+using server::LookupOp;
 using server::Shard;
 using server::Timing;
-using server::UpdateJob;
-using Tables = std::vector<std::shared_ptr<server::Table>>;
+using server::UpdateOp;
+using Tables = std::vector<std::shared_ptr<server::TablePartition>>;
 
 constexpr int kIdSets = 4;
 constexpr int64_t kFillIds = 1 << 16;
@@ -60,16 +60,16 @@ std::vector<Case> Cases(int shrink) {
 }
 
 // Gives rows to the ids [first, end), with their initial values.
-absl::Status Fill(Shard& shard, const std::shared_ptr<server::Table>& table, int64_t first,
+absl::Status Fill(Shard& shard, const std::shared_ptr<server::TablePartition>& table, int64_t first,
                   int64_t end) {
   for (; first < end; first += kFillIds) {
     std::vector<int64_t> ids(std::min(kFillIds, end - first));
     std::iota(ids.begin(), ids.end(), first);
-    server::RowsJob job;
-    job.tables = {table};
-    ES_ASSIGN_OR_RETURN(job.features.emplace_back().ids, Upload(shard, ids, job));
+    server::RowsOp op;
+    op.tables = {table};
+    ES_ASSIGN_OR_RETURN(op.features.emplace_back().ids, Upload(shard, ids, op));
     Timing timing;
-    ES_RETURN_IF_ERROR(shard.Write(job, timing));
+    ES_RETURN_IF_ERROR(shard.Write(op, timing));
   }
   return absl::OkStatus();
 }
@@ -91,8 +91,8 @@ absl::StatusOr<Tables> CreateTables(Shard& shard, const Case& one, bool keyed) {
 }
 
 struct Step {
-  LookupJob lookup;
-  UpdateJob update;
+  LookupOp lookup;
+  UpdateOp update;
 };
 
 // `shift` is added to every id.
@@ -140,7 +140,7 @@ void PrintMemory(const Tables& tables, const char* when) {
   double rows = 0;
   double index = 0;
   double overhead = 0;
-  for (const std::shared_ptr<server::Table>& table : tables) {
+  for (const std::shared_ptr<server::TablePartition>& table : tables) {
     const int64_t live = table->counters().rows;
     rows += static_cast<double>(live);
     index += static_cast<double>(table->counters().index_bytes);

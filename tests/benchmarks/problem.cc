@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "base/status_macros.h"
 #include "kernels/check.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::benchmarks {
 

@@ -1,3 +1,3 @@
 embedshard_test(client_test
-  SOURCES addresses_test.cc routing_test.cc whole_file_test.cc
+  SOURCES addresses_test.cc routing_test.cc
   LIBRARIES embedshard_client)

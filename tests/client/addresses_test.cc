@@ -1,4 +1,4 @@
-#include "client/addresses.h"
+#include "client/transport/addresses.h"
 
 #include "tests/harness/status_matchers.h"
 

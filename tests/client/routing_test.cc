@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "client/discovery.h"
-#include "client/split.h"
+#include "client/routing/split.h"
+#include "client/transport/discovery.h"
 #include "tests/harness/status_matchers.h"
 
 namespace embedshard::client {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "proto/table_layout.h"
+#include "table/layout.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

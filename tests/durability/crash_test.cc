@@ -6,7 +6,7 @@
 #include <optional>
 #include <set>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/checkpointer.h"
 #include "server/checkpoint/manifest.h"
 #include "tests/durability/disk.h"
@@ -22,7 +22,7 @@ using Values = std::vector<float>;
 // A shard of its own fleet, with one indexed table and one keyed.
 class Machine {
  public:
-  explicit Machine(Disk& disk) : checkpointer_(kRoot, disk, shard_, writers_, gate_) {}
+  explicit Machine(Disk& disk) : checkpointer_(kRoot, disk, state_, gate_) {}
 
   Checkpointer* operator->() { return &checkpointer_; }
   absl::Status current() const { return shard_.CheckCurrent(0); }
@@ -38,9 +38,9 @@ class Machine {
   // Changes one row of each table, and returns all.
   Values Change(int64_t id) {
     auto value = static_cast<float>(id + 1);
-    for (const std::shared_ptr<Table>& table : shard_.Tables()) {
-      RowsJob job = JobFor(table, &id, &value, 1);
-      EXPECT_OK(shard_.Write(job, timing_));
+    for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
+      RowsOp op = OpFor(table, &id, &value, 1);
+      EXPECT_OK(shard_.Write(op, timing_));
     }
     return Read();
   }
@@ -49,10 +49,10 @@ class Machine {
     std::vector<int64_t> ids(kRows);
     std::iota(ids.begin(), ids.end(), 0);
     Values values;
-    for (const std::shared_ptr<Table>& table : shard_.Tables()) {
+    for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
       values.resize(values.size() + kRows);
-      RowsJob job = JobFor(table, ids.data(), &values[values.size() - kRows], kRows);
-      EXPECT_OK(shard_.Read(job, timing_));
+      RowsOp op = OpFor(table, ids.data(), &values[values.size() - kRows], kRows);
+      EXPECT_OK(shard_.Read(op, timing_));
     }
     return values;
   }
@@ -106,8 +106,8 @@ class Machine {
  private:
   static constexpr int64_t kRows = 8;
 
-  static RowsJob JobFor(const std::shared_ptr<Table>& table, int64_t* ids, float* values,
-                        int64_t count) {
+  static RowsOp OpFor(const std::shared_ptr<TablePartition>& table, int64_t* ids, float* values,
+                      int64_t count) {
     return {{.tables = {table}, .features = {{.ids = {ids, count}}}},
             {{RowField::kWeights, {values, DType::kFloat32, count, 1}}}};
   }
@@ -126,7 +126,7 @@ class Machine {
   }
 
   Shard shard_{{}, ValueOf(kernels::OpenBackend("cpu", 1)), {}, [](const absl::Status&) {}};
-  Writers writers_{shard_};
+  ShardState state_{shard_};
   Gate gate_;
   Checkpointer checkpointer_;
   Timing timing_;
@@ -263,7 +263,7 @@ TEST(CrashTest, AFailedRestoreKeepsTheRowsOrSaysThatTheyAreLost) {
 
 TEST(SweepTest, PartsWithNoManifestGoAtOnceIfTheFleetWroteThemAndOtherwiseAfterADay) {
   Disk disk;
-  const std::string foreign = "root/" + PartsFolder(UINT64_MAX);
+  const std::string foreign = "root/" + FilesFolder(UINT64_MAX);
   ASSERT_OK(disk.MakeFolder(foreign));
   ASSERT_OK(Store(kRoot, disk).BeginSave(UINT64_MAX - 1));  // As a shard that was then killed.
   Machine machine(disk);

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "server/checkpoint/file_system.h"
 
 namespace embedshard::server {

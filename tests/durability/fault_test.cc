@@ -14,7 +14,7 @@
 #include <thread>
 #include <utility>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "tests/durability/job.h"
 #include "tests/durability/ordered_tables.h"
 #include "tests/durability/proxy.h"

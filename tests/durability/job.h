@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "client/writer.h"
+#include "embedshard/client/writer.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

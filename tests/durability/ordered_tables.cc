@@ -3,7 +3,7 @@
 #include <random>
 #include <string>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 namespace embedshard {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "proto/descriptor.h"
+#include "base/descriptor.h"
 
 namespace embedshard {
 

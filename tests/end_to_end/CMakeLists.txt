@@ -14,5 +14,5 @@ embedshard_test(end_to_end_test
   LIBRARIES embedshard_fleet_fixture)
 embedshard_test(trainers_test
   SOURCES interruption_test.cc trainers.cc wire_test.cc writer_failures_test.cc writer_steps_test.cc
-  LIBRARIES embedshard_fleet_fixture embedshard_proto)
+  LIBRARIES embedshard_fleet_fixture)
 target_include_directories(end_to_end_test SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "client/writer.h"
+#include "embedshard/client/writer.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

@@ -140,7 +140,7 @@ TEST_P(EdgeTest, StepsWithFewOrNoIdsCompleteOnEveryShard) {
 
 TEST_P(EdgeTest, AMeanBagSplitOverShardsDividesByItsWholeSize) {
   const Table table = Twos("t", 1);
-  const kernels::Placement placement{.parts = 3};
+  const kernels::Placement placement{.partitions = 3};
   const Ids ids = {placement.IdOf(0, 0), placement.IdOf(1, 0), placement.IdOf(0, 1)};
   const Ids offsets = {0, 3};
   EXPECT_THAT(LookUp(table, {ids, offsets, Pooling::kMean}), ElementsAre(FloatEq(2)));

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "client/fleet.h"
+#include "embedshard/client/fleet.h"
 #include "kernels/backend.h"
 #include "tests/harness/local_fleet.h"
 #include "tests/harness/status_matchers.h"

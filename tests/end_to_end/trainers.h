@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/writer.h"
+#include "embedshard/client/writer.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <thread>
 
-#include "client/session.h"
+#include "client/session/session.h"
 #include "embedshard/v1/shard.pb.h"
 #include "tests/end_to_end/trainers.h"
 

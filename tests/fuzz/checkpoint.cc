@@ -77,7 +77,8 @@ bool Run(std::string_view input) {
   }
   server::Shard shard({0, 1 + choice / kChoices % 3}, *kernels::OpenBackend("cpu", 1), {},
                       [](const absl::Status& failure) { Require(false, failure.ToString()); });
-  server::Loader loader(*manifest, {}, shard, store);
+  server::ShardState state(shard);
+  server::Loader loader(*manifest, {}, state, store);
   server::Pacer pacer;
   if (!loader.Verify(pacer).ok()) return false;
   const absl::Status loaded = loader.Load(pacer);

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "embedshard/v1/shard.pb.h"
-#include "server/service.h"
+#include "server/rpc/service.h"
 #include "tests/fuzz/mutation.h"
 #include "tests/fuzz/targets.h"
 #include "tests/server/begin_call.h"

@@ -1,13 +1,13 @@
 // A file for `embedshard import`.
-#include "client/weights_file.h"
-#include "proto/safetensors.h"
+#include "table/safetensors.h"
+#include "table/weights_file.h"
 #include "tests/fuzz/targets.h"
 
 namespace embedshard::fuzz {
 namespace {
 
 bool Run(std::string_view input) {
-  const absl::StatusOr<client::WeightsFile> file = client::WeightsFile::Parse(input, "");
+  const absl::StatusOr<WeightsFile> file = WeightsFile::Parse(input, "");
   if (!file.ok()) return false;
   if (file->cols() == 0 || file->rows() == 0) return true;
   Require(file->rows() <= std::ssize(input) / file->cols(), "the matrix lies within its file");

@@ -2,10 +2,10 @@
 #include <google/protobuf/stubs/logging.h>
 
 #include "embedshard/v1/shard.pb.h"
-#include "proto/frame.h"
-#include "proto/tensor_codec.h"
 #include "tests/fuzz/mutation.h"
 #include "tests/fuzz/targets.h"
+#include "wire/frame.h"
+#include "wire/tensor_codec.h"
 
 namespace embedshard::fuzz {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "client/fleet.h"
+#include "embedshard/client/fleet.h"
 #include "tests/harness/process.h"
 
 namespace embedshard::harness {

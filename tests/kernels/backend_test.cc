@@ -43,7 +43,7 @@ TEST_P(BackendTest, BytesSurviveCopiesThroughEachKindOfMemory) {
     std::vector<Buffer> hops;
     const void* from = sent.data();
     for (const Memory memory :
-         {Memory::kStaging, Memory::kDevice, Memory::kDevice, Memory::kStaging}) {
+         {Memory::kPinned, Memory::kDevice, Memory::kDevice, Memory::kPinned}) {
       const Buffer& hop = hops.emplace_back(Must(backend().Allocate(size, memory)));
       EXPECT_EQ(hop.size(), size);
       EXPECT_EQ(reinterpret_cast<uintptr_t>(hop.data()) % 64, 0U);
@@ -106,7 +106,7 @@ TEST_P(BackendTest, OtherThreadsMayAllocateWhileKernelsRun) {
     for (int i = 0; i < 50; ++i) {
       EXPECT_TRUE(backend().Usage().ok());
       EXPECT_TRUE(backend().Allocate(4096, Memory::kDevice).ok());
-      EXPECT_TRUE(backend().Allocate(4096, Memory::kStaging).ok());
+      EXPECT_TRUE(backend().Allocate(4096, Memory::kPinned).ok());
     }
   });
   Generator draw(0);

@@ -51,7 +51,7 @@ void DeviceBatch::AddTable(const HostTable& table) {
                           .state = arrays.state.data(),
                           .second_state = arrays.second_state.data(),
                           .key = table.key,
-                          .ids = {table.placement, table.part}});
+                          .ids = {table.placement, table.partition}});
   steps_.push_back(table.step);
   steps_.back().rows_updated = arrays.counts.data();
   steps_.back().non_finite_rows = arrays.counts.data() + 1;

@@ -25,16 +25,16 @@ std::string Refusal(Backend& backend, const ArrayCheck& check) {
 
 TEST_P(BackendTest, IdsThatPassBecomeRowsOfTheirPart) {
   for (const Placement placement : {Placement{1}, Placement{3}}) {
-    const int32_t part = placement.parts - 1;
+    const int32_t partition = placement.partitions - 1;
     Ints rows(kManyBlocks);
     std::iota(rows.rbegin(), rows.rend(), 0);
     Longs ids;
-    for (const int32_t row : rows) ids.push_back(placement.IdOf(part, row));
+    for (const int32_t row : rows) ids.push_back(placement.IdOf(partition, row));
     for (const bool wide : {false, true}) {
       const DeviceIndices input(backend(), ids, wide);
       const DeviceArray<int32_t> output(backend(), Ints(ids.size(), -1));
-      EXPECT_EQ(Refusal(backend(),
-                        IdCheck{input.view(), 3 * kManyBlocks, placement, part, output.data()}),
+      EXPECT_EQ(Refusal(backend(), IdCheck{input.view(), 3 * kManyBlocks, placement, partition,
+                                           output.data()}),
                 "");
       EXPECT_EQ(output.Read(), rows);
     }

@@ -54,20 +54,23 @@ TEST_P(BackendTest, AnIdsInitialValuesDoNotDependOnThePlacement) {
   constexpr int64_t kDim = 5;
   const std::vector<float> whole =
       Initialized(backend(), {.rows = kIds, .dim = kDim, .key = 7}, {}).weights;
-  for (const int32_t parts : {2, 3, 7}) {
-    const Placement placement{parts};
-    std::vector<std::vector<float>> shards(parts);
-    for (int32_t part = 0; part < parts; ++part) {
-      const HostTable table{
-          .rows = kIds / parts, .dim = kDim, .key = 7, .placement = placement, .part = part};
-      shards[part] = Initialized(backend(), table, {}).weights;
+  for (const int32_t partitions : {2, 3, 7}) {
+    const Placement placement{partitions};
+    std::vector<std::vector<float>> shards(partitions);
+    for (int32_t partition = 0; partition < partitions; ++partition) {
+      const HostTable table{.rows = kIds / partitions,
+                            .dim = kDim,
+                            .key = 7,
+                            .placement = placement,
+                            .partition = partition};
+      shards[partition] = Initialized(backend(), table, {}).weights;
     }
     std::vector<float> joined;
     for (int64_t id = 0; id < kIds; ++id) {
-      const auto row = shards[placement.PartOf(id)].begin() + placement.RowOf(id) * kDim;
+      const auto row = shards[placement.PartitionOf(id)].begin() + placement.RowOf(id) * kDim;
       joined.insert(joined.end(), row, row + kDim);
     }
-    EXPECT_TRUE(SameBits(joined, whole)) << parts << " parts";
+    EXPECT_TRUE(SameBits(joined, whole)) << partitions << " parts";
   }
 }
 

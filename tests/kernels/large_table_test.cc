@@ -40,7 +40,7 @@ class HugeTable {
   Changes Scan(const Buffer& buffer, DType dtype, float initial) const {
     constexpr size_t kChunk = 1 << 20;
     const size_t size = SizeOf(dtype);
-    const Buffer chunk = Must(backend_.Allocate(kChunk, Memory::kStaging));
+    const Buffer chunk = Must(backend_.Allocate(kChunk, Memory::kPinned));
     std::vector<std::byte> unchanged(kChunk);
     for (int64_t i = 0; i * size < kChunk; ++i) StoreElement(unchanged.data(), dtype, i, initial);
     Changes changes;

@@ -28,7 +28,7 @@ std::vector<int32_t> ReadByKernel(Backend& backend, const void* data, size_t cou
 TEST_P(BackendTest, ARegionKeepsItsContentsAsItGrowsAndWhenItCannot) {
   const std::vector<int32_t> values = Counting(1000);
   const size_t bytes = 4 * values.size();
-  for (const Memory memory : {Memory::kDevice, Memory::kStaging}) {
+  for (const Memory memory : {Memory::kDevice, Memory::kPinned}) {
     const std::unique_ptr<Region> region = backend().NewRegion(memory);
     std::vector<size_t> ends;
     for (const size_t size : {bytes, 10 * bytes, size_t{40} << 20, size_t{45} << 20}) {

@@ -14,54 +14,56 @@ namespace {
 constexpr std::array kPartCounts = {2, 3, 4, 7, 8, 16, 64};
 
 TEST(PlacementTest, EachIdHasItsOwnRowAndMapsBack) {
-  for (const int32_t parts : {1, 2, 3, 8, 61}) {
-    const Placement placement{parts};
+  for (const int32_t partitions : {1, 2, 3, 8, 61}) {
+    const Placement placement{partitions};
     for (const int64_t first : {int64_t{0}, int64_t{1} << 32, int64_t{1} << 62}) {
       for (int64_t id = first; id < first + 1000; ++id) {
-        const int32_t part = placement.PartOf(id);
-        ASSERT_TRUE(part >= 0 && part < parts);
-        ASSERT_LT(placement.RowOf(id), placement.RowsPerPart(id + 1));
-        ASSERT_EQ(placement.IdOf(part, placement.RowOf(id)), id);
+        const int32_t partition = placement.PartitionOf(id);
+        ASSERT_TRUE(partition >= 0 && partition < partitions);
+        ASSERT_LT(placement.RowOf(id), placement.RowsPerPartition(id + 1));
+        ASSERT_EQ(placement.IdOf(partition, placement.RowOf(id)), id);
       }
     }
   }
 }
 
 TEST(PlacementTest, APartHasNoMoreRowsThanItNeeds) {
-  EXPECT_EQ(Placement{3}.RowsPerPart(0), 0);
-  EXPECT_EQ(Placement{3}.RowsPerPart(9), 3);
-  EXPECT_EQ(Placement{3}.RowsPerPart(10), 4);
-  EXPECT_EQ(Placement{2}.RowsPerPart(std::numeric_limits<int64_t>::max()), int64_t{1} << 62);
+  EXPECT_EQ(Placement{3}.RowsPerPartition(0), 0);
+  EXPECT_EQ(Placement{3}.RowsPerPartition(9), 3);
+  EXPECT_EQ(Placement{3}.RowsPerPartition(10), 4);
+  EXPECT_EQ(Placement{2}.RowsPerPartition(std::numeric_limits<int64_t>::max()), int64_t{1} << 62);
 }
 
 TEST(PlacementTest, SequentialIdsSpreadExactlyEvenly) {
-  for (const int32_t parts : kPartCounts) {
-    std::vector<int> counts(parts);
-    for (int id = 0; id < 100 * parts; ++id) ++counts[Placement{parts}.PartOf(id)];
-    EXPECT_EQ(counts, std::vector<int>(parts, 100));
+  for (const int32_t partitions : kPartCounts) {
+    std::vector<int> counts(partitions);
+    for (int id = 0; id < 100 * partitions; ++id) ++counts[Placement{partitions}.PartitionOf(id)];
+    EXPECT_EQ(counts, std::vector<int>(partitions, 100));
   }
 }
 
 TEST(PlacementTest, StridedIdsSpreadAsEvenlyAsRandomOnes) {
   constexpr int kPerPart = 2000;
-  for (const int32_t parts : kPartCounts) {
-    for (const int64_t stride : {2, 3, 8, 64, 1000, 1 << 20, parts, parts * parts}) {
-      std::vector<int> counts(parts);
-      for (int i = 0; i < kPerPart * parts; ++i) ++counts[Placement{parts}.PartOf(i * stride)];
+  for (const int32_t partitions : kPartCounts) {
+    for (const int64_t stride : {2, 3, 8, 64, 1000, 1 << 20, partitions, partitions * partitions}) {
+      std::vector<int> counts(partitions);
+      for (int i = 0; i < kPerPart * partitions; ++i)
+        ++counts[Placement{partitions}.PartitionOf(i * stride)];
       // Five standard deviations of a random count.
       for (const int count : counts) {
-        ASSERT_NEAR(count, kPerPart, 5 * std::sqrt(kPerPart)) << parts << " parts, " << stride;
+        ASSERT_NEAR(count, kPerPart, 5 * std::sqrt(kPerPart)) << partitions << " parts, " << stride;
       }
     }
   }
 }
 
 TEST(PlacementTest, IdsSortedByFrequencyLoadPartsEvenlyButForTheHottest) {
-  for (const int32_t parts : kPartCounts) {
-    std::vector<double> loads(parts);
-    for (int id = 0; id < 200'000; ++id) loads[Placement{parts}.PartOf(id)] += 1.0 / (id + 1);
-    // Each block gives a part one id, so the differences telescope to the first id's load, 1.
-    for (const double load : loads) EXPECT_NEAR(load, loads[0], 1) << parts << " parts";
+  for (const int32_t partitions : kPartCounts) {
+    std::vector<double> loads(partitions);
+    for (int id = 0; id < 200'000; ++id)
+      loads[Placement{partitions}.PartitionOf(id)] += 1.0 / (id + 1);
+    // Each block gives a partition one id, so the differences telescope to the first id's load, 1.
+    for (const double load : loads) EXPECT_NEAR(load, loads[0], 1) << partitions << " parts";
   }
 }
 

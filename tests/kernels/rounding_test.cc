@@ -100,18 +100,19 @@ TEST_P(BackendTest, RoundingDependsOnTheIdAndColumnAndNotOnThePlacement) {
       Scenario scenario = Drift(dtype, 10, dim, 1, kChange);
       HostTable& table = scenario.tables[0];
       const UpdateRule rule({.weights = {.cols = dim}, .key = table.key}, table.step);
-      for (const int32_t parts : {1, 3}) {
-        table.placement.parts = parts;
-        table.part = parts - 1;
+      for (const int32_t partitions : {1, 3}) {
+        table.placement.partitions = partitions;
+        table.partition = partitions - 1;
         std::vector<float> want;
         for (int64_t i = 0; i < table.rows * dim; ++i) {
-          const int64_t id = table.placement.IdOf(table.part, i / dim);
+          const int64_t id = table.placement.IdOf(table.partition, i / dim);
           const uint32_t random = RoundingBits(rule.RoundingKey(id), i % dim);
           want.push_back(dtype == DType::kFloat16
                              ? Float16::ToFloat(Float16::Stochastic(1 + kChange, random))
                              : BFloat16::ToFloat(BFloat16::Stochastic(1 + kChange, random)));
         }
-        EXPECT_TRUE(SameBits(AfterSteps(backend(), scenario, 1), want)) << dim << ", " << parts;
+        EXPECT_TRUE(SameBits(AfterSteps(backend(), scenario, 1), want))
+            << dim << ", " << partitions;
       }
     }
   }

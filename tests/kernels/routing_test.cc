@@ -49,7 +49,7 @@ Parts PartitionPlainly(const List& list) {
       for (int64_t i = offsets[bag]; i < offsets[bag + 1]; ++i) {
         if (bags && list.ids[i] == list.padding_id) continue;
         ++size;
-        if (Placement{list.parts}.PartOf(list.ids[i]) != part) continue;
+        if (Placement{list.parts}.PartitionOf(list.ids[i]) != part) continue;
         parts.ids.push_back(list.ids[i]);
         parts.weights.push_back(static_cast<float>(i));
       }
@@ -80,17 +80,18 @@ class DeviceList {
     const int64_t bags = list.offsets.empty() ? 0 : view.most_bags();
     view.id_starts = Make(backend, id_starts_, list.parts + 1);
     view.bag_starts = Make(backend, bag_starts_, list.parts + 1);
-    view.part_ids = Make(backend, part_ids_, view.ids.size());
-    view.part_weights = Make(backend, part_weights_, view.ids.size());
+    view.sorted_ids = Make(backend, sorted_ids_, view.ids.size());
+    view.sorted_weights = Make(backend, sorted_weights_, view.ids.size());
     view.places = Make(backend, places_, view.most_bags());
     view.bag_sizes = Make(backend, bag_sizes_, bags);
-    view.part_offsets = Make(backend, part_offsets_, list.offsets.empty() ? 0 : bags + list.parts);
+    view.sorted_offsets =
+        Make(backend, sorted_offsets_, list.offsets.empty() ? 0 : bags + list.parts);
   }
 
   Parts Read() const {
-    return {Written(id_starts_),    Written(bag_starts_), Written(part_ids_),
-            Written(part_weights_), Written(places_),     Written(bag_sizes_),
-            Written(part_offsets_)};
+    return {Written(id_starts_),      Written(bag_starts_), Written(sorted_ids_),
+            Written(sorted_weights_), Written(places_),     Written(bag_sizes_),
+            Written(sorted_offsets_)};
   }
 
   Partitioning view;
@@ -111,9 +112,9 @@ class DeviceList {
 
   DeviceIndices ids_;
   DeviceIndices offsets_;
-  DeviceArray<float> weights_, part_weights_;
-  DeviceArray<int64_t> part_ids_;
-  DeviceArray<int32_t> id_starts_, bag_starts_, places_, bag_sizes_, part_offsets_;
+  DeviceArray<float> weights_, sorted_weights_;
+  DeviceArray<int64_t> sorted_ids_;
+  DeviceArray<int32_t> id_starts_, bag_starts_, places_, bag_sizes_, sorted_offsets_;
 };
 
 TEST_P(BackendTest, APartGetsItsIdsInOrderAndOnlyTheBagsThatHaveThem) {

@@ -152,8 +152,8 @@ HostTable Generator::AnyTable(int64_t rows, int64_t dim) {
   table.step = {.lr = Pick(std::array{0.0F, 0.03F, 0.1F, 0.1F, 0.5F}),
                 .number = Between(1, 50),
                 .gradient_scale = Pick(std::array{1.0F, 1.0F, 0.3F, 2.0F})};
-  table.placement.parts = static_cast<int32_t>(Between(1, 3));
-  table.part = static_cast<int32_t>(Between(0, table.placement.parts - 1));
+  table.placement.partitions = static_cast<int32_t>(Between(1, 3));
+  table.partition = static_cast<int32_t>(Between(0, table.placement.partitions - 1));
   table.sum_dtype = OneIn(2) ? DType::kFloat32 : Pick(kDTypes);
   table.sum_layout = static_cast<Layout>(Between(0, static_cast<int>(Layout::kRowsReversed)));
   return table;

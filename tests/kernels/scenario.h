@@ -33,7 +33,7 @@ struct HostTable {
   TableStep step;  // Without its counters.
   uint64_t key = 0;
   Placement placement;
-  int32_t part = 0;
+  int32_t partition = 0;
   DType sum_dtype = DType::kFloat32;  // Of the result of SumGradients.
   Layout sum_layout = Layout::kContiguous;
 };
@@ -72,7 +72,8 @@ std::string Describe(const HostTable& table);
 enum class Bags : uint8_t { kOfOne, kEqual, kShort, kUneven };
 enum class Ids : uint8_t { kUniform, kSkewed, kOneRow };
 
-// Draws the parts of a scenario. The seed is added to --gtest_random_seed, and a failure prints it.
+// Draws the pieces of a scenario. The seed is added to --gtest_random_seed, and a failure prints
+// it.
 class Generator {
  public:
   explicit Generator(uint64_t seed);

@@ -11,10 +11,10 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "server/listing.h"
-#include "server/shard.h"
+#include "server/engine/shard.h"
+#include "server/storage/listing.h"
 #include "tests/harness/status_matchers.h"
-#include "tests/keyed/job_memory.h"
+#include "tests/keyed/op_memory.h"
 #include "tests/server/deferred_backend.h"
 
 namespace embedshard::server {
@@ -113,16 +113,16 @@ class EvictionTest : public testing::TestWithParam<const char*> {
   void Change(Ids ids, bool write) {
     std::ranges::sort(ids);
     ids.erase(std::ranges::unique(ids).begin(), ids.end());
-    Job job{.tables = {table_}};
-    const IndexView own = ValueOf(Upload(*shard_, ids, job));
-    job.features = {{.ids = own}};
-    const MatrixView values = ValueOf(RandomMatrix(*shard_, own.size(), 1, 1, job));
+    Op op{.tables = {table_}};
+    const IndexView own = ValueOf(Upload(*shard_, ids, op));
+    op.features = {{.ids = own}};
+    const MatrixView values = ValueOf(RandomMatrix(*shard_, own.size(), 1, 1, op));
     if (write) {
-      RowsJob rows{job, {{.values = values}}};
+      RowsOp rows{op, {{.values = values}}};
       ASSERT_OK(shard_->Write(rows, timing_));
       model_->Write(ids);
     } else {
-      UpdateJob update{job, {values}, {0.1F}, {1}};
+      UpdateOp update{op, {values}, {0.1F}, {1}};
       ASSERT_OK(shard_->Update(update, timing_));
       model_->Update(ids);
     }
@@ -156,7 +156,7 @@ class EvictionTest : public testing::TestWithParam<const char*> {
   }
 
   std::optional<Shard> shard_;
-  std::shared_ptr<Table> table_;
+  std::shared_ptr<TablePartition> table_;
   std::optional<Model> model_;
   Timing timing_;
   std::mt19937_64 random_{1};  // NOLINT(cert-*): a history must repeat.

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "server/shard.h"
+#include "server/engine/shard.h"
 #include "tests/harness/status_matchers.h"
-#include "tests/keyed/job_memory.h"
+#include "tests/keyed/op_memory.h"
 #include "tests/server/deferred_backend.h"
 
 namespace embedshard::server {
@@ -22,7 +22,7 @@ namespace {
 using harness::ValueOf;
 using Ids = std::vector<int64_t>;
 using Floats = std::vector<float>;
-using Tables = std::vector<std::shared_ptr<Table>>;
+using Tables = std::vector<std::shared_ptr<TablePartition>>;
 
 constexpr int64_t kRows = 3000;
 constexpr int64_t kPadding = 2;
@@ -48,71 +48,71 @@ class HostTierTest : public testing::TestWithParam<bool> {
                    [](const absl::Status& failure) { ADD_FAILURE() << failure; });
   }
 
-  std::shared_ptr<Table> Create(const TableDefinition& definition) {
+  std::shared_ptr<TablePartition> Create(const TableDefinition& definition) {
     return ValueOf(shard_->Create(definition, 1, timing_));
   }
 
-  RowsJob Rows(const std::shared_ptr<Table>& table, const Ids& ids) {
-    RowsJob job;
-    job.tables = {table};
-    job.features = {{.ids = ValueOf(Upload(*shard_, ids, job))}};
-    return job;
+  RowsOp Rows(const std::shared_ptr<TablePartition>& table, const Ids& ids) {
+    RowsOp op;
+    op.tables = {table};
+    op.features = {{.ids = ValueOf(Upload(*shard_, ids, op))}};
+    return op;
   }
 
   // Appends the weights and the optimizer's state.
-  void Read(const std::shared_ptr<Table>& table, const Ids& ids, Floats& seen) {
-    RowsJob job = Rows(table, ids);
+  void Read(const std::shared_ptr<TablePartition>& table, const Ids& ids, Floats& seen) {
+    RowsOp op = Rows(table, ids);
     for (const RowField field : FieldsOf(table->definition())) {
       const int64_t width = ShapeOf(field, table->definition())->width;
-      job.fields.push_back({field, ValueOf(NewMatrix(*shard_, std::ssize(ids), width, job))});
+      op.fields.push_back({field, ValueOf(NewMatrix(*shard_, std::ssize(ids), width, op))});
     }
-    ASSERT_OK(shard_->Read(job, timing_));
-    for (const auto& [field, values] : job.fields) ASSERT_OK(Download(*shard_, values, seen));
+    ASSERT_OK(shard_->Read(op, timing_));
+    for (const auto& [field, values] : op.fields) ASSERT_OK(Download(*shard_, values, seen));
   }
 
-  void WriteWeights(const std::shared_ptr<Table>& table, const Ids& ids) {
-    RowsJob job = Rows(table, ids);
+  void WriteWeights(const std::shared_ptr<TablePartition>& table, const Ids& ids) {
+    RowsOp op = Rows(table, ids);
     const int64_t dim = table->definition().dim;
-    job.fields = {{.values = ValueOf(RandomMatrix(*shard_, std::ssize(ids), dim, random_(), job))}};
-    ASSERT_OK(shard_->Write(job, timing_));
+    op.fields = {{.values = ValueOf(RandomMatrix(*shard_, std::ssize(ids), dim, random_(), op))}};
+    ASSERT_OK(shard_->Write(op, timing_));
   }
 
   // Each table gets these ids in bags, and the first half of them unpooled.
-  LookupJob LookUp(const Tables& tables, const Ids& ids, Pooling pooling, Floats& seen) {
+  LookupOp LookUp(const Tables& tables, const Ids& ids, Pooling pooling, Floats& seen) {
     Ids offsets = {0, 0};
     while (offsets.back() < std::ssize(ids)) {
       const auto length = static_cast<int64_t>(random_() % (random_() % 20 == 0 ? 400 : 6));
       offsets.push_back(std::min(offsets.back() + length, std::ssize(ids)));
     }
-    LookupJob job;
-    job.tables = tables;
-    job.will_update = true;
-    const IndexView own_ids = ValueOf(Upload(*shard_, ids, job));
-    const IndexView own_offsets = ValueOf(Upload(*shard_, offsets, job));
+    LookupOp op;
+    op.tables = tables;
+    op.will_update = true;
+    const IndexView own_ids = ValueOf(Upload(*shard_, ids, op));
+    const IndexView own_offsets = ValueOf(Upload(*shard_, offsets, op));
     for (int32_t t = 0; t < std::ssize(tables); ++t) {
-      job.features.push_back({t, pooling, own_ids, own_offsets});
-      job.features.push_back({t, Pooling::kNone, own_ids.Slice(0, own_ids.size() / 2)});
+      op.features.push_back({t, pooling, own_ids, own_offsets});
+      op.features.push_back({t, Pooling::kNone, own_ids.Slice(0, own_ids.size() / 2)});
     }
-    for (const kernels::Feature& feature : job.features) {
+    for (const kernels::Feature& feature : op.features) {
       const int64_t dim = tables[feature.table]->definition().dim;
-      job.outputs.push_back(ValueOf(NewMatrix(*shard_, feature.outputs(), dim, job)));
+      op.outputs.push_back(ValueOf(NewMatrix(*shard_, feature.outputs(), dim, op)));
     }
-    EXPECT_OK(shard_->Lookup(job, timing_));
-    for (const MatrixView& output : job.outputs) EXPECT_OK(Download(*shard_, output, seen));
-    return job;
+    EXPECT_OK(shard_->Lookup(op, timing_));
+    for (const MatrixView& output : op.outputs) EXPECT_OK(Download(*shard_, output, seen));
+    return op;
   }
 
   // As with a ticket.
-  void Update(const LookupJob& lookup) {
-    UpdateJob job;
-    static_cast<Job&>(job) = lookup;
+  void Update(const LookupOp& lookup) {
+    UpdateOp op;
+    static_cast<Op&>(op) = lookup;
     for (const MatrixView& output : lookup.outputs) {
-      job.gradients.emplace_back(
-          ValueOf(RandomMatrix(*shard_, output.rows, output.cols, random_(), job)));
+      op.gradients.emplace_back(
+          ValueOf(RandomMatrix(*shard_, output.rows, output.cols, random_(), op)));
     }
-    job.learning_rates.assign(job.tables.size(), 0.05F);
-    job.gradient_scales.assign(job.tables.size(), 1);
-    ASSERT_OK(shard_->Update(job, timing_));
+    op.learning_rates.assign(op.tables.size(), 0.05F);
+    op.gradient_scales.assign(op.tables.size(), 1);
+    ASSERT_OK(shard_->Update(op, timing_));
   }
 
   // Trains an indexed and two keyed tables together, and returns every value that came out.
@@ -131,19 +131,19 @@ class HostTierTest : public testing::TestWithParam<bool> {
 
     random_.seed(1);
     Floats seen;
-    std::optional<LookupJob> earlier;
+    std::optional<LookupOp> earlier;
     int step = 0;
     for (const int count : {40, 300, 0, 9000, 1, 60, 60, 2000, 300, 300, 20, 20, 700, 50}) {
       Ids ids(count);
       for (int64_t& id : ids) id = static_cast<int64_t>(random_() % (1 + random_() % kRows));
       if (count > 1 && step % 3 != 0) ids[0] = kPadding;
       // An update follows the next lookup, which may have pushed its rows out.
-      LookupJob lookup = LookUp(tables, ids, step % 2 == 0 ? Pooling::kSum : Pooling::kMean, seen);
+      LookupOp lookup = LookUp(tables, ids, step % 2 == 0 ? Pooling::kSum : Pooling::kMean, seen);
       if (earlier) Update(*earlier);
       earlier = std::move(lookup);
       if (++step % 5 == 0) WriteWeights(tables[step / 5], Range(step, 100));
     }
-    for (const std::shared_ptr<Table>& table : tables) {
+    for (const std::shared_ptr<TablePartition>& table : tables) {
       Read(table, Range(0, kRows), seen);
       EXPECT_OK(shard_->Drop(table->name(), 0, false, timing_));
     }
@@ -174,7 +174,7 @@ TEST_P(HostTierTest, EveryResultHasTheBitsOfATableThatIsAllOnTheGpu) {
 TEST_P(HostTierTest, HotRowsStayOnTheGpuWhileColdOnesPassThrough) {
   TableDefinition definition{.name = "t", .rows = kRows, .dim = 16};
   definition.gpu_budget_bytes = BudgetFor(200, definition);
-  const std::shared_ptr<Table> table = Create(definition);
+  const std::shared_ptr<TablePartition> table = Create(definition);
   Floats seen;
   for (int64_t first = 50; first < kRows; first += 50) {
     Update(LookUp({table}, Range(0, 50), Pooling::kSum, seen));
@@ -190,7 +190,7 @@ TEST_P(HostTierTest, HotRowsStayOnTheGpuWhileColdOnesPassThrough) {
 TEST_P(HostTierTest, ABudgetThatHoldsTheWholeTableNeedsNoHostMemory) {
   TableDefinition definition{.name = "t", .rows = kRows, .dim = 16};
   definition.gpu_budget_bytes = kRows * BytesPerRow(definition);
-  const std::shared_ptr<Table> table = Create(definition);
+  const std::shared_ptr<TablePartition> table = Create(definition);
   EXPECT_EQ(table->counters().host_bytes, 0);
   EXPECT_EQ(table->memory_bytes(), *definition.gpu_budget_bytes);
 }

@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/random.h"
-#include "proto/table_layout.h"
+#include "table/layout.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "embedshard/v1/sharing.pb.h"
-#include "kernels/status_macros.h"
-#include "proto/sharing_socket.h"
-#include "proto/tensor_codec.h"
 #include "tests/server/deferred_shard.h"
+#include "wire/sharing_socket.h"
+#include "wire/tensor_codec.h"
 
 namespace embedshard::server {
 namespace {
@@ -40,7 +40,7 @@ class ShortageTest : public testing::Test, public DeferredShard {
         absl::StrCat("definition { name: '", name, "' dim: 1 sharding: ROWS ", fields,
                      " init { constant: 0 } optimizer { kind: SGD lr: 1 } }")));
   }
-  Table& table() { return *ValueOf(shard.Find("t", 0)); }
+  TablePartition& table() { return *ValueOf(shard.Find("t", 0)); }
 
   // The shard's own threads allocate only while they hold the device.
   void Limit(const std::function<bool(size_t, kernels::Memory)>& may_allocate) {

@@ -1,6 +1,6 @@
-embedshard_test(stager_test
-  SOURCES stager_test.cc ../server/deferred_backend.cc
-  LIBRARIES embedshard_stager)
+embedshard_test(host_mirror_test
+  SOURCES host_mirror_test.cc ../server/deferred_backend.cc
+  LIBRARIES embedshard_host_mirror)
 
 if(NOT EMBEDSHARD_PYTHON)
   return()

@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 def path_of_gpu_arrays(request, monkeypatch):
     """Tests' batches are small, so they go through the host unless named "cuda-direct"."""
     if "cuda-direct" in request.node.name:
-        monkeypatch.setattr(es._arrays, "STAGED_BYTES", 0)
+        monkeypatch.setattr(es._arrays, "MIRRORED_BYTES", 0)
 
 
 def emptied(fleet):

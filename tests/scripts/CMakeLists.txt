@@ -5,3 +5,9 @@ set_target_properties(fake_gpu_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_
 
 add_test(NAME GpuCheckTest.PassesOnlyWhenEveryGpuTestRanAndPassed
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu_check_test $<TARGET_FILE:fake_gpu_test>)
+
+if(EMBEDSHARD_PYTHON)
+  add_test(NAME Rooms.IncludesPointOneWay COMMAND Python::Interpreter
+    ${PROJECT_SOURCE_DIR}/scripts/rooms.py ${PROJECT_SOURCE_DIR} ${EMBEDSHARD_ROOMS_FILE})
+  embedshard_pytest_suite(Rooms.Checker -p no:cacheprovider rooms_test.py)
+endif()

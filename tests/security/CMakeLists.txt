@@ -2,4 +2,4 @@ find_package(OpenSSL REQUIRED)
 
 embedshard_test(security_test
   SOURCES access_test.cc limits_test.cc
-  LIBRARIES embedshard_fleet_fixture embedshard_proto nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  LIBRARIES embedshard_fleet_fixture nlohmann_json::nlohmann_json OpenSSL::Crypto)

@@ -5,7 +5,7 @@
 #include <latch>
 
 #include "absl/strings/str_cat.h"
-#include "client/writer.h"
+#include "embedshard/client/writer.h"
 #include "embedshard/v1/shard.pb.h"
 #include "tests/end_to_end/fixture.h"
 #include "tests/security/raw_client.h"

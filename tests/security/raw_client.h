@@ -8,7 +8,7 @@
 #include <string>
 #include <thread>
 
-#include "client/transport.h"
+#include "client/transport/transport.h"
 #include "tests/harness/status_matchers.h"
 
 namespace embedshard {

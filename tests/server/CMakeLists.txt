@@ -1,3 +1,3 @@
 embedshard_test(server_test
-  SOURCES concurrency_test.cc deferred_backend.cc shard_test.cc writers_test.cc
-  LIBRARIES embedshard_service)
+  SOURCES concurrency_test.cc deferred_backend.cc shard_state_test.cc shard_test.cc writers_test.cc
+  LIBRARIES embedshard_server_rpc)

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/service.h"
+#include "server/rpc/service.h"
 
 namespace embedshard::server {
 

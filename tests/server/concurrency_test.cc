@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "embedshard/v1/checkpoint.pb.h"
-#include "server/shard_metrics.h"
+#include "server/metrics/shard_metrics.h"
 #include "tests/durability/disk.h"
 #include "tests/server/deferred_shard.h"
 
@@ -123,7 +123,7 @@ TEST_F(ConcurrencyTest, NoUpdateIsLostOrRepeatedAmongEveryKindOfCaller) {
                                                        "table { name: 'passing' }");
     });
     repeat([&](int /*number*/) {
-      EXPECT_FALSE(ShardMetrics(*service_).Collect().empty());
+      EXPECT_FALSE(service_->metrics().Collect().empty());
       Ask<v1::GetShardInfoRequest, v1::ShardInfo>("Shard/GetShardInfo", "");
       service_->Expire(Clock::now());
       shard_.Housekeep(std::chrono::seconds(0));

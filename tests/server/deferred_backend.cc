@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 namespace embedshard::kernels {
 namespace {
@@ -58,7 +58,7 @@ absl::StatusOr<Buffer> DeferredBackend::Allocate(size_t bytes, Memory memory) {
   if (bytes == 0) return Buffer();
   if (may_allocate && !may_allocate(bytes, memory))
     return absl::ResourceExhaustedError("no memory");
-  auto& known = memory == Memory::kStaging ? staging_ : allocations_;
+  auto& known = memory == Memory::kPinned ? pinned_ : allocations_;
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return absl::ResourceExhaustedError("no memory");
   std::memset(data, 0xFF, bytes);  // NaN in every type.
@@ -87,7 +87,7 @@ void DeferredBackend::ExpectOnDevice(const void* data) const {
     --allocation;
     return address <= allocation->first + allocation->second;
   };
-  EXPECT_TRUE(holds(allocations_) || holds(staging_)) << "a kernel was given pageable memory";
+  EXPECT_TRUE(holds(allocations_) || holds(pinned_)) << "a kernel was given pageable memory";
 }
 
 std::function<Batch()> DeferredBackend::Keep(const Batch& batch) const {
@@ -246,8 +246,8 @@ absl::Status DeferredBackend::Deduplicate(std::span<const Deduplication> lists) 
 absl::Status DeferredBackend::Partition(std::span<const Partitioning> lists) {
   for (const Partitioning& list : lists) {
     for (const void* data : std::initializer_list<const void*>{
-             list.ids.data(), list.offsets.data(), list.id_weights, list.part_ids.data(),
-             list.part_weights, list.places, list.bag_sizes, list.part_offsets}) {
+             list.ids.data(), list.offsets.data(), list.id_weights, list.sorted_ids.data(),
+             list.sorted_weights, list.places, list.bag_sizes, list.sorted_offsets}) {
       ExpectOnDevice(data);
     }
   }

@@ -23,7 +23,7 @@ class DeferredBackend final : public Backend {
 
   size_t queued() const { return queue_.size(); }
   size_t device_bytes() const { return Total(allocations_); }
-  size_t staging_bytes() const { return Total(staging_); }
+  size_t pinned_bytes() const { return Total(pinned_); }
 
   std::string device() const override { return "deferred"; }
   std::string description() const override { return "a test's"; }
@@ -70,7 +70,7 @@ class DeferredBackend final : public Backend {
   std::vector<std::function<absl::Status()>> queue_;
   mutable std::mutex mutex_;
   std::map<char*, size_t, std::less<>> allocations_;
-  std::map<char*, size_t, std::less<>> staging_;
+  std::map<char*, size_t, std::less<>> pinned_;
   std::recursive_mutex unprotected_;  // Held while device memory can be touched.
 };
 

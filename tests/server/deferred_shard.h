@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "embedshard/v1/shard.pb.h"
-#include "server/service.h"
+#include "server/rpc/service.h"
 #include "tests/harness/status_matchers.h"
 #include "tests/server/begin_call.h"
 #include "tests/server/deferred_backend.h"

@@ -6,10 +6,10 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "proto/tensor_codec.h"
-#include "server/decode.h"
-#include "server/shard_metrics.h"
+#include "server/metrics/shard_metrics.h"
+#include "server/request/decode.h"
 #include "tests/server/deferred_shard.h"
+#include "wire/tensor_codec.h"
 
 namespace embedshard::server {
 namespace {
@@ -190,22 +190,22 @@ TEST_F(ShardTest, RepeatedStepsAllocateNothingMore) {
     ASSERT_OK(Update(UpdateText()));
   };
   step();
-  const std::pair held(backend->staging_bytes(), backend->device_bytes());
+  const std::pair held(backend->pinned_bytes(), backend->device_bytes());
   for (int i = 0; i < 10; ++i) step();
-  EXPECT_EQ(std::pair(backend->staging_bytes(), backend->device_bytes()), held);
+  EXPECT_EQ(std::pair(backend->pinned_bytes(), backend->device_bytes()), held);
 }
 
-TEST_F(ShardTest, AJobThatADropOvertakesIsRefusedAndKeepsNoMemory) {
+TEST_F(ShardTest, AnOpThatADropOvertakesIsRefusedAndKeepsNoMemory) {
   auto request = Parse<v1::UpdateRequest>(UpdateText());
   const wire::Payload payload = ValueOf(wire::Pack(request, shard.pools()));
   Tickets tickets(0);
   Timing timing;
-  UpdateJob job = ValueOf(Decode(request, payload, tickets, shard, timing));
+  UpdateOp op = ValueOf(Decode(request, payload, tickets, shard, timing));
   const size_t before = backend->device_bytes();
   ASSERT_OK(Drop("table { name: 't' }"));
   EXPECT_LT(backend->device_bytes(), before);
   ASSERT_OK(Create("definition { name: 't' rows: 10 dim: 2 }"));
-  EXPECT_FAILS(shard.Update(job, timing), kNotFound, "table 't': it was dropped");
+  EXPECT_FAILS(shard.Update(op, timing), kNotFound, "table 't': it was dropped");
 }
 
 TEST_F(ShardTest, TakingBackACreationSparesATrainedTable) {
@@ -214,7 +214,7 @@ TEST_F(ShardTest, TakingBackACreationSparesATrainedTable) {
   EXPECT_OK(shard.Find("t", 0));
 }
 
-TEST_F(ShardTest, APartWithTooManyRowsIsRefused) {
+TEST_F(ShardTest, APartitionWithTooManyRowsIsRefused) {
   EXPECT_FAILS(Create("definition { name: 'u' rows: 8589934592 dim: 1 }"), kInvalidArgument,
                "a shard would hold 4294967296 rows");
 }
@@ -249,7 +249,7 @@ TEST_F(ShardTest, ScrapesAndDescriptionsDoNotWaitForTheDevice) {
   const std::jthread trainer([&] { EXPECT_OK(Update(UpdateText())); });
   busy.wait();
 
-  EXPECT_THAT(ShardMetrics(*service).Collect(),
+  EXPECT_THAT(service->metrics().Collect(),
               testing::Contains(testing::Field(&prometheus::MetricFamily::name,
                                                "embedshard_table_memory_bytes")));
   EXPECT_GE(ValueOf(Info()).table_bytes(), 80);

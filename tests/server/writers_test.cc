@@ -144,7 +144,7 @@ TEST_F(WritersTest, RowsThatARestoreMayHaveReplacedAreNotReturned) {
 }
 
 TEST_F(WritersTest, ACallThatWasLetInBeforeARestoreOpensNoWriterAfterIt) {
-  Writers writers(shard);
+  WriterRegistry writers(shard);
   const uint64_t before = shard.epoch();
   shard.ChangeStanding([](Standing& standing) {
     ++standing.epoch;

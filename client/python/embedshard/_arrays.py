@@ -17,7 +17,7 @@ Array: TypeAlias = Any
 
 # A call whose arrays on a GPU have no more bytes than this, in all, copies them to the host. That
 # is quicker than the launches which would check and divide them where they are.
-STAGED_BYTES = 256 << 10
+MIRRORED_BYTES = 256 << 10
 
 _CUDA = 2  # DLPack's device type.
 _LEGACY_STREAM = 1  # DLPack's and CUDA's name for the default stream.

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/cpu/arrays/arrays.h"
 #include "kernels/id_index.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

@@ -1,11 +1,12 @@
-// A counting sort by part: one pass counts each part's ids and bags, and a second deals them out.
+// A counting sort by partition: one pass counts each partition's ids and bags, and a second deals
+// them out.
 #include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/cpu/arrays/arrays.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cpu {
 namespace {
@@ -28,47 +29,49 @@ void ForEachBag(const Partitioning& list, Visit visit) {
   }
 }
 
-// Notes each id's part, writes the starts, and leaves the cursors at them.
-void Count(const Partitioning& list, std::span<Cursor> cursors, int32_t* part_of) {
+// Notes each id's partition, writes the starts, and leaves the cursors at them.
+void Count(const Partitioning& list, std::span<Cursor> cursors, int32_t* partition_of) {
   const MaybeId padding = list.offsets.empty() ? MaybeId() : list.padding;
   std::ranges::fill(cursors, Cursor());
   ForEachBag(list, [&](int32_t bag, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      part_of[i] = padding.Is(list.ids[i]) ? kNone : list.placement.PartOf(list.ids[i]);
-      if (part_of[i] == kNone) continue;
-      Cursor& cursor = cursors[part_of[i]];
+      partition_of[i] = padding.Is(list.ids[i]) ? kNone : list.placement.PartitionOf(list.ids[i]);
+      if (partition_of[i] == kNone) continue;
+      Cursor& cursor = cursors[partition_of[i]];
       cursor = {cursor.id + 1, cursor.bag + (cursor.last_bag != bag ? 1 : 0), bag};
     }
   });
   list.id_starts[0] = list.bag_starts[0] = 0;
-  for (size_t part = 0; part < cursors.size(); ++part) {
-    list.id_starts[part + 1] = list.id_starts[part] + cursors[part].id;
-    list.bag_starts[part + 1] = list.bag_starts[part] + cursors[part].bag;
+  for (size_t partition = 0; partition < cursors.size(); ++partition) {
+    list.id_starts[partition + 1] = list.id_starts[partition] + cursors[partition].id;
+    list.bag_starts[partition + 1] = list.bag_starts[partition] + cursors[partition].bag;
     if (!list.offsets.empty())
-      list.part_offsets[list.bag_starts[part + 1] + part] = cursors[part].id;
-    cursors[part] = {list.id_starts[part], list.bag_starts[part]};
+      list.sorted_offsets[list.bag_starts[partition + 1] + partition] = cursors[partition].id;
+    cursors[partition] = {list.id_starts[partition], list.bag_starts[partition]};
   }
 }
 
-void Deal(const Partitioning& list, std::span<Cursor> cursors, const int32_t* part_of) {
+void Deal(const Partitioning& list, std::span<Cursor> cursors, const int32_t* partition_of) {
   const bool bags = !list.offsets.empty();
   ForEachBag(list, [&](int32_t bag, int64_t begin, int64_t end) {
     const bool sized = bags && list.bag_sizes != nullptr;
     const int64_t size =
-        sized ? end - begin - std::count(part_of + begin, part_of + end, kNone) : 0;
+        sized ? end - begin - std::count(partition_of + begin, partition_of + end, kNone) : 0;
     for (int64_t i = begin; i < end; ++i) {
-      const int32_t part = part_of[i];
-      if (part == kNone) continue;
-      Cursor& cursor = cursors[part];
+      const int32_t partition = partition_of[i];
+      if (partition == kNone) continue;
+      Cursor& cursor = cursors[partition];
       if (cursor.last_bag != bag) {
         cursor.last_bag = bag;
         list.places[cursor.bag] = bag;
-        if (bags) list.part_offsets[int64_t{cursor.bag} + part] = cursor.id - list.id_starts[part];
+        if (bags)
+          list.sorted_offsets[int64_t{cursor.bag} + partition] =
+              cursor.id - list.id_starts[partition];
         if (sized) list.bag_sizes[cursor.bag] = static_cast<int32_t>(size);
         ++cursor.bag;
       }
-      list.part_ids.Set(cursor.id, list.ids[i]);
-      if (list.id_weights != nullptr) list.part_weights[cursor.id] = list.id_weights[i];
+      list.sorted_ids.Set(cursor.id, list.ids[i]);
+      if (list.id_weights != nullptr) list.sorted_weights[cursor.id] = list.id_weights[i];
       ++cursor.id;
     }
   });
@@ -77,20 +80,20 @@ void Deal(const Partitioning& list, std::span<Cursor> cursors, const int32_t* pa
 }  // namespace
 
 absl::Status Partition(std::span<const Partitioning> lists, Workspace& workspace) {
-  // Each list takes its cursors, and then a part for each id, from these words of the scratch.
+  // Each list takes its cursors, and then a partition for each id, from these words of the scratch.
   constexpr int64_t kCursorWords = sizeof(Cursor) / sizeof(int32_t);
   std::vector<int64_t> firsts = {0};
   for (const Partitioning& list : lists) {
-    firsts.push_back(firsts.back() + list.placement.parts * kCursorWords + list.ids.size());
+    firsts.push_back(firsts.back() + list.placement.partitions * kCursorWords + list.ids.size());
   }
   ES_RETURN_IF_ERROR(workspace.scratch.Reserve(firsts.back() * sizeof(int32_t)));
   workspace.executor.Run(
       std::ssize(lists), firsts.back() * RowWork(0), [&](auto /*isa*/, int64_t i) {
         int32_t* const words = workspace.scratch.data<int32_t>() + firsts[i];
-        const std::span cursors(reinterpret_cast<Cursor*>(words), lists[i].placement.parts);
-        int32_t* const part_of = words + cursors.size() * kCursorWords;
-        Count(lists[i], cursors, part_of);
-        Deal(lists[i], cursors, part_of);
+        const std::span cursors(reinterpret_cast<Cursor*>(words), lists[i].placement.partitions);
+        int32_t* const partition_of = words + cursors.size() * kCursorWords;
+        Count(lists[i], cursors, partition_of);
+        Deal(lists[i], cursors, partition_of);
       });
   return absl::OkStatus();
 }

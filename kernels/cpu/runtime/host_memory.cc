@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/status_macros.h"
 #include "kernels/cpu/runtime/host_limits.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

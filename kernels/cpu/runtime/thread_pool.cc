@@ -41,7 +41,7 @@ ThreadPool::ThreadPool(int threads) {
 
 ThreadPool::~ThreadPool() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
     ++posts_;
   }
@@ -56,7 +56,7 @@ void ThreadPool::Run(int64_t count, absl::FunctionRef<void(int64_t)> task) {
     return;
   }
   Loop loop{.count = count, .task = task};
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   loop_ = &loop;
   ++posts_;
   lock.unlock();
@@ -75,7 +75,7 @@ void ThreadPool::Work() {
   const auto has_news = [&] { return posts_ != seen; };
   while (true) {
     PollBriefly(has_news);
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     posted_.wait(lock, has_news);
     if (stopping_) return;
     seen = posts_;

@@ -3,11 +3,11 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "base/mutex.h"
 
 namespace embedshard::kernels::cpu {
 
@@ -35,11 +35,11 @@ class ThreadPool {
   void Work();
 
   // The atomics change only under the mutex. They are atomic so that they can be polled without it.
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable posted_;
   std::condition_variable left_;
-  Loop* loop_ = nullptr;  // Null when workers may no longer join.
-  bool stopping_ = false;
+  Loop* loop_ ABSL_GUARDED_BY(mutex_) = nullptr;  // Null when workers may no longer join.
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<uint64_t> posts_ = 0;
   std::atomic<int> joined_ = 0;
   std::vector<std::thread> workers_;

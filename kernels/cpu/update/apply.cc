@@ -5,10 +5,10 @@
 #include <atomic>
 #include <cstdint>
 
+#include "base/status_macros.h"
 #include "kernels/cpu/update/row_stepper.h"
 #include "kernels/cpu/update/tile_sums.h"
 #include "kernels/cpu/update/update.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

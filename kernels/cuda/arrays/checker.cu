@@ -177,7 +177,7 @@ absl::StatusOr<std::vector<Verdict>> Checker::Check(std::span<const ArrayCheck> 
     constexpr size_t kLeastBytes = size_t{256} << 10;
     ES_ASSIGN_OR_RETURN(
         findings_,
-        Allocate(std::bit_ceil(std::max(blocks * sizeof(Finding), kLeastBytes)), Memory::kStaging));
+        Allocate(std::bit_ceil(std::max(blocks * sizeof(Finding), kLeastBytes)), Memory::kPinned));
   }
   Finding* next = findings_.data<Finding>();
   std::uninitialized_fill_n(next, blocks, Finding());

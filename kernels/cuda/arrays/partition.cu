@@ -1,4 +1,4 @@
-// A stable sort by part, then a count of the places where a part's bag begins.
+// A stable sort by partition, then a count of the places where a partition's bag begins.
 #include <algorithm>
 #include <bit>
 #include <vector>
@@ -13,16 +13,17 @@ namespace {
 
 constexpr const char* kDoing = "dividing ids among shards";
 
-// A list takes parts + 1 consecutive keys, the last for its padding, so one sort leaves its ids in
-// its own positions. In every kernel a thread takes one id, and one part.
+// A list takes partitions + 1 consecutive keys, the last for its padding, so one sort leaves its
+// ids in its own positions. In every kernel a thread takes one id, and one partition.
 struct ListSegment {
   int64_t blocks() const {
-    return DivideUp(std::max<int64_t>(list.ids.size(), list.placement.parts + 1), kBlockThreads);
+    return DivideUp(std::max<int64_t>(list.ids.size(), list.placement.partitions + 1),
+                    kBlockThreads);
   }
 
   __device__ uint32_t count() const { return static_cast<uint32_t>(list.ids.size()); }
-  __device__ uint32_t parts() const { return list.placement.parts; }
-  __device__ uint32_t SortedPart(uint32_t i) const { return sorted.keys[i] - first_key; }
+  __device__ uint32_t partitions() const { return list.placement.partitions; }
+  __device__ uint32_t SortedPartition(uint32_t i) const { return sorted.keys[i] - first_key; }
   __device__ uint32_t SortedBag(uint32_t i) const { return bags[sorted.values[i]]; }
 
   // The bags that begin before sorted position i.
@@ -35,8 +36,8 @@ struct ListSegment {
   Pairs unsorted;
   Pairs sorted;
   uint32_t* bags;      // Of each id.
-  uint32_t* ranks;     // 1 where a part's bag begins, and then the running sum of that.
-  uint32_t* starts;    // Of each part's ids, and of the padding.
+  uint32_t* ranks;     // 1 where a partition's bag begins, and then the running sum of that.
+  uint32_t* starts;    // Of each partition's ids, and of the padding.
   uint32_t* paddings;  // In each bag. Null if nobody asks, or there can be none.
 };
 
@@ -57,18 +58,18 @@ __global__ void MakeKeysKernel(SegmentList<ListSegment> segments) {
   if (padding && segment.paddings != nullptr) atomicAdd(segment.paddings + bag, 1);
   segment.bags[i] = bag;
   segment.unsorted.keys[i] =
-      segment.first_key + (padding ? segment.parts() : list.placement.PartOf(id));
+      segment.first_key + (padding ? segment.partitions() : list.placement.PartitionOf(id));
   segment.unsorted.values[i] = i;
 }
 
 __global__ void FindBeginningsKernel(SegmentList<ListSegment> segments) {
   const auto [segment, block] = segments.Find();
   const uint32_t i = block * kBlockThreads + threadIdx.x;
-  if (i <= segment.parts()) {
+  if (i <= segment.partitions()) {
     uint32_t low = 0;
     for (uint32_t high = segment.count(); low < high;) {
       const uint32_t middle = low + (high - low) / 2;
-      if (segment.SortedPart(middle) < i) {
+      if (segment.SortedPartition(middle) < i) {
         low = middle + 1;
       } else {
         high = middle;
@@ -77,7 +78,7 @@ __global__ void FindBeginningsKernel(SegmentList<ListSegment> segments) {
     segment.starts[i] = low;
   }
   if (i >= segment.count()) return;
-  segment.ranks[i] = i == 0 || segment.SortedPart(i) != segment.SortedPart(i - 1) ||
+  segment.ranks[i] = i == 0 || segment.SortedPartition(i) != segment.SortedPartition(i - 1) ||
                      segment.SortedBag(i) != segment.SortedBag(i - 1);
 }
 
@@ -86,27 +87,27 @@ __global__ void WritePartsKernel(SegmentList<ListSegment> segments) {
   const Partitioning& list = segment.list;
   const bool has_bags = !list.offsets.empty();
   const uint32_t i = block * kBlockThreads + threadIdx.x;
-  if (i <= segment.parts()) {
+  if (i <= segment.partitions()) {
     const uint32_t bag_start = segment.BagsBefore(segment.starts[i]);
     list.id_starts[i] = static_cast<int32_t>(segment.starts[i]);
     list.bag_starts[i] = static_cast<int32_t>(bag_start);
     if (has_bags && i > 0) {
-      list.part_offsets[bag_start + i - 1] =
+      list.sorted_offsets[bag_start + i - 1] =
           static_cast<int32_t>(segment.starts[i] - segment.starts[i - 1]);
     }
   }
-  if (i >= segment.starts[segment.parts()]) return;
+  if (i >= segment.starts[segment.partitions()]) return;
   const uint32_t position = segment.sorted.values[i];
-  list.part_ids.Set(i, list.ids[position]);
-  if (list.id_weights != nullptr) list.part_weights[i] = list.id_weights[position];
+  list.sorted_ids.Set(i, list.ids[position]);
+  if (list.id_weights != nullptr) list.sorted_weights[i] = list.id_weights[position];
 
   const uint32_t index = segment.BagsBefore(i);
   if (segment.BagsBefore(i + 1) == index) return;
   const uint32_t bag = segment.bags[position];
   list.places[index] = static_cast<int32_t>(bag);
   if (!has_bags) return;
-  const uint32_t part = segment.SortedPart(i);
-  list.part_offsets[index + part] = static_cast<int32_t>(i - segment.starts[part]);
+  const uint32_t partition = segment.SortedPartition(i);
+  list.sorted_offsets[index + partition] = static_cast<int32_t>(i - segment.starts[partition]);
   if (list.bag_sizes == nullptr) return;
   list.bag_sizes[index] =
       static_cast<int32_t>(list.offsets[bag + 1] - list.offsets[bag] -
@@ -153,7 +154,7 @@ absl::Status PartitionTogether(std::span<const Partitioning> lists, uint32_t cou
                         .starts = starts.In(scratch) + first_key,
                         .paddings = PaddingCounts(list) == 0 ? nullptr : next_paddings});
     first += list.ids.size();
-    first_key += list.placement.parts + 1;
+    first_key += list.placement.partitions + 1;
     next_paddings += PaddingCounts(list);
   }
   ES_ASSIGN_OR_RETURN(const SegmentList<ListSegment> staged, StageSegments(segments, queue));
@@ -182,9 +183,9 @@ absl::Status Partition(std::span<const Partitioning> lists, Queue& queue) {
     int64_t key_count = 0;
     do {
       count += lists[taken].ids.size();
-      key_count += lists[taken].placement.parts + 1;
+      key_count += lists[taken].placement.partitions + 1;
     } while (++taken < lists.size() && count + lists[taken].ids.size() <= kMaxBatchSize &&
-             key_count + lists[taken].placement.parts < kMaxBatchSize);
+             key_count + lists[taken].placement.partitions < kMaxBatchSize);
     ES_RETURN_IF_ERROR(PartitionTogether(lists.first(taken), static_cast<uint32_t>(count),
                                          static_cast<uint32_t>(key_count), queue));
     lists = lists.subspan(taken);

@@ -1,6 +1,6 @@
+#include "base/status_macros.h"
 #include "kernels/cuda/runtime/code_version.h"
 #include "kernels/cuda/runtime/status.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

@@ -3,10 +3,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "kernels/cuda/runtime/device_scope.h"
 #include "kernels/cuda/runtime/driver.h"
 #include "kernels/cuda/runtime/memory.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

@@ -3,9 +3,9 @@
 #include <cuda_runtime_api.h>
 
 #include "absl/strings/str_format.h"
+#include "base/status_macros.h"
 #include "kernels/cuda/runtime/device_scope.h"
 #include "kernels/cuda/runtime/status.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 namespace {
@@ -47,7 +47,7 @@ absl::Status CopyNow(const void* from, void* to, size_t bytes) {
 
 absl::StatusOr<Buffer> Allocate(size_t bytes, Memory memory) {
   if (bytes == 0) return Buffer();
-  const bool pinned = memory == Memory::kStaging;
+  const bool pinned = memory == Memory::kPinned;
   int device = 0;
   ES_RETURN_IF_ERROR(ToStatus(cudaGetDevice(&device), "finding the current GPU"));
 

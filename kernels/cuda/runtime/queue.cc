@@ -50,7 +50,7 @@ absl::StatusOr<const void*> Queue::StageBytes(std::span<const std::byte> bytes) 
     const size_t capacity = std::max(
         std::bit_ceil(size), pages_.empty() ? kSmallestPage : 2 * pages_.back().host.size());
     Page added;
-    ES_ASSIGN_OR_RETURN(added.host, Allocate(capacity, Memory::kStaging));
+    ES_ASSIGN_OR_RETURN(added.host, Allocate(capacity, Memory::kPinned));
     ES_ASSIGN_OR_RETURN(added.device, Allocate(capacity, Memory::kDevice));
     scratch_bytes_ += static_cast<int64_t>(capacity);
     page = pages_.insert(pages_.end(), std::move(added));

@@ -12,9 +12,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/status_macros.h"
 #include "kernels/buffer.h"
 #include "kernels/cuda/runtime/memory.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 
@@ -61,7 +61,7 @@ class Queue {
   absl::Status Wait();
 
   // Call before a launcher stages anything. If the caller has queued a great deal without waiting,
-  // this waits for it, which bounds the staging memory.
+  // this waits for it, which bounds the pinned memory.
   absl::Status Throttle();
 
  private:

@@ -5,12 +5,12 @@
 #include <utility>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/cpu/runtime/host_memory.h"
 #include "kernels/cuda/runtime/device_scope.h"
 #include "kernels/cuda/runtime/mapping.h"
 #include "kernels/cuda/runtime/memory.h"
 #include "kernels/cuda/runtime/status.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/status_macros.h"
 #include "kernels/cuda/runtime/launch.cuh"
 #include "kernels/cuda/runtime/queue.h"
 #include "kernels/cuda/runtime/status.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 

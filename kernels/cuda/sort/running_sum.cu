@@ -1,8 +1,8 @@
 #include <cub/device/device_scan.cuh>
 
+#include "base/status_macros.h"
 #include "kernels/cuda/runtime/status.h"
 #include "kernels/cuda/sort/running_sum.h"
-#include "kernels/status_macros.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

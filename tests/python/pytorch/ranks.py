@@ -25,7 +25,7 @@ RANK = int(os.environ["RANK"])
 FLEET = es.connect(sys.argv[1], cpu_threads=1, timeout=30)
 DEVICE, FOLDER = sys.argv[2], Path(sys.argv[3])
 if RANK == 1:  # The ranks' CUDA tensors take different paths.
-    es._arrays.STAGED_BYTES = 0
+    es._arrays.MIRRORED_BYTES = 0
 
 
 def twins(name, rule=None, ddp_options=None, **options):

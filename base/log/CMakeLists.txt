@@ -1,0 +1,3 @@
+find_package(spdlog CONFIG REQUIRED)
+
+embedshard_room(USES base PRIVATE spdlog::spdlog)

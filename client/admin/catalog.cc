@@ -1,0 +1,206 @@
+#include "client/admin/catalog.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/random_name.h"
+#include "base/status_macros.h"
+#include "client/session/session.h"
+#include "client/session/warning.h"
+#include "embedshard/v1/shard.pb.h"
+#include "table/checks.h"
+#include "wire/table_codec.h"
+
+namespace embedshard::client {
+namespace {
+
+// What the shards together know of a table.
+struct Survey {
+  std::optional<v1::TableInfo> info;  // From the first shard that has it.
+  std::optional<int> missing;         // The first shard that does not.
+  std::optional<int> other;           // A shard that has another table of its name.
+  bool changed = false;
+
+  bool lost_a_part() const { return missing && changed; }
+};
+
+absl::StatusOr<Survey> Combine(const std::vector<absl::StatusOr<v1::TableInfo>>& replies) {
+  Survey survey;
+  for (int shard = 0; shard < std::ssize(replies); ++shard) {
+    const absl::StatusOr<v1::TableInfo>& reply = replies[shard];
+    if (absl::IsNotFound(reply.status())) {
+      survey.missing = survey.missing.value_or(shard);
+      continue;
+    }
+    ES_RETURN_IF_ERROR(reply.status());
+    if (!survey.info) survey.info = *reply;
+    if (reply->instance() != survey.info->instance()) survey.other = shard;
+    survey.changed |= reply->changed();
+  }
+  return survey;
+}
+
+absl::Status CheckAgreement(const Session& session, const std::string& name, const Survey& survey) {
+  if (survey.other) {
+    return InTable(name, absl::FailedPreconditionError(absl::StrFormat(
+                             "%s has a different table of this name; if `embedshard status` finds "
+                             "the addresses to be of one fleet, drop it and create it again",
+                             session.transport().label(*survey.other))));
+  }
+  if (survey.lost_a_part()) {
+    return InTable(
+        name, absl::DataLossError(absl::StrFormat(
+                  "it has been trained or written, but %s no longer has its part; was "
+                  "that shard restarted? Restore a checkpoint. Dropping the table starts again, "
+                  "and loses the other shards' rows",
+                  session.transport().label(*survey.missing))));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Survey> TakeSurvey(const Session& session, const std::string& name) {
+  ES_RETURN_IF_ERROR(CheckName(name));
+  v1::DescribeTableRequest request;
+  request.mutable_table()->set_name(name);
+  const auto ask = [&] {
+    return Combine(session.Broadcast<v1::TableInfo>("Shard/DescribeTable", request));
+  };
+  ES_ASSIGN_OR_RETURN(Survey survey, ask());
+  // Shards answer at different moments: one may have done so just before another client made the
+  // table, and one just after it trained it. By now that table would be on all of them.
+  if (survey.lost_a_part() || survey.other) {
+    ES_ASSIGN_OR_RETURN(survey, ask());
+  }
+  ES_RETURN_IF_ERROR(CheckAgreement(session, name, survey));
+  return survey;
+}
+
+absl::StatusOr<Table> HandleOf(const std::shared_ptr<Session>& session, const v1::TableInfo& info) {
+  ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(info.definition()));
+  const int shards = session->shard_count();
+  return Table(std::make_shared<TableState>(TableState{
+      session, definition, info.instance(), TableLayout::Of(definition, shards), shards}));
+}
+
+// Shard 0 settles races: the first creation to reach it fixes the definition and the instance,
+// which `request` then takes to the others.
+absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTableRequest& request) {
+  Requests first(session.shard_count(), nullptr);
+  first[0] = &request;
+  ES_ASSIGN_OR_RETURN(v1::TableInfo info,
+                      std::move(session.Call<v1::TableInfo>("Shard/CreateTable", first)[0]));
+  request.set_instance(info.instance());
+  *request.mutable_definition() = info.definition();
+
+  Requests rest(session.shard_count(), &request);
+  rest[0] = nullptr;
+  std::vector<absl::StatusOr<v1::TableInfo>> replies =
+      session.Call<v1::TableInfo>("Shard/CreateTable", rest);
+  replies[0] = info;
+  ES_ASSIGN_OR_RETURN(const Survey survey, Combine(replies));
+  ES_RETURN_IF_ERROR(CheckAgreement(session, info.definition().name(), survey));
+  for (int shard = 0; shard < session.shard_count(); ++shard) {
+    if (!replies[shard].ok() || replies[shard]->warning().empty()) continue;
+    Warn(absl::StrCat(session.transport().label(shard), ": ", replies[shard]->warning()));
+    break;
+  }
+  return info;
+}
+
+}  // namespace
+
+absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
+                                  const TableDefinition& definition) {
+  ES_RETURN_IF_ERROR(CheckDefinition(definition));
+  ES_RETURN_IF_ERROR(session->Refresh(/*restores=*/false));
+  ES_RETURN_IF_ERROR(session->CheckWhole());
+  ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*session, definition.name));
+
+  v1::CreateTableRequest request;
+  if (survey.info) {
+    ES_ASSIGN_OR_RETURN(Table existing, HandleOf(session, *survey.info));
+    ES_RETURN_IF_ERROR(CheckSameDefinition(existing.definition(), definition));
+    if (!survey.missing) return existing;
+    // No row has changed, so the parts that are missing can be made exactly.
+    *request.mutable_definition() = survey.info->definition();
+    request.set_instance(survey.info->instance());
+  } else {
+    *request.mutable_definition() = wire::Encode(definition);
+    request.set_instance(NewRandomName());
+  }
+  const absl::StatusOr<v1::TableInfo> info = CreateParts(*session, request);
+  if (info.ok()) return HandleOf(session, *info);
+
+  // A shard that this cannot reach keeps an unchanged part, which the next creation takes up.
+  v1::DropTableRequest undo;
+  undo.mutable_table()->set_name(definition.name);
+  undo.mutable_table()->set_instance(request.instance());
+  undo.set_only_if_unchanged(true);
+  session->Broadcast<v1::DropTableResponse>("Shard/DropTable", undo);
+  return info.status();
+}
+
+absl::StatusOr<Table> OpenTable(const std::shared_ptr<Session>& session, const std::string& name) {
+  ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*session, name));
+  ES_RETURN_IF_ERROR(session->CheckWhole());
+  if (!survey.info) return InTable(name, absl::NotFoundError("no such table"));
+  if (survey.missing) {
+    return InTable(name, absl::NotFoundError(absl::StrFormat(
+                             "%s does not have it yet; creating the table completes it",
+                             session->transport().label(*survey.missing))));
+  }
+  return HandleOf(session, *survey.info);
+}
+
+absl::Status DropTable(Session& session, const std::string& name) {
+  ES_RETURN_IF_ERROR(CheckName(name));
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  v1::DescribeTableRequest question;
+  question.mutable_table()->set_name(name);
+  const auto infos = session.Broadcast<v1::TableInfo>("Shard/DescribeTable", question);
+  // With the instance, a retry cannot drop a later table of the name.
+  std::vector<v1::DropTableRequest> messages(infos.size());
+  Requests requests(infos.size(), nullptr);
+  for (size_t shard = 0; shard < infos.size(); ++shard) {
+    if (absl::IsNotFound(infos[shard].status())) continue;
+    ES_RETURN_IF_ERROR(infos[shard].status());
+    *messages[shard].mutable_table() = question.table();
+    messages[shard].mutable_table()->set_instance(infos[shard]->instance());
+    requests[shard] = &messages[shard];
+  }
+  if (std::ranges::count(requests, nullptr) == std::ssize(requests)) {
+    return InTable(name, absl::NotFoundError("no such table"));
+  }
+  for (const auto& reply : session.Call<v1::DropTableResponse>("Shard/DropTable", requests)) {
+    if (!absl::IsNotFound(reply.status())) ES_RETURN_IF_ERROR(reply.status());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session) {
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  const auto replies =
+      session.Broadcast<v1::ListTablesResponse>("Shard/ListTables", v1::ListTablesRequest());
+  ES_RETURN_IF_ERROR(FirstError(replies));
+  std::map<std::pair<std::string, uint64_t>, TableStatus> found;  // By name and instance.
+  for (int shard = 0; shard < session.shard_count(); ++shard) {
+    for (const v1::TableInfo& info : replies[shard]->tables()) {
+      TableStatus& table = found[{info.definition().name(), info.instance()}];
+      ES_ASSIGN_OR_RETURN(table.definition, wire::Decode(info.definition()));
+      table.steps.resize(session.shard_count(), -1);
+      table.steps[shard] = info.step();
+      table.memory_bytes += info.memory_bytes();
+      table.host_memory_bytes += info.host_memory_bytes();
+      table.rows = table.definition.keys ? table.rows + info.rows() : table.definition.rows;
+    }
+  }
+  std::vector<TableStatus> tables;
+  for (auto& [key, table] : found) tables.push_back(std::move(table));
+  return tables;
+}
+
+}  // namespace embedshard::client

@@ -1,0 +1,22 @@
+// Leads all shards through a save or a restore. Fleet's methods of these names say more.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/session/table_state.h"
+#include "embedshard/client/checkpoint.h"
+
+namespace embedshard::client {
+
+absl::StatusOr<Checkpoint> Save(Session& session, const std::string& name,
+                                const SaveOptions& options);
+absl::StatusOr<Checkpoint> Restore(Session& session, const std::string& name,
+                                   const Progress& progress);
+absl::Status Reset(Session& session);
+absl::StatusOr<std::vector<Checkpoint>> ListCheckpoints(Session& session);
+absl::Status Verify(Session& session, const std::string& name, const Progress& progress);
+absl::Status DeleteCheckpoint(Session& session, const std::string& name);
+
+}  // namespace embedshard::client

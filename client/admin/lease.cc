@@ -1,0 +1,97 @@
+#include "client/admin/lease.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "client/admin/positions.h"
+#include "client/session/warning.h"
+#include "client/transport/discovery.h"
+
+namespace embedshard::client {
+namespace {
+
+// An update that has reached one shard reaches the rest in far less, unless its trainer has died.
+constexpr std::chrono::seconds kCatchUp(10);
+
+constexpr std::chrono::milliseconds kRecheck(20);
+constexpr std::chrono::seconds kWorthSaying(1);
+
+}  // namespace
+
+std::vector<v1::CheckpointInfo> Lease::Release() {
+  if (std::exchange(released_, true)) return {};
+  v1::ResumeRequest request;
+  request.set_lease(id_);
+  request.set_committed(committed_);
+  const std::function<bool()> never;
+  CallOptions options = session_.OptionsFor("Checkpoints/Resume");
+  options.retry_timeout =
+      std::min<std::chrono::milliseconds>(options.retry_timeout, std::chrono::seconds(1));
+  options.interrupted = &never;
+  const auto replies = session_.transport().Ask<v1::ResumeResponse>(
+      options, Requests(session_.shard_count(), &request));
+  if (!replies[0].ok()) return {};
+  return {replies[0]->damaged().begin(), replies[0]->damaged().end()};
+}
+
+absl::StatusOr<bool> Lease::AwaitOtherLease() {
+  const Clock::time_point start = Clock::now();
+  bool said = false;
+  for (bool waited = false; !interrupted_(); waited = true) {
+    const std::vector<ShardStatus> shards =
+        AskShards(session_.transport(), session_.options().timeout, {});
+    const auto cancelled = [](const auto& shard) { return absl::IsCancelled(shard.info.status()); };
+    if (std::ranges::all_of(shards, cancelled)) break;
+    if (!AnyIsPaused(shards)) return waited;
+    if (Clock::now() - start >= kWorthSaying && !std::exchange(said, true)) {
+      Notice(
+          "waiting for another client's save or restore; if that client has died, its lease "
+          "ends within 15 s");
+    }
+    std::this_thread::sleep_for(kRecheck);
+  }
+  return Interrupted();
+}
+
+absl::StatusOr<Replies<v1::PauseResponse>> Lease::Take() {
+  v1::PauseRequest request;
+  request.set_lease(id_);
+  ES_RETURN_IF_ERROR(AwaitOtherLease().status());
+  while (true) {
+    const absl::Status taken =
+        session_.CallOne<v1::PauseResponse>(0, "Checkpoints/Pause", request).status();
+    if (taken.ok()) return Pause(request, Clock::time_point::max());
+    if (!absl::IsUnavailable(taken)) return taken;
+    ES_ASSIGN_OR_RETURN(const bool lost_a_race, AwaitOtherLease());
+    if (!lost_a_race) return taken;
+  }
+}
+
+absl::StatusOr<Replies<v1::PauseResponse>> Lease::CatchUp(Replies<v1::PauseResponse> paused) {
+  Positions furthest;
+  for (int round = 0; Advance(paused, furthest); ++round) {
+    if (round == kAttempts) return absl::AbortedError("the shards did not stay paused");
+    v1::PauseRequest request;
+    request.set_lease(id_);
+    Encode(furthest, *request.mutable_catch_up());
+    ES_RETURN_IF_ERROR(Pause(request, Clock::now() + kCatchUp).status());
+    request.clear_catch_up();
+    ES_ASSIGN_OR_RETURN(paused, Pause(request, Clock::time_point::max()));
+  }
+  return paused;
+}
+
+absl::StatusOr<Replies<v1::PauseResponse>> Lease::Pause(const v1::PauseRequest& request,
+                                                        Clock::time_point until) {
+  while (!interrupted_()) {
+    auto replies = session_.Broadcast<v1::PauseResponse>("Checkpoints/Pause", request);
+    ES_RETURN_IF_ERROR(FirstError(replies));
+    const auto done = [](const auto& reply) { return reply->done(); };
+    if (std::ranges::all_of(replies, done) || Clock::now() >= until) return replies;
+  }
+  return Interrupted();
+}
+
+}  // namespace embedshard::client

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/random_name.h"
+#include "client/session/session.h"
+#include "client/transport/interruption.h"
+#include "embedshard/v1/checkpoint.pb.h"
+
+namespace embedshard::client {
+
+// Pauses the fleet, from Take on, for as long as it lives. ABORTED means that a shard has lost it.
+class Lease {
+ public:
+  // A shard that restarts loses the lease, and a rolling restart may do that again and again.
+  static constexpr int kAttempts = 8;
+
+  explicit Lease(Session& session)
+      : session_(session), interrupted_(session.options().interrupted) {}
+  ~Lease() { Release(); }
+
+  uint64_t id() const { return id_; }
+  void set_committed() { committed_ = true; }
+
+  // Returns the checkpoints that shard 0 knows to be damaged. A shard that this does not reach
+  // resumes by itself.
+  std::vector<v1::CheckpointInfo> Release();
+
+  // Waits for any other client's lease to end. Shard 0 settles races between clients.
+  absl::StatusOr<Replies<v1::PauseResponse>> Take();
+
+  // Lets the shards that lag finish the updates that others have. One that has lost the lease
+  // meanwhile, as in a restart, may have gone further, and the rest must then follow it.
+  absl::StatusOr<Replies<v1::PauseResponse>> CatchUp(Replies<v1::PauseResponse> paused);
+
+ private:
+  // Returns whether there was one.
+  absl::StatusOr<bool> AwaitOtherLease();
+  absl::StatusOr<Replies<v1::PauseResponse>> Pause(const v1::PauseRequest& request,
+                                                   Clock::time_point until);
+
+  Session& session_;
+  Interruption interrupted_;
+  const uint64_t id_ = NewRandomName();
+  bool committed_ = false;
+  bool released_ = false;
+};
+
+}  // namespace embedshard::client

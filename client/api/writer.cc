@@ -1,0 +1,252 @@
+#include "embedshard/client/writer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdio>
+#include <type_traits>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "base/random_name.h"
+#include "base/status_macros.h"
+#include "client/transport/fork.h"
+#include "client/update/part_sender.h"
+#include "client/update/update_messages.h"
+#include "table/checks.h"
+
+namespace embedshard {
+namespace {
+
+using client::Parts;
+using client::PartSender;
+using client::Pipeline;
+using Kind = v1::PartRequest::Kind;
+using Values = std::map<std::string, float>;  // By table.
+
+v1::PartRequest::Reduction Encode(Reduction reduction) {
+  if (reduction == Reduction::kSum) return v1::PartRequest::SUM;
+  return reduction == Reduction::kMean ? v1::PartRequest::MEAN : v1::PartRequest::MEAN_OF_ACTIVE;
+}
+
+}  // namespace
+
+class Writer::State {
+ public:
+  enum class Mode : uint8_t { kStep, kBeginStep, kStage };
+
+  State(std::shared_ptr<client::Session> session, PartSender sender, const WriterOptions& options)
+      : session_(std::move(session)),
+        sender_(std::move(sender)),
+        ranks_(options.synchronous ? options.world_size : 1) {
+    for (const Table& table : options.tables) {
+      instances_[table.name()] = table.state().instance;
+      may_refuse_ |= table.definition().may_refuse();
+    }
+  }
+
+  ~State() {
+    const absl::Status status = begun_ ? Pipeline::Collect(*begun_, nullptr) : absl::OkStatus();
+    if (!status.ok())
+      absl::FPrintF(stderr, "embedshard: a step has failed: %s\n", status.message());
+  }
+
+  bool staged() const { return staged_; }
+
+  // Runs one of the methods below, after any step that has been begun, unless another is running.
+  template <typename Call>
+  std::invoke_result_t<Call> Alone(Call call) {
+    ES_RETURN_IF_ERROR(client::CheckNotForked());
+    if (busy_.exchange(true)) {
+      return absl::FailedPreconditionError("another call on this writer is under way");
+    }
+    const absl::Cleanup done = [&] { busy_ = false; };
+    if (begun_) ES_RETURN_IF_ERROR(Pipeline::Collect(*begun_, session_->options().interrupted));
+    begun_ = nullptr;
+    return call();
+  }
+
+  absl::StatusOr<StepResult> Update(Mode mode, std::span<const SavedFeature> features,
+                                    std::span<const ConstMatrixView> gradients,
+                                    const StepOptions& options) {
+    ES_RETURN_IF_ERROR(sender_.end());
+    client::UpdateMessages update;
+    absl::Status status =
+        EncodeUpdate(*session_, features, gradients, options.streams, ranks_, update);
+    const auto finite = [](const auto& entry) { return std::isfinite(entry.second); };
+    if (options.skip_non_finite && (!update.non_finite_table.empty() ||
+                                    !std::ranges::all_of(options.gradient_scale, finite))) {
+      return Skip(update.non_finite_table);
+    }
+    status.Update(CheckValues(options.lr, options.gradient_scale));
+    for (const client::TableState* table : update.tables.tables()) {
+      status.Update(CheckOwn(table->definition.name, table->instance));
+    }
+    if (!status.ok()) return Refuse(status, update.non_finite_table);
+
+    for (Parts::ForShard& part : update.parts.shards) {
+      client::SetValues(options.lr, options.gradient_scale, *part.message.mutable_update());
+      part.message.set_reduction(Encode(options.reduction));
+      part.message.set_want_norms(mode == Mode::kStage);
+      part.message.set_may_stage(mode != Mode::kStage && sender_.may_stage());
+    }
+    const bool stage =
+        may_refuse_ || (update.may_lack_room && (ranks_ == 1 || sender_.may_stage()));
+    if (mode == Mode::kStage) return Send(v1::PartRequest::STAGE, std::move(update.parts));
+    if (mode == Mode::kBeginStep) return Begin(std::move(update.parts), stage);
+    ES_RETURN_IF_ERROR(AwaitPrefetches());
+    return Note(sender_.Apply(std::move(update.parts), stage));
+  }
+
+  absl::StatusOr<StepResult> Commit(const CommitOptions& options) {
+    ES_RETURN_IF_ERROR(sender_.end());
+    const absl::Status status = CheckValues(options.lr, options.gradient_scale);
+    if (!status.ok()) return Refuse(status);
+    v1::UpdateRequest update;
+    for (const auto& [name, norm] : last_.squared_norms) {
+      update.add_tables()->mutable_table()->set_name(name);
+    }
+    client::SetValues(options.lr, options.gradient_scale, update);
+    Parts parts = NewParts(*session_);
+    for (Parts::ForShard& part : parts.shards) *part.message.mutable_update() = update;
+    return Send(v1::PartRequest::COMMIT, std::move(parts));
+  }
+
+  absl::StatusOr<StepResult> Skip(const std::string& non_finite_table) {
+    return Send(v1::PartRequest::SKIP, NewParts(*session_, non_finite_table));
+  }
+
+  absl::Status Fail(const std::string& reason, const std::string& non_finite_table = "") {
+    // Being refused is what was asked for.
+    Note(sender_.Send(v1::PartRequest::FAIL, NewParts(*session_, non_finite_table, reason)))
+        .IgnoreError();
+    return sender_.end();
+  }
+
+  absl::Status Close(bool leave) {
+    staged_ = false;
+    return sender_.Close(leave);
+  }
+
+ private:
+  absl::Status AwaitPrefetches() {
+    return session_->pipeline().AwaitAll(Pipeline::Kind::kLookup, session_->options().interrupted);
+  }
+
+  absl::StatusOr<StepResult> Note(const absl::StatusOr<PartSender::Reply>& reply) {
+    staged_ = reply.ok() && reply->staged;
+    last_ = reply.ok() ? reply->result : StepResult();
+    ES_RETURN_IF_ERROR(reply.status());
+    return last_;
+  }
+
+  absl::StatusOr<StepResult> Send(Kind kind, Parts parts) {
+    ES_RETURN_IF_ERROR(AwaitPrefetches());
+    return Note(sender_.Send(kind, std::move(parts)));
+  }
+
+  StepResult Begin(Parts parts, bool stage) {
+    const auto held = std::make_shared<Parts>(std::move(parts));
+    begun_ = session_->pipeline().Start(Pipeline::Kind::kStep, [this, held, stage] {
+      const std::function<bool()> never;
+      sender_.set_interrupted(&never);
+      const absl::Status status = Note(sender_.Apply(std::move(*held), stage)).status();
+      sender_.set_interrupted(nullptr);
+      return status;
+    });
+    return {};
+  }
+
+  // Tells the other ranks of this one's bad input. If that fails too, the next call says so.
+  absl::Status Refuse(const absl::Status& error, const std::string& non_finite_table = "") {
+    Fail(std::string(error.message()), non_finite_table).IgnoreError();
+    return error;
+  }
+
+  // An `instance` of 0 matches any.
+  absl::Status CheckOwn(const std::string& name, uint64_t instance) const {
+    const auto own = instances_.find(name);
+    if (own != instances_.end() && (instance == 0 || instance == own->second)) {
+      return absl::OkStatus();
+    }
+    return InTable(name, absl::InvalidArgumentError("the writer was not opened on it"));
+  }
+
+  absl::Status CheckValues(const Values& learning_rates, const Values& scales) const {
+    for (const auto& [name, lr] : learning_rates) {
+      ES_RETURN_IF_ERROR(CheckOwn(name, 0));
+      ES_RETURN_IF_ERROR(InTable(name, CheckLearningRate(lr)));
+    }
+    for (const auto& [name, scale] : scales) {
+      ES_RETURN_IF_ERROR(CheckOwn(name, 0));
+      ES_RETURN_IF_ERROR(InTable(name, CheckGradientScale(scale)));
+    }
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<client::Session> session_;
+  PartSender sender_;
+  const int ranks_;  // Whose parts make one update.
+  bool may_refuse_ = false;
+  Pipeline::Handle begun_;                     // While it runs, it alone uses the sender.
+  std::map<std::string, uint64_t> instances_;  // Of the writer's tables.
+  StepResult last_;
+  std::atomic<bool> staged_ = false;
+  std::atomic<bool> busy_ = false;
+};
+
+uint64_t NewWriterId() { return NewRandomName(); }
+
+absl::StatusOr<Writer> Writer::Open(const Fleet& fleet, const WriterOptions& options) {
+  ES_ASSIGN_OR_RETURN(PartSender sender, PartSender::Open(*fleet.session_, options));
+  return Writer(std::shared_ptr<State>(new State(fleet.session_, std::move(sender), options),
+                                       client::DeleteUnlessForked<State>));
+}
+
+absl::StatusOr<StepResult> Writer::Step(std::span<const SavedFeature> features,
+                                        std::span<const ConstMatrixView> gradients,
+                                        const StepOptions& options) const {
+  return state_->Alone(
+      [&] { return state_->Update(State::Mode::kStep, features, gradients, options); });
+}
+
+absl::Status Writer::BeginStep(std::span<const SavedFeature> features,
+                               std::span<const ConstMatrixView> gradients,
+                               const StepOptions& options) const {
+  return state_->Alone([&] {
+    return state_->Update(State::Mode::kBeginStep, features, gradients, options).status();
+  });
+}
+
+absl::Status Writer::Wait() const { return state_->Alone(absl::OkStatus); }
+
+absl::StatusOr<StepResult> Writer::Stage(std::span<const SavedFeature> features,
+                                         std::span<const ConstMatrixView> gradients,
+                                         const StepOptions& options) const {
+  return state_->Alone(
+      [&] { return state_->Update(State::Mode::kStage, features, gradients, options); });
+}
+
+absl::StatusOr<StepResult> Writer::Commit(const CommitOptions& options) const {
+  return state_->Alone([&] { return state_->Commit(options); });
+}
+
+absl::Status Writer::Skip() const {
+  return state_->Alone([&] { return state_->Skip("").status(); });
+}
+
+absl::Status Writer::Fail(const std::string& reason) const {
+  return state_->Alone([&] { return state_->Fail(reason); });
+}
+
+absl::Status Writer::Close() const {
+  return state_->Alone([&] { return state_->Close(/*leave=*/false); });
+}
+
+absl::Status Writer::Leave() const {
+  return state_->Alone([&] { return state_->Close(/*leave=*/true); });
+}
+
+bool Writer::staged() const { return state_->staged(); }
+
+}  // namespace embedshard

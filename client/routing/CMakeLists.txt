@@ -1,0 +1,2 @@
+# Divides a batch among the shards, and looks it up.
+embedshard_room(USES client/session)

@@ -1,0 +1,252 @@
+#include "client/routing/lookup.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "base/stopwatch.h"
+#include "client/routing/feature_messages.h"
+#include "table/checks.h"
+#include "wire/tensor_codec.h"
+
+namespace embedshard::client {
+namespace {
+
+absl::Status CheckOutput(const Route& route, const MatrixView& output) {
+  ES_RETURN_IF_ERROR(CheckMatrix(output, route.outputs, route.definition().dim, "the output"));
+  if (output.col_stride != 1 || (output.rows > 1 && std::abs(output.row_stride) < output.cols)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the output has strides %d and %d, want at least %d and exactly 1",
+                        output.row_stride, output.col_stride, output.cols));
+  }
+  return absl::OkStatus();
+}
+
+// The narrowest type in which a share's output can travel without changing the result.
+DType ExactType(const Route& route, DType wanted) {
+  const DType stored = route.definition().dtype;
+  if (route.by_rows) return stored;
+  if (route.split.partial_sums()) return DType::kFloat32;
+  return route.split.pooling == Pooling::kNone && stored != DType::kFloat32 ? stored : wanted;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Session& session,
+                                                      std::span<const Feature> features,
+                                                      std::span<const DType> dtypes, Device device,
+                                                      bool save) {
+  ES_RETURN_IF_ERROR(CheckCounts(features.size(), dtypes.size(), "outputs"));
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(device.gpu));
+  std::unique_ptr<Lookup> lookup(new Lookup(session, *workspace));
+  Statistics statistics;
+  ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
+    const Stopwatch routing(statistics.route_seconds);
+    ES_ASSIGN_OR_RETURN(lookup->routes_, MakeRoutes(session, features, dtypes, *workspace, work));
+    ES_RETURN_IF_ERROR(lookup->Encode(dtypes, save, work));
+    return work.backend().Wait();
+  }));
+  session.transport().Count(statistics);
+  return lookup;
+}
+
+absl::Status Lookup::Encode(std::span<const DType> dtypes, bool save, wire::Work& work) {
+  const int shards = session_.shard_count();
+  requests_.resize(shards);
+  replies_.resize(shards);
+  calls_.resize(shards);
+  std::vector<PayloadWriter> payloads(shards);
+  std::vector<wire::PayloadLayout> layouts(shards);
+  TableList tables;
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    Route& route = *routes_[i];
+    ES_ASSIGN_OR_RETURN(const uint32_t table, tables.Add(session_, route.table.state()));
+    const DType dtype =
+        wire_types_.emplace_back(OnTheWire(ExactType(route, dtypes[i]), session_.options()));
+    for (int shard = 0; shard < shards; ++shard) {
+      Share& share = route.split.shares[shard];
+      if (share.empty()) continue;
+      share.index = requests_[shard].features_size();
+      v1::Feature& feature = *requests_[shard].add_features();
+      feature.set_table(table);
+      feature.set_output_dtype(wire::Encode(dtype));
+      payloads[shard].AddFeature(share.feature, feature, layouts[shard]);
+      int64_t& reply_bytes = calls_[shard].reply_bytes;
+      reply_bytes += wire::Aligned(share.rows() * route.definition().dim * SizeOf(dtype));
+      absl::Status fits = session_.CheckSize(shard, reply_bytes, "reply from");
+      fits.Update(session_.CheckSize(shard, layouts[shard].size(), "request to"));
+      ES_RETURN_IF_ERROR(InFeature(route.table.name(), i, fits));
+    }
+  }
+
+  std::vector<kernels::BlockCopy> copies;
+  for (int shard = 0; shard < shards; ++shard) {
+    v1::LookupRequest& request = requests_[shard];
+    if (request.features().empty()) continue;
+    for (const TableState* table : tables.tables()) *request.add_tables() = RefOf(*table);
+    request.set_want_ticket(save);
+    ShardCall& call = calls_[shard];
+    call.request = &request;
+    call.reply = &replies_[shard];
+    ES_ASSIGN_OR_RETURN(call.payload,
+                        session_.transport().NewPayload(shard, workspace_, layouts[shard].size()));
+    payloads[shard].AddCopies(call.payload.data(), copies);
+  }
+  return work.backend().CopyBlocks(copies);
+}
+
+absl::Status Lookup::CheckOutputs(std::span<const MatrixView> outputs) const {
+  ES_RETURN_IF_ERROR(CheckCounts(routes_.size(), outputs.size(), "outputs"));
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    ES_RETURN_IF_ERROR(
+        InFeature(routes_[i]->table.name(), i, CheckOutput(*routes_[i], outputs[i])));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lookup::Fetch(const std::function<bool()>* interrupted) {
+  CallOptions options = session_.OptionsFor("Shard/Lookup", &workspace_);
+  options.interrupted = interrupted;
+  session_.transport().Exchange(options, calls_);
+  ES_RETURN_IF_ERROR(FirstError(calls_));
+  for (int shard = 0; shard < session_.shard_count(); ++shard) {
+    calls_[shard].payload = {};
+    if (!routes_.empty()) routes_[0]->routing->tickets[shard] = replies_[shard].ticket();
+    if (replies_[shard].outputs_size() == requests_[shard].features_size()) continue;
+    return absl::InternalError(
+        absl::StrFormat("%s sent %d outputs for %d features", session_.transport().label(shard),
+                        replies_[shard].outputs_size(), requests_[shard].features_size()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ConstMatrixView> Lookup::Received(const Route& route, int shard) const {
+  const Share& share = route.split.shares[shard];
+  absl::StatusOr<ConstMatrixView> matrix =
+      wire::PayloadReader(calls_[shard].reply_payload)
+          .Matrix(replies_[shard].outputs(static_cast<int>(share.index)), share.rows(),
+                  route.definition().dim, "a shard's output");
+  if (!matrix.ok()) return absl::InternalError(matrix.status().message());
+  return matrix;
+}
+
+// Fills each target from its shares' outputs. Partial sums are added in the order of the shards.
+absl::Status Lookup::Combine(std::span<MatrixView> targets, wire::Work& work) {
+  std::vector<MatrixView> sums(targets.begin(), targets.end());
+  kernels::Carving carving;
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    if (!routes_[i]->split.partial_sums() || targets[i].dtype == DType::kFloat32) continue;
+    sums[i] = {.rows = targets[i].rows, .cols = targets[i].cols};  // So as to round only once.
+    carving.Add(sums[i]);
+  }
+  ES_RETURN_IF_ERROR(work.Borrow(carving));
+
+  // The copies of one wave run in any order.
+  std::vector<std::vector<kernels::RowCopy>> waves(calls_.size() + 2);
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    const Split& split = routes_[i]->split;
+    if (targets[i].rows == 0) continue;
+    if (split.partial_sums() || std::ranges::all_of(split.shares, &Share::empty)) {
+      waves[0].push_back(workspace_.Zeroing(sums[i]));
+    }
+    for (int shard = 0; shard < std::ssize(calls_); ++shard) {
+      if (split.shares[shard].empty()) continue;
+      ES_ASSIGN_OR_RETURN(const ConstMatrixView from, Received(*routes_[i], shard));
+      if (targets[i].data == nullptr) {  // Rows that one shard has sent are used where they lie.
+        targets[i] = sums[i] = {const_cast<void*>(from.data), from.dtype, from.rows, from.cols};
+        if (routes_[i]->keeps_rows) {
+          routes_[i]->routing->memory.push_back(calls_[shard].reply_payload.block);
+        }
+        continue;
+      }
+      waves[split.partial_sums() ? 1 + shard : 0].push_back({.from = from,
+                                                             .to = sums[i],
+                                                             .to_rows = split.shares[shard].places,
+                                                             .add = split.partial_sums()});
+    }
+    if (sums[i].data != targets[i].data) waves.back().push_back({sums[i], targets[i]});
+  }
+  for (const std::vector<kernels::RowCopy>& wave : waves) {
+    if (!wave.empty()) ES_RETURN_IF_ERROR(work.backend().CopyRows(wave));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lookup::Pool(std::span<const MatrixView> rows, std::span<const MatrixView> outputs,
+                          wire::Work& work) {
+  std::vector<kernels::TableView> tables;
+  std::vector<kernels::Feature> features;
+  std::vector<MatrixView> pooled;
+  std::vector<kernels::RowCopy> zeroings;
+  for (size_t i = 0; i < routes_.size(); ++i) {
+    Route& route = *routes_[i];
+    if (!route.by_rows) continue;
+    if (route.keeps_rows) route.rows = rows[i];
+    if (route.distinct.empty()) {
+      zeroings.push_back(workspace_.Zeroing(outputs[i]));
+      continue;
+    }
+    features.push_back(route.feature);
+    features.back().table = static_cast<int32_t>(tables.size());
+    tables.push_back(route.LocalTable(rows[i]));
+    pooled.push_back(outputs[i]);
+  }
+  if (!zeroings.empty()) ES_RETURN_IF_ERROR(work.backend().CopyRows(zeroings));
+  return pooled.empty() ? absl::OkStatus() : work.backend().Lookup({tables, features}, pooled);
+}
+
+absl::Status Lookup::Finish(std::span<const MatrixView> outputs, uintptr_t stream) {
+  if (routes_.empty()) return absl::OkStatus();
+  Statistics statistics;
+  ES_RETURN_IF_ERROR(workspace_.Run(stream, [&](wire::Work& work) {
+    const Stopwatch combining(statistics.combine_seconds);
+    std::vector<MatrixView> targets(outputs.begin(), outputs.end());
+    kernels::Carving kept;
+    kernels::Carving passing;
+    for (size_t i = 0; i < routes_.size(); ++i) {
+      const Route& route = *routes_[i];
+      if (!route.by_rows) continue;
+      targets[i] = {nullptr, wire_types_[i], route.distinct.size(), route.definition().dim};
+      if (route.split.several_partitions) (route.keeps_rows ? kept : passing).Add(targets[i]);
+    }
+    ES_RETURN_IF_ERROR(work.Borrow(kept, &routes_[0]->routing->memory));
+    ES_RETURN_IF_ERROR(work.Borrow(passing));
+    ES_RETURN_IF_ERROR(Combine(targets, work));
+    ES_RETURN_IF_ERROR(Pool(targets, outputs, work));
+    return work.backend().Wait();
+  }));
+  calls_.clear();
+  session_.transport().Count(statistics);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
+                                                        std::span<const Feature> features,
+                                                        Device device) {
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(device.gpu));
+  const std::vector<DType> dtypes(features.size(), DType::kFloat32);
+  Routes routes;
+  ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
+    ES_ASSIGN_OR_RETURN(routes, MakeRoutes(session, features, dtypes, *workspace, work));
+    return absl::OkStatus();
+  }));
+
+  std::vector<SavedFeature> saved(routes.begin(), routes.end());
+  for (size_t i = 0; i < features.size(); ++i) {
+    if (features[i].input.pooling != Pooling::kMax) continue;
+    MatrixView unused{.rows = routes[i]->outputs, .cols = routes[i]->definition().dim};
+    kernels::Carving carving;
+    carving.Add(unused);
+    ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(workspace->pools().device()));
+    ES_ASSIGN_OR_RETURN(const auto lookup, Lookup::Begin(session, features.subspan(i, 1),
+                                                         {&unused.dtype, 1}, device, false));
+    ES_RETURN_IF_ERROR(lookup->Fetch());
+    ES_RETURN_IF_ERROR(lookup->Finish({&unused, 1}, device.stream));
+    saved[i] = lookup->saved()[0];
+  }
+  return saved;
+}
+
+}  // namespace embedshard::client

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/routing/route.h"
+#include "client/session/session.h"
+#include "embedshard/v1/shard.pb.h"
+
+namespace embedshard::client {
+
+// One lookup, in three stages, so that the second can go on in the background.
+class Lookup {
+ public:
+  // Routes the features, and copies all that it needs of them. With `save`, an update will follow.
+  static absl::StatusOr<std::unique_ptr<Lookup>> Begin(Session& session,
+                                                       std::span<const Feature> features,
+                                                       std::span<const DType> dtypes, Device device,
+                                                       bool save);
+  absl::Status CheckOutputs(std::span<const MatrixView> outputs) const;
+  // `interrupted` is as in CallOptions.
+  absl::Status Fetch(const std::function<bool()>* interrupted = nullptr);
+  // The outputs have passed CheckOutputs.
+  absl::Status Finish(std::span<const MatrixView> outputs, uintptr_t stream);
+
+  std::vector<SavedFeature> saved() const { return {routes_.begin(), routes_.end()}; }
+
+ private:
+  Lookup(Session& session, Workspace& workspace) : session_(session), workspace_(workspace) {}
+
+  absl::Status Encode(std::span<const DType> dtypes, bool save, wire::Work& work);
+  absl::StatusOr<ConstMatrixView> Received(const Route& route, int shard) const;
+  absl::Status Combine(std::span<MatrixView> targets, wire::Work& work);
+  absl::Status Pool(std::span<const MatrixView> rows, std::span<const MatrixView> outputs,
+                    wire::Work& work);
+
+  Session& session_;
+  Workspace& workspace_;
+  Routes routes_;
+  std::vector<DType> wire_types_;  // Of each route's output.
+  std::vector<v1::LookupRequest> requests_;
+  std::vector<v1::LookupResponse> replies_;
+  std::vector<ShardCall> calls_;
+};
+
+// Routes features for an update that has no lookup before it. Fetches the rows that kMax needs.
+absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
+                                                        std::span<const Feature> features,
+                                                        Device device);
+
+}  // namespace embedshard::client

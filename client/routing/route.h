@@ -1,0 +1,62 @@
+// Checks features, and decides how they travel, on the device where their arrays are.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/routing/split.h"
+#include "client/transport/workspace.h"
+#include "embedshard/client/fleet.h"
+
+namespace embedshard::client {
+
+// What the routes of one call have in common.
+struct Routing {
+  Workspace* workspace = nullptr;
+  std::vector<kernels::Loan> memory;
+  std::vector<uint64_t> tickets;            // For each shard, or 0.
+  mutable std::atomic<bool> spent = false;  // An update has used those.
+};
+
+// All that a lookup or an update needs of one feature. It refers to none of the caller's memory.
+struct Route {
+  const TableDefinition& definition() const { return table.definition(); }
+  // A feature that goes by rows is pooled here, from a small table of its distinct rows.
+  kernels::TableView LocalTable(const MatrixView& rows) const {
+    return {.weights = rows, .padding_row = padding_row};
+  }
+
+  Table table;
+  std::shared_ptr<Routing> routing;
+  // A checked copy. By rows, its ids are places among the distinct ones.
+  kernels::Feature feature;
+  int64_t outputs = 0;  // The rows of its output, and of its gradient.
+
+  bool by_rows = false;
+  bool keeps_rows = false;  // The caller has asked for that way, and may want weights' gradients.
+  IndexView distinct;
+  int64_t padding_row = kernels::kNoPadding;
+  MatrixView rows;  // As of the lookup, if they are kept.
+
+  Split split;  // Of the distinct ids if it goes by rows.
+};
+
+using Routes = std::vector<std::shared_ptr<Route>>;
+
+// `dtypes` are those of the features' outputs, on which the cheaper way depends.
+absl::StatusOr<Routes> MakeRoutes(Session& session, std::span<const Feature> features,
+                                  std::span<const DType> dtypes, Workspace& workspace,
+                                  wire::Work& work);
+
+// The type in which values of type `dtype` travel.
+DType OnTheWire(DType dtype, const FleetOptions& options);
+
+// INVALID_ARGUMENT unless the matrix is rows x cols, with data that is aligned to an element.
+absl::Status CheckMatrix(const ConstMatrixView& matrix, int64_t rows, int64_t cols,
+                         const char* what);
+
+}  // namespace embedshard::client

@@ -1,0 +1,2 @@
+# What a Fleet and its Tables share.
+embedshard_room(USES client/transport)

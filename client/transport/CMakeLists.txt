@@ -1,0 +1,2 @@
+# Finds shards, carries calls to them, and retries.
+embedshard_room(USES client/include wire PRIVATE gRPC::grpc++ absl::cord)

@@ -1,0 +1,182 @@
+#include "client/transport/discovery.h"
+
+#include <google/protobuf/wrappers.pb.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "client/transport/addresses.h"
+#include "client/transport/fork.h"
+#include "client/transport/transport.h"
+#include "embedshard/v1/shard.pb.h"
+#include "wire/limits.h"
+
+namespace embedshard::client {
+namespace {
+
+using std::chrono::milliseconds;
+
+absl::StatusOr<ShardInfo> InfoOf(const absl::StatusOr<v1::ShardInfo>& reply) {
+  ES_RETURN_IF_ERROR(reply.status());
+  return ShardInfo{.index = reply->shard_index(),
+                   .count = reply->shard_count(),
+                   .version = reply->version(),
+                   .device = reply->device(),
+                   .description = reply->device_description(),
+                   .total_bytes = reply->total_bytes(),
+                   .free_bytes = reply->free_bytes(),
+                   .tables = reply->tables(),
+                   .table_bytes = reply->table_bytes(),
+                   .max_message_bytes = reply->max_message_bytes(),
+                   .max_update_bytes = reply->max_update_bytes(),
+                   .max_update_ids = reply->max_update_ids(),
+                   .epoch = reply->epoch(),
+                   .restored = reply->restored(),
+                   .needs_restore = reply->needs_restore(),
+                   .paused = reply->paused(),
+                   .last_checkpoint_time = reply->last_checkpoint_time(),
+                   .sharing_socket = reply->sharing_socket(),
+                   .gpu_uuid = reply->gpu_uuid(),
+                   .fleet = reply->fleet(),
+                   .runs = {reply->runs().begin(), reply->runs().end()}};
+}
+
+absl::Status CheckOptions(const FleetOptions& options) {
+  const auto require = [](bool holds, const char* name, int64_t value, const char* want) {
+    return holds ? absl::OkStatus()
+                 : absl::InvalidArgumentError(absl::StrFormat("%s is %d%s", name, value, want));
+  };
+  const milliseconds keepalive = options.keepalive;
+  const milliseconds retry = options.retry_timeout;
+  ES_RETURN_IF_ERROR(
+      require(keepalive >= std::chrono::seconds(1) && keepalive <= std::chrono::days(1),
+              "keepalive", keepalive.count(), " ms, want a second to a day"));
+  ES_RETURN_IF_ERROR(require(retry.count() >= 0 && retry.count() <= wire::kLoneWriterMs / 2,
+                             "retry_timeout", retry.count(), " ms, want 0 to half an hour"));
+  ES_RETURN_IF_ERROR(require(options.connections >= 1 && options.connections <= 64, "connections",
+                             options.connections, ", want 1 to 64"));
+  return require(options.cpu_threads >= 0, "cpu_threads", options.cpu_threads, ", want at least 0");
+}
+
+}  // namespace
+
+absl::Status CheckAnswered(const ShardStatus& shard, const FleetOptions& options) {
+  absl::Status status = shard.info.status();
+  if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+  return absl::UnavailableError(absl::StrFormat(
+      "no shard answered at %s within %d ms; is embedshard-server running there, and with the same "
+      "TLS settings? (%s)",
+      shard.address, options.connect_timeout.count(), status.message()));
+}
+
+absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& options, bool wait) {
+  ES_RETURN_IF_ERROR(ClaimProcess());
+  ES_RETURN_IF_ERROR(CheckOptions(options));
+  const char* variable = std::getenv("EMBEDSHARD_ADDRESSES");
+  const std::string list =
+      options.addresses.empty() && variable != nullptr ? variable : options.addresses;
+  const bool tls = !options.credentials.tls_ca_file.empty();
+  if (!IsAddressPattern(list)) {
+    ES_ASSIGN_OR_RETURN(const auto addresses, ParseAddresses(list, tls));
+    return Transport::Open(addresses, options);
+  }
+
+  ES_ASSIGN_OR_RETURN(auto addresses, ExpandAddressPattern(list, 1, tls));
+  ES_ASSIGN_OR_RETURN(const auto first, Transport::Open(addresses, options));
+  const ShardStatus shard = AskShards(*first, options.connect_timeout,
+                                      wait ? options.connect_timeout : milliseconds(0))[0];
+  ES_RETURN_IF_ERROR(CheckAnswered(shard, options));
+  ES_ASSIGN_OR_RETURN(addresses, ExpandAddressPattern(list, std::max(shard.info->count, 1), tls));
+  return Transport::Open(addresses, options);
+}
+
+std::vector<ShardStatus> AskShards(Transport& transport, milliseconds timeout,
+                                   milliseconds retry_timeout) {
+  const v1::GetShardInfoRequest request;
+  const auto replies =
+      transport.Ask<v1::ShardInfo>({"/embedshard.v1.Shard/GetShardInfo", timeout, retry_timeout},
+                                   Requests(transport.size(), &request));
+  std::vector<ShardStatus> shards;
+  for (int i = 0; i < transport.size(); ++i) {
+    shards.push_back({transport.address(i), InfoOf(replies[i])});
+  }
+  return shards;
+}
+
+absl::Status CheckHealth(const FleetOptions& options) {
+  ES_ASSIGN_OR_RETURN(const auto transport, OpenTransport(options, /*wait=*/false));
+  // Its reply has one field, which is 1 when serving, so any wrapper of a number can read it.
+  const google::protobuf::Int32Value request;
+  for (const auto& reply : transport->Ask<google::protobuf::Int32Value>(
+           {"/grpc.health.v1.Health/Check", options.connect_timeout},
+           Requests(transport->size(), &request))) {
+    ES_RETURN_IF_ERROR(reply.status());
+    if (reply->value() != 1) return absl::UnavailableError("the shard is not serving");
+  }
+  return absl::OkStatus();
+}
+
+bool AnyIsPaused(std::span<const ShardStatus> shards) {
+  return std::ranges::any_of(
+      shards, [](const auto& shard) { return shard.info.ok() && shard.info->paused; });
+}
+
+absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards) {
+  for (const auto& [address, info] : shards) {
+    if (info->needs_restore.empty()) continue;
+    return absl::DataLossError(
+        absl::StrFormat("shard %d (%s): %s", info->index, address, info->needs_restore));
+  }
+  const ShardInfo& first = *shards[0].info;
+  for (const auto& [address, info] : shards) {
+    if (info->restored == first.restored && (!info->restored || info->epoch == first.epoch))
+      continue;
+    return absl::DataLossError(absl::StrFormat(
+        "shards %d and %d do not hold rows from the same restore; check that the addresses are of "
+        "one fleet, and restore it again",
+        first.index, info->index));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFleet(std::span<const ShardStatus> shards) {
+  if (shards.empty()) return absl::InvalidArgumentError("got no shards");
+  for (const ShardStatus& shard : shards) ES_RETURN_IF_ERROR(shard.info.status());
+
+  const ShardStatus* named = nullptr;
+  for (const ShardStatus& shard : shards) {
+    if (shard.info->fleet == 0) continue;
+    if (named == nullptr) named = &shard;
+    if (shard.info->fleet == named->info->fleet) continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s and %s are shards of two different fleets; check the addresses",
+                        named->address, shard.address));
+  }
+
+  const int count = shards[0].info->count;
+  std::map<int, std::string> addresses;  // By shard index.
+  for (const auto& [address, info] : shards) {
+    if (info->count != count || info->index < 0 || info->index >= count) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("%s is shard %d of %d, but %s is in a fleet of %d", address, info->index,
+                          info->count, shards[0].address, count));
+    }
+    if (const auto [first, fresh] = addresses.emplace(info->index, address); !fresh) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the addresses name shard %d twice: %s and %s", info->index, first->second, address));
+    }
+  }
+  for (int index = 0; index < count; ++index) {
+    if (!addresses.contains(index)) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("got %d addresses for a fleet of %d shards: shard %d is missing",
+                          shards.size(), count, index));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace embedshard::client

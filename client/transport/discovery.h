@@ -1,0 +1,39 @@
+// Finds a fleet's shards, and judges whether they make a whole one.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "embedshard/client/shard_status.h"
+
+namespace embedshard::client {
+
+class Transport;
+
+// Checks the options, and finds the addresses that they give or, failing that, the environment.
+// With `wait`, a shard that has to be asked for the fleet's size may still be starting.
+absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& options, bool wait);
+
+// Asks every shard to describe itself.
+std::vector<ShardStatus> AskShards(Transport& transport, std::chrono::milliseconds timeout,
+                                   std::chrono::milliseconds retry_timeout);
+
+// For a shard that has been asked while connecting: its failure, with what to look at.
+absl::Status CheckAnswered(const ShardStatus& shard, const FleetOptions& options);
+
+// OK if all have answered and together are each shard of one fleet exactly once.
+absl::Status CheckFleet(std::span<const ShardStatus> shards);
+
+// For shards that have passed that: DATA_LOSS if one needs a restore, or if a restore or a restart
+// has reached some and not others.
+absl::Status CheckHoldsAllUpdates(std::span<const ShardStatus> shards);
+
+bool AnyIsPaused(std::span<const ShardStatus> shards);
+
+// OK if gRPC's standard health check says that the process at the one address is alive.
+absl::Status CheckHealth(const FleetOptions& options);
+
+}  // namespace embedshard::client

@@ -1,0 +1,210 @@
+// Transport::Exchange: one call to each of some shards, each tried until it ends.
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "base/random_name.h"
+#include "client/transport/fork.h"
+#include "client/transport/interruption.h"
+#include "client/transport/shared_memory_carrier.h"
+#include "client/transport/transport.h"
+#include "wire/carrier.h"
+
+namespace embedshard::client {
+namespace {
+
+constexpr std::chrono::milliseconds kFirstBackoff(4);
+constexpr std::chrono::milliseconds kLongestBackoff(500);
+// A call that has lasted this long was with a live shard, or keepalive would have ended it.
+constexpr std::chrono::minutes kLongWait(9);
+
+// A random time up to the backoff, so that clients which were refused together part ways.
+std::chrono::nanoseconds DelayAfter(int failures) {
+  const std::chrono::nanoseconds backoff =
+      std::min(kFirstBackoff * (1 << std::min(failures, 10)), kLongestBackoff);
+  return backoff / 2 + std::chrono::nanoseconds(NewRandomName() % (backoff.count() / 2));
+}
+
+}  // namespace
+
+class Transport::FanOut {
+ public:
+  FanOut(Transport& transport, const CallOptions& options, std::span<ShardCall> calls)
+      : transport_(transport),
+        options_(options),
+        interrupted_(options.interrupted != nullptr ? *options.interrupted
+                                                    : transport.interrupted()),
+        expected_(transport.expectations()),
+        calls_(calls),
+        tries_(calls.size()),
+        attempts_(calls.size()) {}
+
+  void Run() {
+    wire::RoundTrip round_trip{
+        .path = options_.path,
+        .timeout = options_.timeout,
+        .pools = options_.workspace != nullptr ? &options_.workspace->pools() : nullptr,
+        .writer = options_.writer,
+        .interrupted = std::ref(interrupted_)};
+    for (size_t shard = 0; shard < calls_.size(); ++shard) {
+      if (calls_[shard].request == nullptr) continue;
+      tries_[shard].state = State::kDue;
+      round_trip.request_bytes += calls_[shard].payload.size;
+      round_trip.reply_bytes += calls_[shard].reply_bytes;
+    }
+    wire::Traffic traffic;
+    const std::unique_ptr<wire::Flight> flight = transport_.carrier_->Begin(round_trip, traffic);
+    while (std::ranges::count(tries_, State::kDone, &Tries::state) < std::ssize(tries_)) {
+      StartDue(*flight);
+      if (const wire::Attempt* const ended = flight->Await(Patience())) {
+        Note(static_cast<int>(ended - attempts_.data()));
+      }
+      if (interrupted_()) Cancel(*flight);
+    }
+    if (options_.workspace != nullptr) Count(traffic);
+  }
+
+ private:
+  enum class State : uint8_t { kDue, kUnderWay, kDone };
+
+  // How one shard's call has gone so far.
+  struct Tries {
+    State state = State::kDone;
+    Clock::time_point due;
+    Clock::time_point started;
+    int failures = 0;
+    std::optional<Clock::time_point> give_up;
+  };
+
+  void StartDue(wire::Flight& flight) {
+    std::vector<wire::Attempt*> due;
+    const Clock::time_point now = Clock::now();
+    for (size_t shard = 0; shard < calls_.size(); ++shard) {
+      Tries& tries = tries_[shard];
+      if (tries.state != State::kDue || now < tries.due) continue;
+      tries.state = State::kUnderWay;
+      tries.started = now;
+      const ShardCall& call = calls_[shard];
+      wire::Attempt& attempt = attempts_[shard] = {.endpoint = transport_.peers_[shard].endpoint,
+                                                   .request = call.request,
+                                                   .reply = call.reply,
+                                                   .payload = call.payload,
+                                                   .reply_bytes = call.reply_bytes,
+                                                   .epoch = expected_[shard].epoch,
+                                                   .retry = tries.failures > 0};
+      attempt.envelope.set_size(call.payload.size);
+      attempt.envelope.set_first_run(expected_[shard].lineage.first);
+      attempt.envelope.set_last_run(expected_[shard].lineage.last);
+      due.push_back(&attempt);
+    }
+    if (!due.empty()) flight.Start(due);
+  }
+
+  std::chrono::nanoseconds Patience() const {
+    std::chrono::nanoseconds patience = kInterruptionInterval;
+    for (const Tries& tries : tries_) {
+      if (tries.state == State::kDue) patience = std::min(patience, tries.due - Clock::now());
+    }
+    return std::max(patience, patience.zero());
+  }
+
+  // For when the shard's attempt has ended.
+  void Note(int shard) {
+    const wire::Attempt& attempt = attempts_[shard];
+    ShardCall& call = calls_[shard];
+    call.uncertain |= attempt.uncertain;
+    call.reply_payload = attempt.reply_payload;
+    if (attempt.reply_envelope) NoteReply(shard, *attempt.reply_envelope);
+    if (attempt.status.ok()) return Finish(shard, attempt.status);
+    if (absl::IsOutOfRange(attempt.status) && call.without_tickets) {
+      std::exchange(call.without_tickets, nullptr)(call);
+      tries_[shard].state = State::kDue;
+    } else if (interrupted_.happened()) {
+      Finish(shard, Interrupted());
+    } else if (!wire::IsTransient(attempt.status) || !PlanRetry(shard, attempt.status)) {
+      Finish(shard, attempt.status);
+    }
+  }
+
+  void NoteReply(int shard, const v1::Envelope& envelope) {
+    const Expectation& expected = expected_[shard];
+    if (options_.workspace != nullptr && envelope.last_run() != expected.lineage.last) {
+      transport_.NoteLineage(shard, {expected.epoch, {envelope.first_run(), envelope.last_run()}});
+    }
+    const auto raise = [](double& slowest, double seconds) {
+      slowest = std::max(slowest, seconds);
+    };
+    raise(statistics_.shard_queue_seconds, envelope.queue_seconds());
+    raise(statistics_.shard_check_seconds, envelope.check_seconds());
+    raise(statistics_.shard_kernel_seconds, envelope.kernel_seconds());
+  }
+
+  // False if it is time to give up.
+  bool PlanRetry(int shard, const absl::Status& failure) {
+    Tries& tries = tries_[shard];
+    const Clock::time_point now = Clock::now();
+    // A shard replaces old connections, even under a part that is waiting for other ranks.
+    if (now - tries.started > kLongWait && options_.writer != 0 &&
+        !absl::IsDeadlineExceeded(failure)) {
+      tries.give_up.reset();
+    }
+    if (!tries.give_up) tries.give_up = now + options_.retry_timeout;
+    if (now >= *tries.give_up) {
+      // A part waits out a save, and gets back only the time that this has taken from it.
+      if (options_.writer == 0) return false;
+      const auto pause = transport_.PauseOf(shard, options_.retry_timeout);
+      if (!pause) return false;
+      tries.give_up = now + std::min(*pause, options_.retry_timeout);
+    }
+    tries.due = now + DelayAfter(tries.failures++);
+    tries.state = State::kDue;
+    ++statistics_.retries;
+    return true;
+  }
+
+  void Finish(int shard, const absl::Status& status) {
+    tries_[shard].state = State::kDone;
+    calls_[shard].status = status;
+    if (status.ok() || interrupted_.happened()) return;
+    calls_[shard].status = {status.code(),
+                            absl::StrCat(transport_.label(shard), ": ", status.message())};
+  }
+
+  void Cancel(wire::Flight& flight) {
+    flight.Cancel();
+    for (int shard = 0; shard < std::ssize(tries_); ++shard) {
+      if (tries_[shard].state == State::kDue) Finish(shard, Interrupted());
+    }
+  }
+
+  void Count(const wire::Traffic& traffic) {
+    statistics_.sent_bytes = traffic.sent_bytes;
+    statistics_.received_bytes = traffic.received_bytes;
+    statistics_.shared_bytes = traffic.shared_bytes;
+    statistics_.upload_seconds = traffic.upload_seconds;
+    statistics_.call_seconds = traffic.call_seconds;
+    statistics_.download_seconds = traffic.download_seconds;
+    transport_.Count(statistics_);
+  }
+
+  Transport& transport_;
+  const CallOptions& options_;
+  Interruption interrupted_;
+  // These have one element for each shard.
+  const std::vector<Expectation> expected_;
+  const std::span<ShardCall> calls_;
+  std::vector<Tries> tries_;
+  std::vector<wire::Attempt> attempts_;  // The latest.
+  Statistics statistics_;
+};
+
+void Transport::Exchange(const CallOptions& options, std::span<ShardCall> calls) {
+  if (const absl::Status usable = CheckNotForked(); !usable.ok()) {
+    for (ShardCall& call : calls) call.status = usable;
+    return;
+  }
+  FanOut(*this, options, calls).Run();
+}
+
+}  // namespace embedshard::client

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "embedshard/client/options.h"
+#include "wire/carrier.h"
+
+namespace embedshard::client {
+
+// Carries a small payload within its call, and a large one in stripes before or after it. A payload
+// that the envelope puts in a shared buffer is left there. Connects when it is first used.
+absl::StatusOr<std::unique_ptr<wire::Carrier>> NewGrpcCarrier(
+    const std::vector<std::string>& addresses, const FleetOptions& options);
+
+}  // namespace embedshard::client

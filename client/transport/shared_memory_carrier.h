@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/mutex.h"
+#include "base/stopwatch.h"
+#include "client/transport/shared_link.h"
+#include "wire/carrier.h"
+
+namespace embedshard::client {
+
+// How a shard offers to share buffers. shard.proto's ShardInfo says more.
+struct SharingOffer {
+  std::string socket;
+  std::string gpu_uuid;
+};
+
+// Puts payloads in buffers that shards on this host share with it. Another carrier takes the
+// messages, and every payload that is small, is for another host, or belongs to a retry.
+class SharedMemoryCarrier final : public wire::Carrier {
+ public:
+  // Gets a shard's new offer after its restart. It may make plain calls through this carrier.
+  using Ask = std::function<std::optional<SharingOffer>(int endpoint)>;
+
+  SharedMemoryCarrier(std::unique_ptr<wire::Carrier> other, int endpoints, Ask ask)
+      : other_(std::move(other)), ask_(std::move(ask)), peers_(endpoints) {}
+
+  // Does nothing if the shard is on another host. Call it before any other thread has the carrier.
+  void Accept(int endpoint, const SharingOffer& offer);
+
+  absl::StatusOr<wire::Payload> NewPayload(int endpoint, wire::Pools& pools, int64_t size) override;
+  // As of Accept, so that a shard's restart does not change how a batch is summed.
+  bool SharesDevice(wire::Pools& pools) const override;
+  std::unique_ptr<wire::Flight> Begin(const wire::RoundTrip& round_trip,
+                                      wire::Traffic& traffic) override;
+
+ private:
+  class Flight;
+
+  struct Peer {
+    std::shared_ptr<SharedLink> first_link;
+    Mutex mutex;
+    std::shared_ptr<SharedLink> link ABSL_GUARDED_BY(mutex);
+    Clock::time_point ask_again ABSL_GUARDED_BY(mutex);
+  };
+
+  // Null unless the shard shares memory now.
+  std::shared_ptr<SharedLink> LinkOf(int endpoint);
+  // Null unless a payload of this size is to be shared.
+  kernels::Loan Borrow(int endpoint, wire::Pools& pools, int64_t size);
+
+  const std::unique_ptr<wire::Carrier> other_;
+  const Ask ask_;
+  std::vector<Peer> peers_;
+};
+
+}  // namespace embedshard::client

@@ -1,0 +1,111 @@
+#include "client/transport/transport.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/transport/grpc_carrier.h"
+#include "client/transport/shared_memory_carrier.h"
+#include "embedshard/v1/shard.pb.h"
+
+namespace embedshard::client {
+namespace {
+
+constexpr std::chrono::seconds kQuickQuestion(2);
+
+absl::StatusOr<v1::ShardInfo> AskOne(Transport& transport, int shard) {
+  const v1::GetShardInfoRequest request;
+  std::vector<const google::protobuf::MessageLite*> requests(transport.size());
+  requests[shard] = &request;
+  const std::function<bool()> never;
+  const CallOptions options{.path = "/embedshard.v1.Shard/GetShardInfo",
+                            .timeout = kQuickQuestion,
+                            .interrupted = &never};
+  return std::move(transport.Ask<v1::ShardInfo>(options, requests)[shard]);
+}
+
+}  // namespace
+
+Transport::Transport(const FleetOptions& options) : options_(options) {}
+Transport::~Transport() = default;
+
+absl::StatusOr<std::unique_ptr<Transport>> Transport::Open(
+    const std::vector<std::string>& addresses, const FleetOptions& options) {
+  std::unique_ptr<Transport> transport(new Transport(options));
+  for (const std::string& address : addresses) {
+    transport->peers_.push_back({transport->size(), address, address});
+  }
+  const auto ask = [self = transport.get()](int endpoint) -> std::optional<SharingOffer> {
+    const auto peer = std::ranges::find(self->peers_, endpoint, &Peer::endpoint);
+    const auto info = AskOne(*self, static_cast<int>(peer - self->peers_.begin()));
+    if (!info.ok()) return std::nullopt;
+    return SharingOffer{info->sharing_socket(), info->gpu_uuid()};
+  };
+  ES_ASSIGN_OR_RETURN(std::unique_ptr<wire::Carrier> grpc, NewGrpcCarrier(addresses, options));
+  transport->carrier_ =
+      std::make_unique<SharedMemoryCarrier>(std::move(grpc), transport->size(), ask);
+  transport->Expect(std::vector<Expectation>(addresses.size()));
+  return transport;
+}
+
+void Transport::Expect(std::vector<Expectation> expectations) {
+  const MutexLock lock(mutex_);
+  expectations_ = std::move(expectations);
+}
+
+std::vector<Expectation> Transport::expectations() const {
+  const MutexLock lock(mutex_);
+  return expectations_;
+}
+
+absl::Status Transport::CheckStillExpects(std::span<const Expectation> earlier) const {
+  if (std::ranges::equal(earlier, expectations(), {}, &Expectation::epoch, &Expectation::epoch)) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError("the fleet has been restored in the middle of the call");
+}
+
+void Transport::NoteLineage(int shard, const Expectation& met) {
+  const MutexLock lock(mutex_);
+  if (expectations_[shard].epoch == met.epoch) expectations_[shard] = met;
+}
+
+void Transport::Reorder(std::span<const int> indices) {
+  std::vector<Peer> ordered(peers_.size());
+  for (int i = 0; i < size(); ++i) {
+    peers_[i].label = absl::StrCat("shard ", indices[i], " (", address(i), ")");
+    ordered[indices[i]] = std::move(peers_[i]);
+  }
+  peers_ = std::move(ordered);
+}
+
+void Transport::Share(int shard, const std::string& socket, const std::string& gpu_uuid) {
+  carrier_->Accept(peers_[shard].endpoint, {socket, gpu_uuid});
+}
+
+bool Transport::SharesDevice(Workspace& workspace) const {
+  return carrier_->SharesDevice(workspace.pools());
+}
+
+absl::StatusOr<wire::Payload> Transport::NewPayload(int shard, Workspace& workspace, int64_t size) {
+  return carrier_->NewPayload(peers_[shard].endpoint, workspace.pools(), size);
+}
+
+std::optional<std::chrono::milliseconds> Transport::PauseOf(int shard,
+                                                            std::chrono::milliseconds otherwise) {
+  const absl::StatusOr<v1::ShardInfo> info = AskOne(*this, shard);
+  if (!info.ok() || !info->paused()) return std::nullopt;
+  return info->paused_ms() > 0 ? std::chrono::milliseconds(info->paused_ms()) : otherwise;
+}
+
+void Transport::Count(const Statistics& more) {
+  const MutexLock lock(mutex_);
+  statistics_ += more;
+}
+
+Statistics Transport::statistics() const {
+  const MutexLock lock(mutex_);
+  return statistics_;
+}
+
+}  // namespace embedshard::client

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/mutex.h"
+#include "base/status_macros.h"
+#include "client/transport/workspace.h"
+#include "embedshard/client/options.h"
+#include "embedshard/client/statistics.h"
+#include "google/protobuf/message_lite.h"
+#include "wire/lineage.h"
+
+namespace embedshard::client {
+
+class SharedMemoryCarrier;
+
+// One request for each shard, in their order. Null skips the shard.
+using Requests = std::vector<const google::protobuf::MessageLite*>;
+
+// What one shard is asked, and what comes of it.
+struct ShardCall {
+  const google::protobuf::MessageLite* request = nullptr;  // Null skips the shard.
+  google::protobuf::MessageLite* reply = nullptr;
+  wire::Payload payload;
+  int64_t reply_bytes = 0;  // Of the reply's payload.
+  // If set, it is called on OUT_OF_RANGE to change the request and the payload for another attempt.
+  std::function<void(ShardCall&)> without_tickets;
+
+  absl::Status status;  // A failure names its shard.
+  wire::Payload reply_payload;
+  bool uncertain = false;  // An attempt has failed in a way that leaves its effect unknown.
+};
+
+// For all the calls of one round trip to the shards.
+struct CallOptions {
+  std::string path;  // As in "/embedshard.v1.Shard/Lookup".
+  std::chrono::milliseconds timeout;
+  std::chrono::milliseconds retry_timeout{0};  // The method must be safe to retry.
+  // For a method that touches rows: it is refused unless the shards are in the epoch that the
+  // client knows. Its payloads are in this workspace's memory.
+  Workspace* workspace = nullptr;
+  uint64_t writer = 0;
+  const std::function<bool()>* interrupted = nullptr;  // Null: FleetOptions::interrupted.
+};
+
+// Which rows a client takes a shard to have.
+struct Expectation {
+  uint64_t epoch = 0;
+  wire::Lineage lineage;
+};
+
+// Makes calls to a list of shards, through a Carrier, and retries them. Any thread may call it,
+// except for Reorder.
+class Transport {
+ public:
+  static absl::StatusOr<std::unique_ptr<Transport>> Open(const std::vector<std::string>& addresses,
+                                                         const FleetOptions& options);
+  ~Transport();
+
+  int size() const { return static_cast<int>(peers_.size()); }
+  const std::string& address(int shard) const { return peers_[shard].address; }
+  // Names a shard in a message.
+  const std::string& label(int shard) const { return peers_[shard].label; }
+  const std::function<bool()>& interrupted() const { return options_.interrupted; }
+
+  // Moves connection i to place indices[i], which is the index of its shard.
+  void Reorder(std::span<const int> indices);
+  // One for each shard. A round trip keeps those that it began with, so it sees one epoch.
+  void Expect(std::vector<Expectation> expectations);
+  std::vector<Expectation> expectations() const;
+  // FAILED_PRECONDITION if the epochs have changed since `earlier`, for work of several round
+  // trips.
+  absl::Status CheckStillExpects(std::span<const Expectation> earlier) const;
+
+  // Takes up a shard's offer of shared buffers. Call it before any other thread has the transport.
+  void Share(int shard, const std::string& socket, const std::string& gpu_uuid);
+  // True if every shard shared the workspace's own memory at that time.
+  bool SharesDevice(Workspace& workspace) const;
+  // Room for a payload to or from a shard: in a shared buffer, where that helps.
+  absl::StatusOr<wire::Payload> NewPayload(int shard, Workspace& workspace, int64_t size);
+
+  // Makes all the calls, one for each shard, at once. Each is retried by itself: a shard that waits
+  // for other ranks must not keep this one's part from another.
+  void Exchange(const CallOptions& options, std::span<ShardCall> calls);
+
+  // The same for messages with no payloads. A shard that is skipped gets an empty reply.
+  template <typename Reply>
+  std::vector<absl::StatusOr<Reply>> Ask(
+      const CallOptions& options, std::span<const google::protobuf::MessageLite* const> requests) {
+    std::vector<absl::StatusOr<Reply>> results(requests.size(), Reply());
+    std::vector<ShardCall> calls;
+    for (size_t i = 0; i < requests.size(); ++i) calls.push_back({requests[i], &*results[i]});
+    Exchange(options, calls);
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!calls[i].status.ok()) results[i] = calls[i].status;
+    }
+    return results;
+  }
+
+  void Count(const Statistics& more);
+  Statistics statistics() const;
+
+ private:
+  class FanOut;
+
+  struct Peer {
+    int endpoint;  // Its place in the list that the carrier was made for.
+    std::string address;
+    std::string label;
+  };
+
+  explicit Transport(const FleetOptions& options);
+  // How long the shard has been paused, if it is. `otherwise` stands in if it does not say.
+  std::optional<std::chrono::milliseconds> PauseOf(int shard, std::chrono::milliseconds otherwise);
+  void NoteLineage(int shard, const Expectation& met);
+
+  const FleetOptions options_;
+  std::vector<Peer> peers_;
+  mutable Mutex mutex_;
+  std::vector<Expectation> expectations_ ABSL_GUARDED_BY(mutex_);
+  Statistics statistics_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<SharedMemoryCarrier> carrier_;  // Over the gRPC one.
+};
+
+template <typename Reply>
+using Replies = std::vector<absl::StatusOr<Reply>>;
+
+template <typename Reply>
+absl::Status FirstError(const Replies<Reply>& results) {
+  for (const absl::StatusOr<Reply>& result : results) ES_RETURN_IF_ERROR(result.status());
+  return absl::OkStatus();
+}
+
+inline absl::Status FirstError(const std::vector<ShardCall>& calls) {
+  for (const ShardCall& call : calls) ES_RETURN_IF_ERROR(call.status);
+  return absl::OkStatus();
+}
+
+}  // namespace embedshard::client

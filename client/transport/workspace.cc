@@ -1,0 +1,31 @@
+#include "client/transport/workspace.h"
+
+#include <vector>
+
+#include "base/status_macros.h"
+#include "client/transport/fork.h"
+
+namespace embedshard::client {
+
+absl::StatusOr<std::unique_ptr<Workspace>> Workspace::Open(
+    int gpu, std::unique_ptr<kernels::Backend> backend) {
+  std::unique_ptr<Workspace> workspace(new Workspace(gpu, std::move(backend)));
+  const std::vector<float> zeros(kMaxDim);
+  const size_t bytes = zeros.size() * sizeof(float);
+  ES_ASSIGN_OR_RETURN(workspace->zeros_,
+                      workspace->backend_->Allocate(bytes, kernels::Memory::kDevice));
+  ES_RETURN_IF_ERROR(workspace->backend_->CopyNow(zeros.data(), workspace->zeros_.data(), bytes));
+  return workspace;
+}
+
+absl::Status Workspace::Run(uintptr_t stream, absl::FunctionRef<absl::Status(wire::Work&)> use) {
+  ES_RETURN_IF_ERROR(CheckNotForked());
+  const MutexLock lock(mutex_);
+  wire::Work work(pools_);
+  ES_RETURN_IF_ERROR(backend_->Follow(stream));
+  absl::Status status = use(work);
+  status.Update(backend_->Wait());
+  return status;
+}
+
+}  // namespace embedshard::client

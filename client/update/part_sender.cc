@@ -1,0 +1,162 @@
+#include "client/update/part_sender.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/random_name.h"
+#include "base/status_macros.h"
+#include "client/update/verdict.h"
+#include "table/checks.h"
+#include "wire/limits.h"
+
+namespace embedshard::client {
+namespace {
+
+absl::Status CheckHistories(const Session& session, const v1::OpenWriterRequest& request,
+                            const std::vector<absl::StatusOr<v1::OpenWriterResponse>>& replies) {
+  for (int shard = 0; shard < session.shard_count(); ++shard) {
+    if (replies[shard]->histories_size() != request.tables_size()) {
+      return absl::InternalError(
+          absl::StrCat(session.transport().label(shard), " did not send a history for each table"));
+    }
+    for (int i = 0; i < request.tables_size(); ++i) {
+      const v1::History& first = replies[0]->histories(i);
+      const v1::History& other = replies[shard]->histories(i);
+      if (first.updates() == other.updates() && first.digest() == other.digest()) continue;
+      return InTable(request.tables(i).name(),
+                     absl::DataLossError(absl::StrFormat(
+                         "an earlier launch left half a step: %s has applied %d of its updates, "
+                         "and %s a different %d; set accept_half_step to go on from these rows",
+                         session.transport().label(0), first.updates(),
+                         session.transport().label(shard), other.updates())));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<PartSender> PartSender::Open(Session& session, const WriterOptions& options) {
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  const std::chrono::milliseconds wait = options.timeout.value_or(
+      std::min(session.options().timeout, std::chrono::milliseconds(wire::kMaxWaitMs)));
+  v1::OpenWriterRequest request;
+  request.set_writer(options.id);
+  request.set_rank(options.rank);
+  request.set_world_size(options.world_size);
+  request.set_nonce(NewRandomName());
+  request.set_job(options.job);
+  request.set_asynchronous(!options.synchronous);
+  if (options.max_staleness) request.set_max_staleness(*options.max_staleness);
+  request.set_timeout_ms(wait.count());
+  request.set_accept_half_step(options.accept_half_step);
+  TableList tables;
+  for (const Table& table : options.tables) {
+    ES_RETURN_IF_ERROR(tables.Add(session, table.state()).status());
+  }
+  for (const TableState* table : tables.tables()) *request.add_tables() = RefOf(*table);
+
+  std::vector<v1::OpenWriterRequest> messages(session.shard_count(), request);
+  const std::vector<Expectation> expected = session.transport().expectations();
+  Requests requests;
+  for (v1::OpenWriterRequest& message : messages) {
+    message.set_epoch(expected[requests.size()].epoch);
+    requests.push_back(&message);
+  }
+  const auto replies = session.Call<v1::OpenWriterResponse>("Shard/OpenWriter", requests);
+  ES_RETURN_IF_ERROR(FirstError(replies));
+  ES_RETURN_IF_ERROR(CheckHistories(session, request, replies));
+  PartSender sender(session, options.id, options.rank, wait);
+  sender.may_stage_ = std::ranges::all_of(replies, [](auto& reply) { return reply->may_stage(); });
+  return sender;
+}
+
+absl::Status PartSender::SendAlone(Session& session, Kind kind, Parts parts, bool may_refuse) {
+  ES_RETURN_IF_ERROR(
+      session.pipeline().AwaitAll(Pipeline::Kind::kLookup, session.options().interrupted));
+  const Session::LoneWriter writer = session.TakeLoneWriter();
+  PartSender sender(session, writer.id, 0, std::chrono::milliseconds(0));
+  sender.alone_ = true;
+  sender.number_ = writer.number;
+  const absl::Status status = kind == v1::PartRequest::APPLY
+                                  ? sender.Apply(std::move(parts), may_refuse).status()
+                                  : sender.Send(kind, std::move(parts)).status();
+  if (sender.end_.ok()) session.ReturnLoneWriter({writer.id, sender.number_});
+  return status;
+}
+
+Parts NewParts(const Session& session, const std::string& non_finite_table,
+               const std::string& failure) {
+  Parts::ForShard part;
+  part.message.set_non_finite_table(non_finite_table);
+  part.message.set_failure(failure.substr(0, wire::kMaxFailureBytes));
+  return {std::vector(session.shard_count(), part)};
+}
+
+absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
+  ES_RETURN_IF_ERROR(end_);
+  if (parts.workspace == nullptr) {
+    ES_ASSIGN_OR_RETURN(parts.workspace, session_->WorkspaceOn(kHost));
+  }
+  std::vector<v1::PartResponse> replies(parts.shards.size());
+  std::vector<ShardCall> calls;
+  for (Parts::ForShard& part : parts.shards) {
+    part.message.set_writer(id_);
+    part.message.set_rank(rank_);
+    part.message.set_number(number_);
+    part.message.set_alone(alone_);
+    part.message.set_kind(kind);
+    const auto without_tickets = [&part](ShardCall& call) {
+      for (auto& feature : *part.message.mutable_update()->mutable_features())
+        feature.clear_ticket();
+      call.payload.size = part.full_size;
+    };
+    calls.push_back({&part.message, &replies[calls.size()], part.payload, 0, without_tickets});
+  }
+  // The shards time the wait for other ranks, because only they can say who is missing.
+  CallOptions options = session_->OptionsFor("Shard/SendPart", parts.workspace);
+  options.timeout = std::min(options.timeout, std::chrono::milliseconds::max() - wait_) + wait_;
+  options.writer = id_;
+  options.interrupted = interrupted_;
+  session_->transport().Exchange(options, calls);
+  ++number_;
+  const Verdict verdict = Judge(*session_, calls, replies, alone_);
+  if (verdict.ends) end_ = verdict.error;
+  // Every rank has had the same replies, and does the same.
+  if (verdict.partly_staged) Send(v1::PartRequest::SKIP, NewParts(*session_)).IgnoreError();
+  ES_RETURN_IF_ERROR(verdict.error);
+
+  Reply combined{.staged = replies[0].outcome() == v1::PartResponse::STAGED,
+                 .result = {.skipped = replies[0].outcome() == v1::PartResponse::SKIPPED}};
+  for (const v1::PartResponse& reply : replies) {
+    for (const v1::PartResponse::Norm& norm : reply.norms()) {
+      combined.result.squared_norms[norm.table()] += norm.squared();
+    }
+  }
+  return combined;
+}
+
+absl::StatusOr<PartSender::Reply> PartSender::Apply(Parts parts, bool may_refuse) {
+  const bool stage = may_refuse && session_->shard_count() > 1;
+  // Another rank may have it staged all the same.
+  absl::StatusOr<Reply> reply =
+      Send(stage ? v1::PartRequest::STAGE : v1::PartRequest::APPLY, std::move(parts));
+  if (!reply.ok() || !reply->staged) return reply;
+  return Send(v1::PartRequest::COMMIT, NewParts(*session_));
+}
+
+absl::Status PartSender::Close(bool leave) {
+  if (closed_) return absl::OkStatus();
+  // After a failure its last part may be on only some shards, which would then decide differently.
+  if (leave) ES_RETURN_IF_ERROR(end_);
+  closed_ = true;
+  end_.Update(absl::FailedPreconditionError("the writer has been closed"));
+  v1::CloseWriterRequest request;
+  request.set_writer(id_);
+  request.set_rank(rank_);
+  request.set_leave(leave);
+  return FirstError(session_->Broadcast<v1::CloseWriterResponse>("Shard/CloseWriter", request));
+}
+
+}  // namespace embedshard::client

@@ -1,0 +1,205 @@
+#include "server/checkpoint/saved_writers.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/status_macros.h"
+#include "server/request/decode.h"
+#include "server/request/writer_codec.h"
+#include "wire/tensor_codec.h"
+
+namespace embedshard::server {
+namespace {
+
+int64_t MillisecondsOf(Clock::duration time) {
+  return std::max<int64_t>(std::chrono::duration_cast<std::chrono::milliseconds>(time).count(), 0);
+}
+
+absl::Status CopyOut(const void* from, size_t bytes, v1::DataType dtype, Shard& shard,
+                     v1::Tensor& tensor) {
+  tensor.set_dtype(dtype);
+  tensor.mutable_data()->resize(bytes);
+  return shard.backend().CopyNow(from, tensor.mutable_data()->data(), bytes);
+}
+
+absl::Status CopyOut(IndexView view, Shard& shard, v1::Tensor& tensor) {
+  return CopyOut(view.data(), view.bytes(), view.wide() ? v1::INT64 : v1::INT32, shard, tensor);
+}
+
+absl::Status EncodeFeature(const kernels::Feature& feature, const TablePartition& table,
+                           Shard& shard, v1::Feature& message) {
+  message.set_table(feature.table);
+  ES_RETURN_IF_ERROR(CopyOut(feature.ids, shard, *message.mutable_ids()));
+  const IndexOutput ids(message.mutable_ids()->mutable_data()->data(), feature.ids.wide());
+  const IndexView rows = ids.View(0, feature.ids.size());
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    ids.Set(i, table.layout().placement.IdOf(table.partition(), rows[i]));
+  }
+  if (feature.pooling == Pooling::kNone) return absl::OkStatus();
+
+  message.set_pooling(feature.pooling == Pooling::kSum ? v1::Feature::SUM : v1::Feature::MEAN);
+  ES_RETURN_IF_ERROR(CopyOut(feature.offsets, shard, *message.mutable_offsets()));
+  if (feature.id_weights != nullptr) {
+    return CopyOut(feature.id_weights, rows.size() * sizeof(float), v1::FLOAT32, shard,
+                   *message.mutable_id_weights());
+  }
+  if (feature.mean_counts == nullptr) return absl::OkStatus();
+  return CopyOut({feature.mean_counts, feature.outputs()}, shard, *message.mutable_mean_counts());
+}
+
+// The request that would make this op.
+absl::Status EncodeUpdate(const UpdateOp& op, Shard& shard, v1::UpdateRequest& request) {
+  for (size_t i = 0; i < op.tables.size(); ++i) {
+    v1::TableStep& step = *request.add_tables();
+    step.mutable_table()->set_name(op.tables[i]->name());
+    step.mutable_table()->set_instance(op.tables[i]->instance());
+    step.set_lr(op.learning_rates[i]);
+    step.set_gradient_scale(op.gradient_scales[i]);
+  }
+  for (size_t i = 0; i < op.features.size(); ++i) {
+    const kernels::Feature& feature = op.features[i];
+    const ConstMatrixView& gradient = op.gradients[i];
+    ES_RETURN_IF_ERROR(
+        EncodeFeature(feature, *op.tables[feature.table], shard, *request.add_features()));
+    ES_RETURN_IF_ERROR(CopyOut(gradient.data, gradient.bytes(), wire::Encode(gradient.dtype), shard,
+                               *request.add_gradients()));
+  }
+  return absl::OkStatus();
+}
+
+void EncodeDefinition(const WriterDefinition& definition, v1::OpenWriterRequest& message) {
+  message.set_writer(definition.id);
+  message.set_nonce(definition.id);
+  message.set_world_size(definition.world_size);
+  message.set_job(definition.job);
+  message.set_asynchronous(definition.asynchronous);
+  if (definition.max_staleness) message.set_max_staleness(*definition.max_staleness);
+  message.set_timeout_ms(definition.timeout.count());
+  message.set_accept_half_step(definition.accept_half_step);
+  for (const auto& [name, table] : definition.tables) message.add_tables()->set_name(name);
+}
+
+absl::Status EncodeGroup(const RankGroup::Saved& group, Shard& shard, v1::Ledger::Group& message) {
+  message.set_number(group.number);
+  message.set_steps(group.steps);
+  message.set_idle_ms(MillisecondsOf(group.idle));
+  message.set_waited_ms(MillisecondsOf(group.waited));
+  for (const std::shared_ptr<TablePartition>& table : group.changed)
+    message.add_changed(table->name());
+  if (group.refusal) Encode(*group.refusal, *message.mutable_refusal());
+  for (const RankGroup::Saved::Member& member : group.members) {
+    v1::Ledger::Member& encoded = *message.add_members();
+    encoded.set_sent(member.sent);
+    encoded.set_left(member.left);
+    if (member.outcome) Encode(*member.outcome, *encoded.mutable_outcome());
+  }
+  if (!group.staged) return absl::OkStatus();
+  return EncodeUpdate(*group.staged, shard, *message.mutable_staged());
+}
+
+absl::StatusOr<RankGroup::Saved> DecodeGroup(const v1::Ledger::Group& message, Shard& shard) {
+  RankGroup::Saved group{.number = message.number(),
+                         .steps = message.steps(),
+                         .idle = std::chrono::milliseconds(message.idle_ms()),
+                         .waited = std::chrono::milliseconds(message.waited_ms())};
+  for (const std::string& name : message.changed()) {
+    ES_ASSIGN_OR_RETURN(group.changed.emplace_back(), shard.Find(name, 0));
+  }
+  if (message.has_refusal()) group.refusal = Decode(message.refusal());
+  for (const v1::Ledger::Member& member : message.members()) {
+    group.members.push_back({member.sent(), member.left()});
+    if (member.has_outcome()) group.members.back().outcome = Decode(member.outcome());
+  }
+  if (!message.has_staged()) return group;
+
+  v1::UpdateRequest request = message.staged();
+  ES_ASSIGN_OR_RETURN(const wire::Payload payload, wire::Pack(request, shard.pools()));
+  Tickets none(0);
+  Timing timing;
+  absl::StatusOr<UpdateOp> op = Decode(request, payload, none, shard, timing);
+  if (absl::IsNotFound(op.status())) return group;  // Its commit fails, as it would have.
+  ES_ASSIGN_OR_RETURN(group.staged, std::move(op));
+  return group;
+}
+
+absl::Status EncodeWriter(const WriterRegistry::Saved::Entry& entry, Shard& shard,
+                          v1::Ledger::Writer& message) {
+  EncodeDefinition(entry.writer.definition, *message.mutable_definition());
+  Encode({.error = entry.writer.end}, *message.mutable_end());
+  for (const auto& [name, history] : entry.inherited) {
+    (*message.mutable_inherited())[name] = Encode(history);
+  }
+  for (const Writer::Rank& rank : entry.writer.ranks) {
+    v1::Ledger::Rank& encoded = *message.add_ranks();
+    encoded.set_nonce(rank.nonce);
+    encoded.set_closed(rank.closed);
+  }
+  for (const RankGroup::Saved& group : entry.writer.groups) {
+    ES_RETURN_IF_ERROR(EncodeGroup(group, shard, *message.add_groups()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<WriterRegistry::Saved::Entry> DecodeWriter(const v1::Ledger::Writer& message,
+                                                          Shard& shard) {
+  WriterRegistry::Saved::Entry entry;
+  Writer::Saved& writer = entry.writer;
+  writer.definition = {.id = message.definition().writer(),
+                       .timeout = std::chrono::milliseconds(message.definition().timeout_ms())};
+  if (!message.definition().tables().empty()) {
+    ES_ASSIGN_OR_RETURN(writer.definition, Decode(message.definition(), shard));
+  }
+  writer.end = Decode(message.end()).error;
+  for (const auto& [name, history] : message.inherited()) {
+    entry.inherited[name] = {history.updates(), history.digest()};
+  }
+  for (const v1::Ledger::Rank& rank : message.ranks()) {
+    writer.ranks.push_back({rank.nonce(), rank.closed()});
+  }
+  for (const v1::Ledger::Group& group : message.groups()) {
+    ES_ASSIGN_OR_RETURN(writer.groups.emplace_back(), DecodeGroup(group, shard));
+  }
+  return entry;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Ledger> Encode(const WriterRegistry::Saved& saved, Shard& shard) {
+  v1::Ledger ledger;
+  ledger.mutable_forgotten()->Add(saved.forgotten.begin(), saved.forgotten.end());
+  for (const WriterRegistry::Saved::Entry& entry : saved.writers) {
+    ES_RETURN_IF_ERROR(EncodeWriter(entry, shard, *ledger.add_writers()));
+  }
+  for (const auto& [table, records] : saved.records) {
+    for (const auto& [job, record] : records) {
+      v1::Ledger::Seat& encoded = *ledger.add_seats();
+      encoded.set_table(table->name());
+      encoded.set_job(job);
+      encoded.set_writer(record.writer);
+      *encoded.mutable_history() = Encode(record.history);
+    }
+  }
+  for (const auto& [table, step] : saved.accepted_steps) {
+    (*ledger.mutable_accepted_steps())[table->name()] = step;
+  }
+  return ledger;
+}
+
+absl::StatusOr<WriterRegistry::Saved> Decode(const v1::Ledger& ledger, Shard& shard) {
+  WriterRegistry::Saved saved{.forgotten = {ledger.forgotten().begin(), ledger.forgotten().end()}};
+  for (const v1::Ledger::Writer& message : ledger.writers()) {
+    ES_ASSIGN_OR_RETURN(saved.writers.emplace_back(), DecodeWriter(message, shard));
+  }
+  for (const auto& [name, step] : ledger.accepted_steps()) {
+    ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table, shard.Find(name, 0));
+    saved.accepted_steps[table] = step;
+  }
+  for (const v1::Ledger::Seat& record : ledger.seats()) {
+    ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table, shard.Find(record.table(), 0));
+    saved.records[table][record.job()] = {record.writer(),
+                                          {record.history().updates(), record.history().digest()}};
+  }
+  return saved;
+}
+
+}  // namespace embedshard::server

@@ -1,0 +1,132 @@
+#include "server/engine/batch.h"
+
+#include <utility>
+
+#include "base/status_macros.h"
+
+namespace embedshard::server {
+
+std::shared_ptr<kernels::Plan> PlanPool::Borrow(kernels::Backend& backend) {
+  const MutexLock lock(mutex_);
+  if (idle_.empty()) idle_.push_back(backend.NewPlan());
+  kernels::Plan* const plan = idle_.back().release();
+  idle_.pop_back();
+  return {plan, [this](kernels::Plan* returned) {
+            const MutexLock returning(mutex_);
+            idle_.emplace_back(returned);
+          }};
+}
+
+void PlanPool::Clear() {
+  std::vector<std::unique_ptr<kernels::Plan>> freed;
+  const MutexLock lock(mutex_);
+  freed.swap(idle_);
+}
+
+Batch::Batch(const Op& op) : memory_(op.memory) {
+  std::vector<int32_t> places(op.tables.size(), -1);
+  for (int32_t origin = 0; origin < std::ssize(op.features); ++origin) {
+    kernels::Feature feature = op.features[origin];
+    if (feature.outputs() == 0) continue;
+    int32_t& place = places[feature.table];
+    if (place < 0) {
+      place = static_cast<int32_t>(members_.size());
+      members_.push_back({op.tables[feature.table]});
+    }
+    feature.table = place;
+    members_[place].features.push_back(static_cast<int32_t>(features_.size()));
+    members_[place].id_count += feature.ids.size();
+    features_.push_back(feature);
+    origins_.push_back(origin);
+  }
+}
+
+absl::Status Batch::Number(bool all, wire::Work& work) {
+  struct List {
+    Member* member;
+    int64_t* joined = nullptr;
+    int64_t* unique = nullptr;
+  };
+  std::vector<List> lists;
+  for (Member& member : members_) {
+    if (!member.numbered && (all || member.mapped())) lists.push_back({&member});
+  }
+  if (lists.empty()) return absl::OkStatus();
+
+  kernels::Carving kept;
+  kernels::Carving passing;
+  for (List& list : lists) {
+    kept.Add(list.unique, list.member->id_count);
+    kept.Add(list.member->inverse, list.member->id_count);
+    if (list.member->table->keyed()) kept.Add(list.member->found.slots, list.member->id_count);
+    if (list.member->features.size() > 1) passing.Add(list.joined, list.member->id_count);
+  }
+  ES_RETURN_IF_ERROR(work.Borrow(kept, &memory_));
+  ES_RETURN_IF_ERROR(work.Borrow(passing));
+  ES_ASSIGN_OR_RETURN(const auto results, work.Pinned<kernels::DistinctCount>(lists.size()));
+
+  std::vector<kernels::Operation> joins;
+  std::vector<kernels::Deduplication> calls;
+  for (const auto& [member, joined, unique] : lists) {
+    IndexView ids = features_[member->features[0]].ids;
+    if (joined != nullptr) {
+      ids = {joined, member->id_count};
+      int64_t* next = joined;
+      for (const int32_t f : member->features) {
+        joins.emplace_back(kernels::MapIds{features_[f].ids, next});
+        next += features_[f].ids.size();
+      }
+    }
+    calls.push_back({.ids = ids,
+                     .unique = unique,
+                     .inverse = member->inverse,
+                     .sought = MaybeId::Of(member->table->padding()),
+                     .result = &results[calls.size()]});
+  }
+  ES_RETURN_IF_ERROR(work.backend().Run(joins));
+  ES_RETURN_IF_ERROR(work.backend().Deduplicate(calls));
+  ES_RETURN_IF_ERROR(work.backend().Wait());
+  for (size_t i = 0; i < lists.size(); ++i) {
+    Member& member = *lists[i].member;
+    member.numbered = true;
+    member.distinct = {lists[i].unique, results[i].count};
+    member.padding_place = {results[i].sought_place, results[i].sought_place >= 0};
+  }
+  return absl::OkStatus();
+}
+
+void Batch::Rename(const Member& member, const int32_t* ids,
+                   std::span<kernels::Feature> features) const {
+  for (const int32_t f : member.features) {
+    features[f].ids = {ids, features_[f].ids.size()};
+    ids += features_[f].ids.size();
+  }
+}
+
+Batch::Sortable Batch::ForApply() const {
+  Sortable sortable{.features = features_};
+  sortable.tables.reserve(members_.size());
+  for (const Member& member : members_) {
+    kernels::TableView& view = sortable.tables.emplace_back(member.table->View());
+    if (member.table->keyed()) {
+      view.weights.rows = member.distinct.size();
+      view.padding_row = member.padding_place.id;
+      Rename(member, member.inverse, sortable.features);
+    } else {
+      view.weights.rows = member.table->local_rows();
+      view.padding_row = member.table->padding().value_or(kernels::kNoPadding);
+    }
+  }
+  return sortable;
+}
+
+absl::StatusOr<const kernels::Plan*> Batch::Sort(PlanPool& plans, kernels::Backend& backend) {
+  if (plan_ != nullptr) return plan_.get();
+  std::shared_ptr<kernels::Plan> plan = plans.Borrow(backend);
+  const Sortable sortable = ForApply();
+  ES_RETURN_IF_ERROR(backend.MakePlan({sortable.tables, sortable.features}, *plan));
+  plan_ = std::move(plan);
+  return plan_.get();
+}
+
+}  // namespace embedshard::server

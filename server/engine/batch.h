@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "base/mutex.h"
+#include "server/engine/op.h"
+#include "wire/work.h"
+
+namespace embedshard::server {
+
+// Plans keep their memory, so they are reused. Any thread may return one, and it must outlive them.
+class PlanPool {
+ public:
+  std::shared_ptr<kernels::Plan> Borrow(kernels::Backend& backend);
+  void Clear();
+
+ private:
+  Mutex mutex_;
+  std::vector<std::unique_ptr<kernels::Plan>> idle_ ABSL_GUARDED_BY(mutex_);
+};
+
+// What can be worked out from an op's ids: which are distinct, and their sorted order. That stays
+// true whatever happens to the tables, so a ticket can keep it. Only the holder of the device may
+// call it.
+class Batch {
+ public:
+  // The slots that the last search of a keyed table found, which spare the next one its work.
+  struct Found {
+    int32_t* slots = nullptr;  // Of each distinct id.
+    int64_t released = -1;     // The directory's count then. With any other, the slots are stale.
+    bool all = false;          // No id was missing.
+  };
+
+  // A table that has work to do.
+  struct Member {
+    std::shared_ptr<TablePartition> table;
+    std::vector<int32_t> features;  // Indices into features().
+    int64_t id_count = 0;
+
+    // These are set by Number.
+    bool numbered = false;
+    IndexView distinct;
+    int32_t* inverse = nullptr;  // For all of its features' ids, one feature after another.
+    MaybeId padding_place;       // In `distinct`.
+    mutable Found found;
+
+    // True if its ids are not simply slots.
+    bool mapped() const { return table->keyed() || table->cached(); }
+  };
+
+  explicit Batch(const Op& op);
+
+  std::span<const Member> members() const { return members_; }
+  // Those of the op that have outputs. Their `table` is an index into members().
+  std::span<const kernels::Feature> features() const { return features_; }
+
+  // Picks the matrices of features() from those of the op's features.
+  template <typename View>
+  std::vector<View> Pick(const std::vector<View>& matrices) const {
+    std::vector<View> picked;
+    picked.reserve(origins_.size());
+    for (const int32_t origin : origins_) picked.push_back(matrices[origin]);
+    return picked;
+  }
+
+  // Removes the repeats from the ids of the mapped members, or of all. Waits for the device.
+  absl::Status Number(bool all, wire::Work& work);
+  // Makes a member's features name other ids, which lie as its `inverse` does.
+  void Rename(const Member& member, const int32_t* ids, std::span<kernels::Feature> features) const;
+
+  // What Apply takes. A keyed table's rows are sorted as they are numbered, and any other's by row.
+  struct Sortable {
+    std::vector<kernels::TableView> tables;
+    std::vector<kernels::Feature> features;
+  };
+  Sortable ForApply() const;
+  // Sorts that, unless it has been. Number must have been called.
+  absl::StatusOr<const kernels::Plan*> Sort(PlanPool& plans, kernels::Backend& backend);
+
+ private:
+  std::vector<Member> members_;
+  std::vector<kernels::Feature> features_;
+  std::vector<int32_t> origins_;  // Each feature's place in the op.
+  std::vector<kernels::Loan> memory_;
+  std::shared_ptr<kernels::Plan> plan_;
+};
+
+}  // namespace embedshard::server

@@ -1,0 +1,231 @@
+#include "server/engine/executor.h"
+
+#include <chrono>
+#include <numeric>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_format.h"
+#include "base/log/log.h"
+#include "base/status_macros.h"
+#include "server/engine/slots.h"
+#include "server/storage/eviction.h"
+#include "server/storage/fatal.h"
+
+namespace embedshard::server {
+namespace {
+
+using Purpose = Slots::Purpose;
+
+Batch& BatchOf(Op& op) {
+  if (op.batch == nullptr) op.batch = std::make_shared<Batch>(op);
+  return *op.batch;
+}
+
+// Each member's place among the op's tables. A ticket's batch comes from another op.
+std::vector<size_t> PlacesOfMembers(const Op& op) {
+  absl::flat_hash_map<const TablePartition*, size_t> places;
+  for (size_t i = 0; i < op.tables.size(); ++i) places[op.tables[i].get()] = i;
+  std::vector<size_t> result;
+  for (const Batch::Member& member : op.batch->members()) {
+    result.push_back(places.at(member.table.get()));
+  }
+  return result;
+}
+
+absl::StatusOr<Batch::Sortable> Locate(Slots& slots) {
+  ES_RETURN_IF_ERROR(slots.FindRows());
+  ES_RETURN_IF_ERROR(slots.FillSlots());
+  return slots.ForLookup();
+}
+
+// Rows have changed by now, and a lack of memory only puts eviction off.
+absl::Status Trim(const Op& op, wire::Work& work) {
+  const absl::Status status = TrimKeys(op.tables, work);
+  return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
+}
+
+// The distinct rows' gradients are summed into small tables, and one number a row comes back.
+absl::StatusOr<std::vector<double>> SquaredNorms(const UpdateOp& op, PlanPool& plans,
+                                                 wire::Work& work) {
+  Batch& batch = *op.batch;
+  ES_RETURN_IF_ERROR(batch.Number(/*all=*/true, work));
+  std::vector<kernels::Feature> features(batch.features().begin(), batch.features().end());
+  std::vector<MatrixView> sums;
+  size_t rows = 0;
+  for (const Batch::Member& member : batch.members()) {
+    batch.Rename(member, member.inverse, features);
+    sums.push_back({.rows = member.distinct.size(), .cols = member.table->definition().dim});
+    rows += member.distinct.size();
+  }
+  kernels::Carving carving;
+  for (MatrixView& sum : sums) carving.Add(sum);
+  ES_RETURN_IF_ERROR(work.Borrow(carving));
+  ES_ASSIGN_OR_RETURN(const std::span<double> squares, work.Pinned<double>(rows));
+
+  std::vector<kernels::TableView> tables;
+  std::vector<kernels::Operation> squarings;
+  double* next = squares.data();
+  for (const Batch::Member& member : batch.members()) {
+    const MatrixView& sum = sums[tables.size()];
+    tables.push_back({.weights = sum, .padding_row = member.padding_place.id});
+    squarings.emplace_back(kernels::SquareRows{static_cast<float*>(sum.data), sum.rows, sum.cols,
+                                               std::exchange(next, next + sum.rows)});
+  }
+  kernels::Backend& backend = work.backend();
+  const std::shared_ptr<kernels::Plan> plan = plans.Borrow(backend);
+  ES_RETURN_IF_ERROR(backend.MakePlan({tables, features}, *plan));
+  ES_RETURN_IF_ERROR(
+      backend.SumGradients({tables, features}, *plan, batch.Pick(op.gradients), sums));
+  ES_RETURN_IF_ERROR(backend.Run(squarings));
+  ES_RETURN_IF_ERROR(backend.Wait());
+
+  std::vector<double> norms(op.tables.size(), 0);
+  const std::vector<size_t> places = PlacesOfMembers(op);
+  next = squares.data();
+  for (size_t i = 0; i < tables.size(); ++i) {
+    if (tables[i].padding_row >= 0) next[tables[i].padding_row] = 0;  // It has no sum.
+    norms[places[i]] = std::accumulate(next, next + sums[i].rows, 0.0);
+    next += sums[i].rows;
+  }
+  return norms;
+}
+
+void CountNonFiniteRows(TablePartition& table, int64_t rows) {
+  constexpr int64_t kSecondsBetweenWarnings = 60;
+  if (rows == 0) return;
+  TablePartition::Counters& counters = table.counters();
+  counters.non_finite_rows += rows;
+  const int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(1);
+  if (now < counters.next_non_finite_warning) return;
+  counters.next_non_finite_warning = now + kSecondsBetweenWarnings;
+  Log(Level::kWarning,
+      absl::StrFormat("table '%s': step %d left %d rows as they were (%d so far), because their "
+                      "weights or optimizer state would not be finite; check the gradients' size "
+                      "and the learning rate, and overwrite any row that is not finite already",
+                      table.name(), counters.step + 1, rows, counters.non_finite_rows.load()));
+}
+
+absl::Status ApplyGradients(UpdateOp& op, PlanPool& plans, wire::Work& work) {
+  Batch& batch = BatchOf(op);
+  if (batch.members().empty()) return absl::OkStatus();
+  Slots slots(batch, Purpose::kUpdate, work);
+  ES_RETURN_IF_ERROR(slots.FindRows());
+  if (!op.staged) ES_RETURN_IF_ERROR(slots.Reserve().status());
+  ES_RETURN_IF_ERROR(slots.FillSlots());
+  ES_ASSIGN_OR_RETURN(const kernels::Plan* const plan, batch.Sort(plans, work.backend()));
+
+  // A table has two counts. Each takes two counters, of which the second stays 0.
+  const std::vector<size_t> places = PlacesOfMembers(op);
+  ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(4 * places.size()));
+  std::vector<kernels::TableStep> steps;
+  for (const size_t place : places) {
+    uint64_t* const counts = reinterpret_cast<uint64_t*>(counters.on_device) + 2 * steps.size();
+    steps.push_back({.lr = op.learning_rates[place],
+                     .number = op.tables[place]->counters().step + 1,
+                     .gradient_scale = op.gradient_scales[place],
+                     .rows_updated = counts,
+                     .non_finite_rows = counts + 1});
+  }
+  const auto [tables, features] = slots.ForApply();
+  ES_RETURN_IF_ERROR(
+      work.backend().Apply({tables, features}, *plan, batch.Pick(op.gradients), steps));
+  ES_RETURN_IF_ERROR(slots.Settle(/*admit=*/true));
+  ES_RETURN_IF_ERROR(Fatal(work.Read(counters)));
+  for (size_t i = 0; i < places.size(); ++i) {
+    TablePartition::Counters& own = op.tables[places[i]]->counters();
+    own.rows_updated += counters.values[4 * i];
+    CountNonFiniteRows(*op.tables[places[i]], counters.values[4 * i + 2]);
+    own.ids_updated += batch.members()[i].id_count;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunLookup(LookupOp& op, wire::Work& work) {
+  Batch& batch = BatchOf(op);
+  if (batch.members().empty()) return absl::OkStatus();
+  Slots slots(batch, Purpose::kLookup, work);
+  ES_ASSIGN_OR_RETURN(const Batch::Sortable located, Locate(slots));
+  ES_RETURN_IF_ERROR(
+      work.backend().Lookup({located.tables, located.features}, batch.Pick(op.outputs)));
+  for (const Batch::Member& member : batch.members()) {
+    member.table->counters().ids_looked_up += member.id_count;
+  }
+  if (!op.will_update) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(op.will_update, slots.PromiseRoom(op.promises));
+  return absl::OkStatus();
+}
+
+absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, wire::Work& work) {
+  const absl::Status applied = ApplyGradients(op, plans, work);
+  if (absl::IsResourceExhausted(applied)) {  // Gives another attempt all the memory that is idle.
+    ES_RETURN_IF_ERROR(Fatal(work.backend().Wait()));
+    work.pools().Trim(std::chrono::seconds(0));
+    plans.Clear();
+  }
+  ES_RETURN_IF_ERROR(applied);
+  for (const std::shared_ptr<TablePartition>& table : op.tables) {
+    table->counters().changed = true;
+    op.steps.push_back(++table->counters().step);
+  }
+  return Trim(op, work);
+}
+
+absl::Status RunStage(UpdateOp& op, std::vector<double>* squared_norms, PlanPool& plans,
+                      wire::Work& work) {
+  // It makes a promise of its own, in place of its lookups'.
+  for (const std::shared_ptr<Promise>& promise : std::exchange(op.promises, {})) promise->Release();
+  Slots slots(BatchOf(op), Purpose::kStage, work);
+  ES_RETURN_IF_ERROR(slots.FindRows());
+  ES_ASSIGN_OR_RETURN(op.claims.emplace_back(), slots.Reserve());
+  ES_RETURN_IF_ERROR(slots.PromiseRoom(op.promises).status());
+  op.staged = true;
+  if (squared_norms != nullptr) {
+    ES_ASSIGN_OR_RETURN(*squared_norms, SquaredNorms(op, plans, work));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunRead(RowsOp& op, wire::Work& work) {
+  Batch& batch = BatchOf(op);
+  if (batch.members().empty()) return absl::OkStatus();
+  Slots slots(batch, Purpose::kRead, work);
+  ES_ASSIGN_OR_RETURN(const Batch::Sortable located, Locate(slots));
+  std::vector<kernels::RowCopy> copies;
+  for (const auto& [field, values] : op.fields) {
+    copies.push_back(
+        {op.tables[0]->storage().slots().View(field), values, located.features[0].ids});
+  }
+  return work.backend().CopyRows(copies);
+}
+
+absl::Status RunWrite(RowsOp& op, wire::Work& work) {
+  if (op.make_room_after) {
+    Slots slots(BatchOf(op), Purpose::kWrite, work);
+    ES_RETURN_IF_ERROR(slots.FindRows());
+    ES_ASSIGN_OR_RETURN(op.new_ids, slots.MakeRoomToWrite(*op.make_room_after));
+    return absl::OkStatus();
+  }
+  TablePartition& table = *op.tables[0];
+  if (Batch& batch = BatchOf(op); !batch.members().empty()) {
+    Slots slots(batch, Purpose::kWrite, work);
+    ES_RETURN_IF_ERROR(slots.FindRows());
+    if (!op.only_existing) ES_RETURN_IF_ERROR(slots.Reserve().status());
+    ES_RETURN_IF_ERROR(slots.FillSlots());
+    ES_ASSIGN_OR_RETURN(const Batch::Sortable located, slots.ForLookup());
+    std::vector<kernels::RowCopy> copies;
+    for (const auto& [field, values] : op.fields) {
+      copies.push_back(
+          {values, table.storage().slots().View(field), op.places, located.features[0].ids});
+    }
+    ES_RETURN_IF_ERROR(work.backend().CopyRows(copies));
+    ES_RETURN_IF_ERROR(slots.Settle(/*admit=*/!op.only_existing));
+  }
+  if (op.only_existing) return absl::OkStatus();
+  table.counters().changed = true;
+  return Trim(op, work);
+}
+
+}  // namespace embedshard::server

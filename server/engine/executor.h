@@ -1,0 +1,26 @@
+// Runs ops on a device. The caller holds the device, and the ops' tables are allocated.
+//
+// RESOURCE_EXHAUSTED means that nothing was changed. After INTERNAL, no table can be trusted.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/engine/batch.h"
+#include "server/engine/op.h"
+#include "wire/work.h"
+
+namespace embedshard::server {
+
+absl::Status RunLookup(LookupOp& op, wire::Work& work);
+absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, wire::Work& work);
+
+// Sets room aside for an update's new rows. If `squared_norms` is given, it gets each table's sum
+// of squares of its rows' summed gradients, unscaled.
+absl::Status RunStage(UpdateOp& op, std::vector<double>* squared_norms, PlanPool& plans,
+                      wire::Work& work);
+
+absl::Status RunRead(RowsOp& op, wire::Work& work);
+absl::Status RunWrite(RowsOp& op, wire::Work& work);
+
+}  // namespace embedshard::server

@@ -1,0 +1,288 @@
+#include "server/engine/shard.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/random_name.h"
+#include "base/status_macros.h"
+#include "server/engine/executor.h"
+#include "server/storage/eviction.h"
+#include "server/storage/fatal.h"
+#include "table/checks.h"
+
+namespace embedshard::server {
+namespace {
+
+// Fewer ids than this are sorted in about the time that it takes to hand them to another thread.
+constexpr int64_t kIdsWorthSortingEarly = 8192;
+
+}  // namespace
+
+Shard::Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits& limits,
+             std::function<void(const absl::Status&)> on_failure)
+    : id_(id),
+      limits_(limits),
+      backend_(std::move(backend)),
+      on_failure_(std::move(on_failure)),
+      pools_(*backend_),
+      standings_{{kDefaultNamespace, {.epoch = NewRandomName()}}},
+      runs_{NewRandomName()} {
+  MeasureUsage();
+}
+
+absl::Status Shard::health() const {
+  const MutexLock lock(mutex_);
+  return health_;
+}
+
+absl::Status Shard::Watch(const absl::Status& status) {
+  if (!absl::IsInternal(status)) return status;
+  MutexLock lock(mutex_);
+  if (!health_.ok()) return health_;
+  const absl::Status failure = health_ =
+      absl::InternalError(absl::StrCat("the device has failed: ", status.message()));
+  lock.unlock();
+  on_failure_(failure);
+  return failure;
+}
+
+uint64_t Shard::fleet() const {
+  const MutexLock lock(mutex_);
+  return fleet_;
+}
+
+void Shard::SetFleet(uint64_t fleet) {
+  const MutexLock lock(mutex_);
+  fleet_ = fleet;
+}
+
+std::vector<uint64_t> Shard::runs() const {
+  const MutexLock lock(mutex_);
+  return runs_;
+}
+
+void Shard::AddEarlierRuns(std::span<const uint64_t> runs) {
+  const MutexLock lock(mutex_);
+  runs_.insert(runs_.begin(), runs.begin(), runs.end());
+}
+
+wire::Lineage Shard::lineage() const {
+  const MutexLock lock(mutex_);
+  return wire::Lineage::Of(runs_);
+}
+
+absl::Status Shard::CheckNotRolledBack(wire::Lineage seen) const {
+  const MutexLock lock(mutex_);
+  return seen.CheckAmong(runs_);
+}
+
+Standing Shard::standing(const Namespace& space) const {
+  const MutexLock lock(mutex_);
+  return standings_.at(space);
+}
+
+uint64_t Shard::epoch(const Namespace& space) const { return standing(space).epoch; }
+
+void Shard::ChangeStanding(absl::FunctionRef<void(Standing&)> change, const Namespace& space) {
+  const MutexLock lock(mutex_);
+  change(standings_[space]);
+}
+
+absl::Status Shard::CheckCurrent(uint64_t epoch, const Namespace& space) const {
+  const MutexLock lock(mutex_);
+  ES_RETURN_IF_ERROR(health_);
+  const Standing& standing = standings_.at(space);
+  if (standing.loading) return absl::UnavailableError("the shard is loading a checkpoint");
+  if (!standing.needs_restore.empty()) return absl::DataLossError(standing.needs_restore);
+  if (epoch == 0 || epoch == standing.epoch) return absl::OkStatus();
+  if (standing.restored) {
+    return absl::FailedPreconditionError(
+        "the fleet has been restored since this client connected; connect again, or refresh");
+  }
+  return absl::DataLossError(
+      "the shard has been restarted and has lost its rows; restore a checkpoint, or drop the "
+      "tables and start again");
+}
+
+absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Find(const std::string& name,
+                                                            uint64_t instance,
+                                                            const Namespace& space) const {
+  const MutexLock lock(mutex_);
+  const auto found = tables_.lower_bound({space, name});
+  if (found == tables_.end() || found->first.space != space || found->first.table != name) {
+    return InTable(name, absl::NotFoundError("no such table"));
+  }
+  if (instance != 0 && instance != found->second->instance()) {
+    return InTable(name, absl::NotFoundError("it was dropped, and another table now has its name; "
+                                             "open it again to use the new one"));
+  }
+  return found->second;
+}
+
+bool Shard::Has(const TablePartition& table) const {
+  return Find(table.name(), table.instance(), table.space()).ok();
+}
+
+std::vector<std::shared_ptr<TablePartition>> Shard::Tables() const {
+  std::vector<std::shared_ptr<TablePartition>> tables;
+  const MutexLock lock(mutex_);
+  for (const auto& [key, table] : tables_) tables.push_back(table);
+  return tables;
+}
+
+absl::Status Shard::Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
+                         absl::FunctionRef<absl::Status(wire::Work&)> use) {
+  ++users_;
+  const absl::Cleanup leave = [&] {
+    last_used_ = Clock::now();
+    --users_;
+  };
+  std::optional<Stopwatch> waiting(timing.queue);
+  const MutexLock lock(device_);
+  waiting.reset();
+  ES_RETURN_IF_ERROR(health());
+  for (const std::shared_ptr<TablePartition>& table : tables) {
+    if (!table->allocated()) return InTable(table->name(), absl::NotFoundError("it was dropped"));
+  }
+  const Stopwatch working(timing.kernel);
+  wire::Work work(pools_);
+  const absl::Status status = use(work);
+  // Whatever happened, the op's memory must be out of use before the caller frees it.
+  ES_RETURN_IF_ERROR(Watch(Fatal(backend_->Wait())));
+  for (const std::shared_ptr<TablePartition>& table : tables) table->Publish();
+  return Watch(status);
+}
+
+absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Create(const TableDefinition& definition,
+                                                              uint64_t instance, Timing& timing,
+                                                              bool initialize,
+                                                              const Namespace& space) {
+  std::shared_ptr<TablePartition> table;
+  ES_RETURN_IF_ERROR(Hold({}, timing, [&](wire::Work& /*work*/) {
+    table = Find(definition.name, 0, space).value_or(nullptr);
+    if (table) return CheckSameDefinition(table->definition(), definition);
+    if (std::ssize(Tables()) >= limits_.tables) {
+      return InTable(definition.name,
+                     absl::ResourceExhaustedError(absl::StrFormat(
+                         "the shard has %d tables already (--max_tables)", limits_.tables)));
+    }
+
+    table =
+        std::make_shared<TablePartition>(space, definition, instance, id_, !backend_->is_host());
+    absl::Status status = table->Allocate(*backend_, initialize);
+    ES_RETURN_IF_ERROR(Fatal(backend_->Wait()));
+    if (absl::IsResourceExhausted(status)) {
+      table->Free();
+      pools_.Trim(std::chrono::seconds(0));
+      plans_.Clear();
+      status = table->Allocate(*backend_, initialize);
+      ES_RETURN_IF_ERROR(Fatal(backend_->Wait()));
+    }
+    ES_RETURN_IF_ERROR(InTable(definition.name, status));
+    table->Publish();
+    const MutexLock lock(mutex_);
+    tables_[table->key()] = table;
+    return absl::OkStatus();
+  }));
+  MeasureUsage();
+  return table;
+}
+
+absl::Status Shard::Drop(const std::string& name, uint64_t instance, bool only_if_unchanged,
+                         Timing& timing, const Namespace& space) {
+  ES_RETURN_IF_ERROR(Hold({}, timing, [&](wire::Work& /*work*/) -> absl::Status {
+    ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table, Find(name, instance, space));
+    if (only_if_unchanged && table->counters().changed) {
+      return InTable(name, absl::FailedPreconditionError("it has been updated or written"));
+    }
+    // Ops that still refer to the table do not keep its memory.
+    table->Free();
+    const MutexLock lock(mutex_);
+    tables_.erase(table->key());
+    return absl::OkStatus();
+  }));
+  MeasureUsage();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<kernels::Verdict>> Shard::Check(
+    std::span<const kernels::ArrayCheck> checks, Timing& timing) {
+  std::vector<kernels::Verdict> verdicts;
+  Timing own;
+  ES_RETURN_IF_ERROR(Hold({}, own, [&](wire::Work& /*work*/) -> absl::Status {
+    ES_ASSIGN_OR_RETURN(verdicts, backend_->Check(checks));
+    return absl::OkStatus();
+  }));
+  timing.queue += own.queue;
+  timing.check += own.kernel;
+  return verdicts;
+}
+
+void Shard::FollowUp(const Op& op, bool sort) {
+  std::vector<std::shared_ptr<TablePartition>> cached;
+  std::ranges::copy_if(op.tables, std::back_inserter(cached), &TablePartition::cached);
+  if (!sort && cached.empty()) return;
+  // A failure here only leaves the work to the next op, unless the device has failed.
+  follower_.Post([this, cached, weak = sort ? std::weak_ptr(op.batch) : std::weak_ptr<Batch>()] {
+    const std::shared_ptr<Batch> batch = weak.lock();
+    Timing ignored;
+    Hold({}, ignored, [&](wire::Work& work) {
+      const auto allocated = [](const Batch::Member& member) { return member.table->allocated(); };
+      if (batch != nullptr && std::ranges::all_of(batch->members(), allocated)) {
+        ES_RETURN_IF_ERROR(batch->Sort(plans_, *backend_).status());
+      }
+      return TrimCaches(cached, work);
+    }).IgnoreError();
+  });
+}
+
+absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
+  ES_RETURN_IF_ERROR(
+      Hold(op.tables, timing, [&](wire::Work& work) { return RunLookup(op, work); }));
+  FollowUp(op, op.will_update && op.id_count() >= kIdsWorthSortingEarly);
+  return absl::OkStatus();
+}
+
+absl::Status Shard::Update(UpdateOp& op, Timing& timing) {
+  return Hold(op.tables, timing, [&](wire::Work& work) { return RunUpdate(op, plans_, work); });
+}
+
+absl::Status Shard::Stage(UpdateOp& op, std::vector<double>* squared_norms, Timing& timing) {
+  return Hold(op.tables, timing,
+              [&](wire::Work& work) { return RunStage(op, squared_norms, plans_, work); });
+}
+
+absl::Status Shard::Read(RowsOp& op, Timing& timing) {
+  return Hold(op.tables, timing, [&](wire::Work& work) { return RunRead(op, work); });
+}
+
+absl::Status Shard::Write(RowsOp& op, Timing& timing) {
+  return Hold(op.tables, timing, [&](wire::Work& work) { return RunWrite(op, work); });
+}
+
+kernels::MemoryUsage Shard::usage() const {
+  const MutexLock lock(mutex_);
+  return usage_;
+}
+
+void Shard::MeasureUsage() {
+  const absl::StatusOr<kernels::MemoryUsage> usage = backend_->Usage();
+  if (!Watch(usage.status()).ok()) return;
+  const MutexLock lock(mutex_);
+  usage_ = *usage;
+}
+
+void Shard::Housekeep(std::chrono::seconds idle) {
+  pools_.Trim(idle);
+  if (Clock::now() - last_used_.load() >= idle) {
+    const MutexLock lock(device_);
+    plans_.Clear();
+  }
+  MeasureUsage();
+}
+
+}  // namespace embedshard::server

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "base/mutex.h"
+#include "base/task_queue.h"
+#include "kernels/backend.h"
+#include "server/engine/batch.h"
+#include "server/engine/limits.h"
+#include "server/engine/op.h"
+#include "server/storage/table_partition.h"
+#include "wire/lineage.h"
+#include "wire/work.h"
+
+namespace embedshard::server {
+
+// Whether a namespace's rows are the ones that its clients think. shard.proto's ShardInfo says
+// more.
+struct Standing {
+  uint64_t epoch = 0;
+  bool restored = false;
+  std::string needs_restore;
+  bool loading = false;
+};
+
+// One shard's tables and its device. Any thread may call it. The calls that take a Timing wait
+// their turn to hold the device, and add to the Timing; the others never wait for it.
+//
+// A failure other than INTERNAL changes nothing. After INTERNAL, every op is refused with it.
+class Shard {
+ public:
+  // `on_failure` is called once if the device fails.
+  Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits& limits,
+        std::function<void(const absl::Status&)> on_failure);
+
+  ShardId id() const { return id_; }
+  const Limits& limits() const { return limits_; }
+  // For the calls that any thread may make.
+  kernels::Backend& backend() const { return *backend_; }
+  wire::Pools& pools() { return pools_; }
+  bool idle() const { return users_ == 0; }
+
+  // OK until the device fails.
+  absl::Status health() const;
+  // Passes on the result of a call to the back end, and takes INTERNAL as the device's failure.
+  absl::Status Watch(const absl::Status& status);
+
+  // Which assignment of partitions to shards it follows. The only one is TableLayout::Of.
+  int64_t layout_version() const { return layout_version_; }
+  uint64_t fleet() const;              // 0 until it has joined one.
+  std::vector<uint64_t> runs() const;  // Never empty. lineage.h says what they are.
+  wire::Lineage lineage() const;
+  // DATA_LOSS if a client has been served by a later process than these rows come from.
+  absl::Status CheckNotRolledBack(wire::Lineage seen) const;
+
+  Standing standing(const Namespace& space = kDefaultNamespace) const;
+  uint64_t epoch(const Namespace& space = kDefaultNamespace) const;
+  // OK if a call that expects this epoch, or any if it is 0, may touch the tables.
+  absl::Status CheckCurrent(uint64_t epoch, const Namespace& space = kDefaultNamespace) const;
+
+  // This shard's partition of a table. An `instance` of 0 matches any.
+  absl::StatusOr<std::shared_ptr<TablePartition>> Find(
+      const std::string& name, uint64_t instance, const Namespace& space = kDefaultNamespace) const;
+  bool Has(const TablePartition& table) const;                  // False once it has been dropped.
+  std::vector<std::shared_ptr<TablePartition>> Tables() const;  // Sorted by key.
+
+  absl::StatusOr<std::vector<kernels::Verdict>> Check(std::span<const kernels::ArrayCheck> checks,
+                                                      Timing& timing);
+  // executor.h says what ops do. NOT_FOUND if a table has been dropped since it was found.
+  absl::Status Lookup(LookupOp& op, Timing& timing);
+  absl::Status Read(RowsOp& op, Timing& timing);
+
+  // These change what clients see. In a server they are reached through ShardState::Apply alone.
+
+  // Returns the table that has the name if its definition is the same. `instance` is not 0. A
+  // restore, which writes every row, passes false for `initialize`.
+  absl::StatusOr<std::shared_ptr<TablePartition>> Create(
+      const TableDefinition& definition, uint64_t instance, Timing& timing, bool initialize = true,
+      const Namespace& space = kDefaultNamespace);
+  absl::Status Drop(const std::string& name, uint64_t instance, bool only_if_unchanged,
+                    Timing& timing, const Namespace& space = kDefaultNamespace);
+  absl::Status Update(UpdateOp& op, Timing& timing);
+  absl::Status Stage(UpdateOp& op, std::vector<double>* squared_norms, Timing& timing);
+  absl::Status Write(RowsOp& op, Timing& timing);
+  void ChangeStanding(absl::FunctionRef<void(Standing&)> change,
+                      const Namespace& space = kDefaultNamespace);
+  void SetFleet(uint64_t fleet);
+  void AddEarlierRuns(std::span<const uint64_t> runs);
+
+  // Runs `use` as the holder of the device, with these tables allocated, and waits for its work.
+  absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
+                    absl::FunctionRef<absl::Status(wire::Work&)> use);
+
+  // As of the last Housekeep, or of the last change to the list of tables.
+  kernels::MemoryUsage usage() const;
+  // Frees the memory that has lain idle for this long. May wait for the device.
+  void Housekeep(std::chrono::seconds idle);
+
+ private:
+  // Does what an op has left that no reply need wait for: sorting, and trimming caches.
+  void FollowUp(const Op& op, bool sort);
+  void MeasureUsage();
+
+  const ShardId id_;
+  const int64_t layout_version_ = 1;
+  const Limits limits_;
+  const std::unique_ptr<kernels::Backend> backend_;
+  const std::function<void(const absl::Status&)> on_failure_;
+  wire::Pools pools_;
+  PlanPool plans_;
+
+  Mutex device_ ABSL_ACQUIRED_BEFORE(mutex_);
+  std::atomic<int> users_ = 0;  // That hold the device, or wait to.
+  std::atomic<Clock::time_point> last_used_;
+
+  // Never held while the device works.
+  mutable Mutex mutex_;
+  std::map<PartitionKey, std::shared_ptr<TablePartition>> tables_ ABSL_GUARDED_BY(mutex_);
+  absl::Status health_ ABSL_GUARDED_BY(mutex_);
+  std::map<Namespace, Standing> standings_ ABSL_GUARDED_BY(mutex_);
+  uint64_t fleet_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<uint64_t> runs_ ABSL_GUARDED_BY(mutex_);
+  kernels::MemoryUsage usage_ ABSL_GUARDED_BY(mutex_);
+
+  TaskQueue follower_{1};  // Last, so that it stops first.
+};
+
+}  // namespace embedshard::server

@@ -1,0 +1,490 @@
+#include "server/engine/slots.h"
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "server/storage/eviction.h"
+#include "server/storage/fatal.h"
+#include "server/storage/row_traffic.h"
+#include "server/storage/shortlisting.h"
+#include "table/checks.h"
+
+namespace embedshard::server {
+namespace {
+
+using Operations = std::vector<kernels::Operation>;
+using Search = Slots::Search;
+
+// What growth leaves for a call to work in: this, and room for its ids and for two payloads.
+constexpr int64_t kLeastWorkingBytes = int64_t{32} << 20;
+constexpr int64_t kWorkingBytesPerId = 64;
+// Many lookups are never followed by an update. So a table grows for their promises only by a few
+// calls' worth of rows, or by a share of those that it has.
+constexpr int64_t kPromisedCalls = 4;
+constexpr int64_t kRowsPerPromisedRow = 8;
+
+struct TableSearch {
+  TablePartition* table;
+  Search* search;
+};
+
+// Takes the slots of an earlier search, if that found all and they still hold.
+bool Recall(Search& search) {
+  const Batch::Found* const found = search.found;
+  if (found == nullptr || !found->all || found->released != search.directory->released()) {
+    return false;
+  }
+  search.slots = found->slots;
+  return true;
+}
+
+absl::Status FindAndLend(std::span<const TableSearch> searches, Growth room, wire::Work& work) {
+  kernels::Carving carving;
+  for (const auto& [table, search] : searches) {
+    const int64_t count = search->ids.size();
+    carving.Add(search->slots, count);
+    carving.Add(search->missing.ids, count);
+    carving.Add(search->missing.places, count);
+    carving.Add(search->missing.slots, count);
+  }
+  ES_RETURN_IF_ERROR(work.Borrow(carving));
+  ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(searches.size()));
+  Operations finds;
+  for (const auto& [table, search] : searches) {
+    kernels::FindIds find{search->directory->view().index, search->ids, search->slots,
+                          search->missing, counters.on_device + finds.size()};
+    if (Batch::Found* const found = search->found) {
+      find.found = found->slots;
+      find.trust_found = std::exchange(found->released, -1) == search->directory->released();
+    }
+    finds.emplace_back(find);
+  }
+  ES_RETURN_IF_ERROR(work.backend().Run(finds));
+  ES_RETURN_IF_ERROR(work.Read(counters));
+
+  Operations loans;
+  for (const auto& [table, search] : searches) {
+    search->missing_count = counters.values[loans.size()];
+    Directory& directory = *search->directory;
+    const int32_t missing = search->missing_count;
+    if (Batch::Found* const found = search->found) {
+      *found = {found->slots, directory.released(), missing == 0};
+    }
+    if (missing > 0) {
+      ES_RETURN_IF_ERROR(room.Make(*table, directory, missing + search->kept_free, missing));
+      ES_RETURN_IF_ERROR(directory.Refresh(missing));
+    }
+    loans.emplace_back(
+        kernels::LendSlots{directory.view(), search->slots, search->missing, missing});
+  }
+  return work.backend().Run(loans);
+}
+
+// Admits all, and reports that to the directory.
+kernels::InsertIds InsertAll(const Search& search) {
+  const kernels::InsertIds insert{search.directory->view(), search.missing, search.missing_count};
+  search.directory->Inserted(search.missing_count);
+  return insert;
+}
+
+kernels::TouchSlots Touch(const Search& search, int64_t now, bool used) {
+  return {search.directory->view(), search.slots, search.ids.size(), static_cast<uint32_t>(now),
+          used ? 1U : 0U};
+}
+
+// RESOURCE_EXHAUSTED unless a table that refuses can take `wanted` more rows.
+absl::Status CheckCapacity(TablePartition& table, int64_t wanted) {
+  const int64_t taken = table.storage().keys->live() + table.counters().reserved;
+  if (wanted == 0 || taken + wanted <= table.local_rows()) return absl::OkStatus();
+  return InTable(table.name(),
+                 absl::ResourceExhaustedError(absl::StrFormat(
+                     "it is full: %d new ids want rows on a shard that has used %d of its %d; "
+                     "create it with a larger capacity, or let it evict",
+                     wanted, taken, table.local_rows())));
+}
+
+// True if a lookup may set so many slots aside. A cache never grows past its budget for that.
+bool MayPromise(TablePartition& table, int64_t keys, int64_t cache_slots) {
+  const TablePartition::Counters& counters = table.counters();
+  const Storage& storage = table.storage();
+  if (cache_slots > 0 &&
+      counters.promised_cache_slots + cache_slots > storage.cache->directory.slots()) {
+    return false;
+  }
+  return keys == 0 ||
+         counters.promised_keys + keys <=
+             std::max({storage.keys->spare(), kPromisedCalls * counters.most_distinct_ids,
+                       storage.keys->live() / kRowsPerPromisedRow});
+}
+
+// A cache that has as many slots as a call has rows can always evict its way to serving it.
+absl::Status FitCache(TablePartition& table, int64_t rows, Growth& room) {
+  if (!table.cached()) return absl::OkStatus();
+  Directory& directory = table.storage().cache->directory;
+  return room.Make(table, directory, rows - directory.live(), 0);
+}
+
+}  // namespace
+
+IndexView Slots::Mapped::rows() const {
+  return keys.directory != nullptr ? IndexView(keys.slots, keys.ids.size()) : member->distinct;
+}
+
+kernels::Admission Slots::Mapped::admission(bool of_update) const {
+  kernels::Admission admission;
+  if (of_update) admission.never = MaybeId::Of(member->table->padding());
+  if (candidates.directory == nullptr) return admission;
+  admission.candidates = candidates.directory->view().usage;
+  admission.candidate_slots = candidates.slots;
+  admission.after = static_cast<uint32_t>(member->table->definition().keys->admit_after);
+  return admission;
+}
+
+Slots::Slots(Batch& batch, Purpose purpose, wire::Work& work)
+    : batch_(batch), purpose_(purpose), work_(work) {
+  for (const Batch::Member& member : batch.members()) {
+    if (member.mapped()) mapped_.push_back({&member});
+  }
+}
+
+Growth Slots::NewGrowth(bool urgent) const {
+  int64_t bytes = kLeastWorkingBytes;
+  for (const kernels::Feature& feature : batch_.features()) {
+    const int64_t dim = batch_.members()[feature.table].table->definition().dim;
+    bytes += feature.ids.size() * kWorkingBytesPerId +
+             2 * feature.outputs() * dim * int64_t{sizeof(float)};
+  }
+  return {work_.backend(), bytes, urgent};
+}
+
+absl::Status Slots::Lend(Search Mapped::* search, bool urgent) {
+  std::vector<TableSearch> searches;
+  for (Mapped& mapped : mapped_) {
+    if ((mapped.*search).directory == nullptr || Recall(mapped.*search)) continue;
+    searches.push_back({mapped.member->table.get(), &(mapped.*search)});
+  }
+  return searches.empty() ? absl::OkStatus() : FindAndLend(searches, NewGrowth(urgent), work_);
+}
+
+absl::Status Slots::FindRows() {
+  if (mapped_.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_));
+  for (Mapped& mapped : mapped_) {
+    TablePartition& table = *mapped.member->table;
+    if (!table.keyed()) continue;
+    mapped.keys = {&*table.storage().keys, mapped.member->distinct, &mapped.member->found};
+    if (purpose_ == Purpose::kWrite) mapped.keys.kept_free = table.counters().promised_keys;
+  }
+  const bool urgent = purpose_ == Purpose::kUpdate;
+  ES_RETURN_IF_ERROR(Lend(&Mapped::keys, urgent));
+  for (Mapped& mapped : mapped_) {
+    TablePartition& table = *mapped.member->table;
+    const Search& keys = mapped.keys;
+    if (std::atomic<int64_t>& most = table.counters().most_distinct_ids;
+        purpose_ == Purpose::kLookup || of_update()) {
+      most = std::max<int64_t>(most, keys.ids.size());
+    }
+    if (purpose_ == Purpose::kLookup) {
+      table.counters().key_hits += keys.ids.size() - keys.missing_count;
+      table.counters().key_misses += keys.missing_count;
+    } else if (of_update() && table.storage().candidates && keys.missing_count > 0) {
+      mapped.candidates = {&*table.storage().candidates, {keys.missing.ids, keys.missing_count}};
+    }
+  }
+  return Lend(&Mapped::candidates, urgent);
+}
+
+absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
+  struct Promise {
+    ~Promise() {
+      for (const auto& [table, rows] : claims) table->counters().reserved -= rows;
+    }
+    std::vector<std::pair<std::shared_ptr<TablePartition>, int64_t>> claims;
+  };
+  std::vector<const Mapped*> growing;
+  for (const Mapped& mapped : mapped_) {
+    if (mapped.member->table->definition().may_refuse() && mapped.keys.missing_count > 0) {
+      growing.push_back(&mapped);
+    }
+  }
+  if (growing.empty()) return nullptr;
+
+  ES_ASSIGN_OR_RETURN(const auto counters, work_.NewCounters(growing.size()));
+  Operations counts;
+  for (const Mapped* mapped : growing) {
+    counts.emplace_back(kernels::CountAdmitted{mapped->keys.missing, mapped->keys.missing_count,
+                                               mapped->admission(of_update()),
+                                               counters.on_device + counts.size()});
+  }
+  ES_RETURN_IF_ERROR(work_.backend().Run(counts));
+  ES_RETURN_IF_ERROR(work_.Read(counters));
+
+  auto reservation = std::make_shared<Promise>();
+  for (size_t i = 0; i < growing.size(); ++i) {
+    const std::shared_ptr<TablePartition>& table = growing[i]->member->table;
+    const int64_t wanted = counters.values[i];
+    ES_RETURN_IF_ERROR(CheckCapacity(*table, wanted));
+    table->counters().reserved += wanted;
+    reservation->claims.emplace_back(table, wanted);
+  }
+  return reservation;
+}
+
+absl::StatusOr<bool> Slots::PromiseRoom(std::vector<std::shared_ptr<Promise>>& promises) {
+  if (mapped_.empty() || mapped_[0].member->table->alone()) return true;
+  const bool lookup = purpose_ == Purpose::kLookup;
+  Growth room = NewGrowth(/*urgent=*/false);
+  for (const Mapped& mapped : mapped_) {
+    const std::shared_ptr<TablePartition>& table = mapped.member->table;
+    if (lookup && table->definition().may_refuse()) continue;  // Its update will be staged.
+    const int64_t keys = mapped.keys.missing_count;
+    // Updates use a cache one after another, but several ranks' lookups make one update.
+    const int64_t cache_slots = lookup && table->cached() ? mapped.rows().size() : 0;
+    if (lookup && !MayPromise(*table, keys, cache_slots)) return false;
+
+    Storage& storage = table->storage();
+    const int64_t spare = table->counters().promised_keys + keys;
+    for (std::optional<Directory>* directory : {&storage.keys, &storage.candidates}) {
+      if (keys > 0 && *directory) ES_RETURN_IF_ERROR(room.Make(*table, **directory, spare, spare));
+    }
+    ES_RETURN_IF_ERROR(FitCache(*table, mapped.rows().size(), room));
+    if (keys + cache_slots > 0)
+      promises.push_back(std::make_shared<Promise>(table, keys, cache_slots));
+  }
+  return true;
+}
+
+absl::StatusOr<int64_t> Slots::MakeRoomToWrite(int64_t earlier) {
+  if (mapped_.empty()) return 0;
+  const Mapped& mapped = mapped_[0];
+  TablePartition& table = *mapped.member->table;
+  const int64_t missing = mapped.keys.missing_count;
+  Growth room = NewGrowth(/*urgent=*/false);
+  if (int64_t spare = earlier + missing; table.keyed() && spare > 0) {
+    Directory& keys = *mapped.keys.directory;
+    if (table.definition().may_refuse()) {
+      ES_RETURN_IF_ERROR(CheckCapacity(table, spare));
+    } else if (keys.live() + spare > keys.limit()) {
+      // The earlier ids evict rows, and those may be of these ids.
+      spare = std::max<int64_t>(keys.limit() - keys.live(), 0) +
+              std::min(mapped.keys.ids.size(), spare);
+    }
+    ES_RETURN_IF_ERROR(room.Make(table, keys, spare + mapped.keys.kept_free, missing));
+  }
+  ES_RETURN_IF_ERROR(FitCache(table, mapped.rows().size(), room));
+  return missing;
+}
+
+absl::Status Slots::FillCaches() {
+  std::vector<std::shared_ptr<TablePartition>> cached;
+  for (Mapped& mapped : mapped_) {
+    const std::shared_ptr<TablePartition>& table = mapped.member->table;
+    if (!table->cached()) continue;
+    cached.push_back(table);
+    mapped.cache = {&table->storage().cache->directory, mapped.rows()};
+  }
+  if (cached.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(TrimCaches(cached, work_));  // If nothing has since their last use.
+  absl::Status lent = Lend(&Mapped::cache, /*urgent=*/false);
+  if (absl::IsResourceExhausted(lent)) {
+    for (const Mapped& mapped : mapped_) {
+      if (mapped.cache.directory == nullptr) continue;
+      ES_RETURN_IF_ERROR(VacateCache(*mapped.member->table, mapped.cache.ids.size(), work_));
+    }
+    lent = Lend(&Mapped::cache, /*urgent=*/purpose_ == Purpose::kUpdate);
+  }
+  ES_RETURN_IF_ERROR(lent);
+
+  std::vector<CachedRows> lacking;
+  for (const Mapped& mapped : mapped_) {
+    if (mapped.cache.directory == nullptr) continue;
+    const auto& [directory, rows, found, slots, missing, missing_count, kept_free] = mapped.cache;
+    TablePartition& table = *mapped.member->table;
+    lacking.push_back({&table, missing.ids, missing.slots, missing_count});
+    if (purpose_ != Purpose::kLookup) continue;
+    table.counters().cache_hits += rows.size() - missing_count;
+    table.counters().cache_misses += missing_count;
+  }
+  ES_RETURN_IF_ERROR(MoveRows(lacking, Toward::kCache, work_));
+
+  Operations inserts;
+  Operations touches;
+  for (const Mapped& mapped : mapped_) {
+    if (mapped.cache.directory == nullptr) continue;
+    Cache& cache = *mapped.member->table->storage().cache;
+    cache.in_use = mapped.cache.ids.size();
+    inserts.emplace_back(InsertAll(mapped.cache));
+    touches.emplace_back(Touch(mapped.cache, ++cache.clock, changes()));
+  }
+  ES_RETURN_IF_ERROR(Fatal(work_.backend().Run(inserts)));
+  return Fatal(work_.backend().Run(touches));
+}
+
+absl::Status Slots::FillSlots() {
+  if (mapped_.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(FillCaches());
+  kernels::Carving carving;
+  for (Mapped& mapped : mapped_) {
+    mapped.fresh_slots = mapped.keys.missing.slots;
+    if (mapped.cache.directory != nullptr)
+      carving.Add(mapped.fresh_slots, mapped.keys.missing_count);
+  }
+  ES_RETURN_IF_ERROR(work_.Borrow(carving));
+  const auto lacks_ids = [](const Mapped& mapped) { return mapped.keys.missing_count > 0; };
+  if (std::ranges::none_of(mapped_, lacks_ids)) return absl::OkStatus();
+  if (changes()) {
+    ES_ASSIGN_OR_RETURN(admissions_, work_.NewCounters(2 * mapped_.size()));
+  }
+
+  Operations maps;
+  std::vector<kernels::Initialization> fresh;
+  for (const Mapped& mapped : mapped_) {
+    const int64_t count = mapped.keys.missing_count;
+    if (count == 0) continue;
+    if (mapped.cache.directory != nullptr) {
+      maps.emplace_back(kernels::MapIds{
+          {mapped.keys.missing.places, count}, mapped.fresh_slots, mapped.cache.slots});
+    }
+    const TablePartition& table = *mapped.member->table;
+    fresh.push_back({table.View(), table.definition().init, {mapped.fresh_slots, count}});
+  }
+  ES_RETURN_IF_ERROR(work_.backend().Run(maps));
+  return work_.backend().InitializeSlots(fresh);
+}
+
+absl::StatusOr<Batch::Sortable> Slots::ForLookup() {
+  Batch::Sortable batch{.features = {batch_.features().begin(), batch_.features().end()}};
+  batch.tables.reserve(batch_.members().size());
+  for (const Batch::Member& member : batch_.members()) {
+    batch.tables.push_back(member.table->View());
+    batch.tables.back().padding_row = member.table->padding().value_or(kernels::kNoPadding);
+  }
+  if (mapped_.empty()) return batch;
+
+  std::vector<int32_t*> slots(mapped_.size());
+  kernels::Carving carving;
+  for (size_t i = 0; i < mapped_.size(); ++i) carving.Add(slots[i], mapped_[i].member->id_count);
+  ES_RETURN_IF_ERROR(work_.Borrow(carving));
+  Operations maps;
+  for (size_t i = 0; i < mapped_.size(); ++i) {
+    const Batch::Member& member = *mapped_[i].member;
+    // Only the device knows the padding's slot. In a bag, where it is not read, it gets the number
+    // after the last.
+    kernels::TableView& table = batch.tables[&member - batch_.members().data()];
+    table.padding_row = member.padding_place.present ? table.weights.rows : kernels::kNoPadding;
+    batch_.Rename(member, slots[i], batch.features);
+    int64_t first = 0;
+    for (const int32_t f : member.features) {
+      const kernels::Feature& feature = batch.features[f];
+      maps.emplace_back(kernels::MapIds{
+          .from = {member.inverse + first, feature.ids.size()},
+          .to = slots[i] + first,
+          .values = mapped_[i].slots(),
+          .special = feature.pooling != Pooling::kNone ? member.padding_place : MaybeId(),
+          .substitute = table.padding_row});
+      first += feature.ids.size();
+    }
+  }
+  ES_RETURN_IF_ERROR(work_.backend().Run(maps));
+  return batch;
+}
+
+Batch::Sortable Slots::ForApply() const {
+  Batch::Sortable batch = batch_.ForApply();
+  for (const Mapped& mapped : mapped_) {
+    kernels::RowMap& map = batch.tables[mapped.member - batch_.members().data()].map;
+    if (mapped.keys.directory != nullptr) {
+      map.slots = mapped.slots();
+    } else {
+      map.index = mapped.cache.directory->view().index;
+    }
+  }
+  return batch;
+}
+
+absl::Status Slots::MarkChanges() {
+  Operations marks;
+  auto mapped = mapped_.begin();
+  for (const Batch::Member& member : batch_.members()) {
+    const Mapped* const own = member.mapped() ? &*mapped++ : nullptr;
+    const kernels::Region* const changes = member.table->storage().changes.get();
+    if (changes == nullptr) continue;
+    if (own != nullptr) {
+      marks.emplace_back(kernels::MarkRows{own->rows(), changes->data<uint32_t>()});
+      continue;
+    }
+    for (const int32_t f : member.features) {
+      marks.emplace_back(kernels::MarkRows{batch_.features()[f].ids, changes->data<uint32_t>()});
+    }
+  }
+  return work_.backend().Run(marks);
+}
+
+absl::Status Slots::Admit() {
+  // Admission reads the candidates as they were, and a touch finds its slot inserted.
+  const bool update = of_update();
+  Operations inserts;
+  Operations second;
+  Operations third;
+  Operations fourth;
+  std::vector<Touched> touched;
+  for (size_t i = 0; i < mapped_.size(); ++i) {
+    const auto& [member, keys, candidates, cache, fresh_slots] = mapped_[i];
+    if (keys.directory == nullptr) continue;
+    const int64_t now = member->table->counters().step + (update ? 1 : 0);
+    second.emplace_back(Touch(keys, now, update));
+    touched.push_back({keys.directory, {keys.slots, keys.ids.size()}, now});
+    if (keys.missing_count == 0) continue;
+    const kernels::Admission admission = mapped_[i].admission(update);
+    inserts.emplace_back(kernels::InsertIds{keys.directory->view(), keys.missing,
+                                            keys.missing_count, admission,
+                                            admissions_.on_device + 2 * i});
+    if (candidates.directory == nullptr) continue;
+    second.emplace_back(InsertAll(candidates));
+    third.emplace_back(Touch(candidates, now, true));
+    touched.push_back({candidates.directory, {candidates.slots, candidates.ids.size()}, now});
+    fourth.emplace_back(kernels::ReleaseSlots{.directory = candidates.directory->view(),
+                                              .among = touched.back().slots,
+                                              .uses = admission.after,
+                                              .released = admissions_.on_device + 2 * i + 1});
+  }
+  for (const Operations* operations : {&inserts, &second, &third, &fourth}) {
+    if (!operations->empty()) ES_RETURN_IF_ERROR(work_.backend().Run(*operations));
+  }
+  if (!inserts.empty()) ES_RETURN_IF_ERROR(work_.Read(admissions_));
+  for (size_t i = 0; i < mapped_.size(); ++i) {
+    const auto& [member, keys, candidates, cache, fresh_slots] = mapped_[i];
+    if (keys.missing_count == 0) continue;
+    const int64_t admitted = keys.missing_count - admissions_.values[2 * i];
+    keys.directory->Inserted(admitted);
+    member->table->counters().admitted += admitted;
+    if (candidates.directory != nullptr)
+      candidates.directory->Released(admissions_.values[2 * i + 1]);
+  }
+  return NoteTouched(touched, work_);
+}
+
+absl::Status Slots::Settle(bool admit) {
+  ES_RETURN_IF_ERROR(Fatal(MarkChanges()));
+  return admit ? Fatal(Admit()) : absl::OkStatus();
+}
+
+absl::Status Slots::Restore(TablePartition& table, bool candidates, IndexView ids,
+                            const uint32_t* stamps, const uint32_t* uses, wire::Work& work) {
+  Storage& storage = table.storage();
+  Search search{candidates ? &*storage.candidates : &*storage.keys, ids};
+  for (const bool by_frequency : {false, true}) search.directory->shortlist(by_frequency).Clear();
+  ES_RETURN_IF_ERROR(
+      FindAndLend({{{&table, &search}}}, Growth(work.backend(), 0, /*urgent=*/true), work));
+  ES_RETURN_IF_ERROR(Fatal(work.backend().Run({{InsertAll(search)}})));
+  kernels::TouchSlots touch = Touch(search, 0, false);
+  touch.own_stamps = stamps;
+  touch.own_uses = uses;
+  return Fatal(work.backend().Run({{touch}}));
+}
+
+}  // namespace embedshard::server

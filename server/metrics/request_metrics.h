@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "prometheus/counter.h"
+#include "prometheus/histogram.h"
+#include "prometheus/registry.h"
+#include "server/engine/op.h"
+
+namespace embedshard::server {
+
+// The series of one RPC method, in a registry that must outlive it. Any thread may call it.
+class RequestMetrics {
+ public:
+  RequestMetrics(prometheus::Registry& registry, std::string method);
+
+  // Shows the failures at 0. rate() misses the first counts of a series that begins with them.
+  void DeclareFailures();
+
+  void Record(absl::StatusCode code, double seconds, int64_t received_bytes, int64_t sent_bytes);
+  void RecordPhases(const Timing& timing);
+
+ private:
+  const std::string method_;
+  prometheus::Family<prometheus::Counter>& requests_;
+  prometheus::Counter& succeeded_;
+  prometheus::Counter& received_bytes_;
+  prometheus::Counter& sent_bytes_;
+  prometheus::Histogram& duration_;
+  prometheus::Family<prometheus::Histogram>& phase_family_;
+  std::once_flag adding_phases_;  // So that only the methods which have phases show them.
+  std::vector<prometheus::Histogram*> phases_;
+};
+
+}  // namespace embedshard::server

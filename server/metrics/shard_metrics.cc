@@ -1,0 +1,172 @@
+#include "server/metrics/shard_metrics.h"
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+
+namespace embedshard::server {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+// Gathers samples under their families.
+class Samples {
+ public:
+  void Gauge(const char* name, const char* help, Labels labels, int64_t value) {
+    Add(name, help, prometheus::MetricType::Gauge, std::move(labels)).gauge.value =
+        static_cast<double>(value);
+  }
+
+  void Counter(const char* name, const char* help, Labels labels, int64_t value) {
+    Seconds(name, help, std::move(labels), static_cast<double>(value));
+  }
+
+  void Seconds(const char* name, const char* help, Labels labels, double value) {
+    Add(name, help, prometheus::MetricType::Counter, std::move(labels)).counter.value = value;
+  }
+
+  std::vector<prometheus::MetricFamily> Take() {
+    std::vector<prometheus::MetricFamily> families;
+    for (auto& [name, family] : families_) families.push_back(std::move(family));
+    return families;
+  }
+
+ private:
+  prometheus::ClientMetric& Add(const char* name, const char* help, prometheus::MetricType type,
+                                Labels labels) {
+    auto& family =
+        families_.try_emplace(name, prometheus::MetricFamily{name, help, type}).first->second;
+    family.metric.emplace_back().label = std::move(labels);
+    return family.metric.back();
+  }
+
+  std::map<std::string, prometheus::MetricFamily> families_;
+};
+
+void CollectLookups(const char* name, const char* help, const TablePartition& table, int64_t hits,
+                    int64_t misses, Samples& samples) {
+  samples.Counter(name, help, {{"table", table.name()}, {"result", "hit"}}, hits);
+  samples.Counter(name, help, {{"table", table.name()}, {"result", "miss"}}, misses);
+}
+
+void CollectKeys(TablePartition& table, Samples& samples) {
+  const prometheus::ClientMetric::Label name{"table", table.name()};
+  const TablePartition::Counters& counters = table.counters();
+  samples.Gauge("embedshard_table_rows", "Rows in use in a keyed table.", {name}, counters.rows);
+  samples.Gauge("embedshard_table_capacity_rows", "This shard's share of a keyed table's capacity.",
+                {name}, table.local_rows());
+  samples.Counter("embedshard_rows_admitted_total", "Ids that have been given rows.", {name},
+                  counters.admitted);
+  for (const auto& [reason, rows] :
+       {std::pair{"capacity", counters.evicted.load()}, {"expired", counters.expired.load()}}) {
+    samples.Counter("embedshard_rows_evicted_total", "Rows that a keyed table has dropped.",
+                    {name, {"reason", reason}}, rows);
+  }
+  CollectLookups("embedshard_key_lookups_total",
+                 "Distinct ids of each lookup, by whether they had rows.", table, counters.key_hits,
+                 counters.key_misses, samples);
+}
+
+void CollectTable(TablePartition& table, Samples& samples) {
+  const prometheus::ClientMetric::Label name{"table", table.name()};
+  const TablePartition::Counters& counters = table.counters();
+  if (table.keyed()) CollectKeys(table, samples);
+  if (table.cached()) {
+    samples.Gauge("embedshard_table_host_memory_bytes",
+                  "Pinned host memory of a table that has a GPU budget.", {name},
+                  counters.host_bytes);
+    CollectLookups("embedshard_cache_lookups_total",
+                   "Distinct ids of each lookup, by whether their rows were on the GPU.", table,
+                   counters.cache_hits, counters.cache_misses, samples);
+  }
+  for (const auto& [kind, bytes] : {std::pair{"weights", counters.weight_bytes.load()},
+                                    {"optimizer", counters.state_bytes.load()},
+                                    {"index", counters.index_bytes.load()}}) {
+    samples.Gauge("embedshard_table_memory_bytes", "Device memory of this shard's part of a table.",
+                  {name, {"kind", kind}}, bytes);
+  }
+  for (const auto& [method, ids] : {std::pair{"Lookup", counters.ids_looked_up.load()},
+                                    {"Update", counters.ids_updated.load()}}) {
+    samples.Counter("embedshard_ids_total", "Ids looked up or updated, repeats included.",
+                    {name, {"method", method}}, ids);
+  }
+  samples.Counter("embedshard_rows_updated_total", "Distinct rows of each update, summed.", {name},
+                  counters.rows_updated);
+  samples.Gauge("embedshard_table_step", "Updates that a table holds. A restore sets it back.",
+                {name}, counters.step);
+  samples.Counter("embedshard_non_finite_updates_total",
+                  "Updates refused or skipped for a NaN or an infinity in a gradient.", {name},
+                  counters.non_finite_updates);
+  samples.Counter("embedshard_non_finite_rows_total",
+                  "Rows that an update left as they were, because they would not have been finite.",
+                  {name}, counters.non_finite_rows);
+}
+
+void CollectMemory(Shard& shard, Samples& samples) {
+  const kernels::MemoryUsage usage = shard.usage();
+  samples.Gauge("embedshard_device_memory_bytes", "All of the device's memory.", {},
+                usage.total_bytes);
+  samples.Gauge("embedshard_device_free_memory_bytes", "Device memory that is still free.", {},
+                usage.free_bytes);
+  samples.Gauge("embedshard_scratch_memory_bytes",
+                "Device memory that holds batches and the kernels' scratch.", {},
+                usage.scratch_bytes + shard.pools().device().held_bytes());
+  samples.Gauge("embedshard_staging_memory_bytes",
+                "Host memory through which payloads pass; pinned, for a GPU.", {},
+                shard.pools().pinned().held_bytes());
+}
+
+void CollectLoad(const ServiceLoad& load, Samples& samples) {
+  for (const auto& [kind, bytes] :
+       {std::pair{"lookup", load.lookup_bytes}, {"update", load.update_bytes}}) {
+    samples.Gauge("embedshard_in_flight_bytes", "Payloads that have been let in and not finished.",
+                  {{"kind", kind}}, bytes);
+  }
+  samples.Gauge("embedshard_ticket_bytes", "What tickets hold.", {}, load.ticket_bytes);
+  samples.Gauge("embedshard_shared_memory_bytes", "Buffers shared with clients on this host.", {},
+                load.shared_bytes);
+  samples.Gauge("embedshard_waiting_parts",
+                "Parts of updates that have been taken in and not yet answered.", {},
+                load.waiting_parts);
+  samples.Seconds("embedshard_paused_seconds_total",
+                  "Time for which saves and restores have held updates up.", {},
+                  load.paused_seconds);
+  for (const auto& [trainer, pace] : load.paces) {
+    const Labels labels = {{"training_job", trainer.first},
+                           {"rank", std::to_string(trainer.second)}};
+    samples.Counter("embedshard_rank_parts_total", "Parts that a trainer has sent.", labels,
+                    pace.parts);
+    samples.Seconds("embedshard_rank_late_seconds_total",
+                    "How long after the first part of each update a trainer's came.", labels,
+                    pace.late_seconds);
+  }
+}
+
+}  // namespace
+
+std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
+  Samples samples;
+  samples.Gauge("embedshard_shard_info", "Which shard this is. Always 1.",
+                {{"shard_index", std::to_string(shard_.id().index)},
+                 {"shard_count", std::to_string(shard_.id().count)},
+                 {"device", shard_.backend().device()},
+                 {"version", EMBEDSHARD_VERSION}},
+                1);
+  const ServiceLoad load = load_();
+  samples.Gauge("embedshard_needs_restore", "1 if the shard has lost updates.", {},
+                shard_.standing().needs_restore.empty() ? 0 : 1);
+  samples.Gauge("embedshard_checkpoint_last_success_timestamp_seconds",
+                "When the latest checkpoint was made, or 0 if there is none.", {},
+                load.last_checkpoint_time);
+  samples.Gauge("embedshard_damaged_checkpoints",
+                "Checkpoints that are known to be damaged. Shard 0 counts for the fleet.", {},
+                load.damaged_checkpoints);
+  CollectMemory(shard_, samples);
+  CollectLoad(load, samples);
+  for (const std::shared_ptr<TablePartition>& table : shard_.Tables())
+    CollectTable(*table, samples);
+  return samples.Take();
+}
+
+}  // namespace embedshard::server

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "prometheus/collectable.h"
+#include "prometheus/metric_family.h"
+#include "server/engine/shard.h"
+#include "server/writers/writer_registry.h"
+
+namespace embedshard::server {
+
+// What the rooms above the engine have to report.
+struct ServiceLoad {
+  int64_t lookup_bytes = 0;
+  int64_t update_bytes = 0;
+  int64_t ticket_bytes = 0;
+  int64_t shared_bytes = 0;
+  int64_t waiting_parts = 0;
+  double paused_seconds = 0;
+  int64_t last_checkpoint_time = 0;
+  int64_t damaged_checkpoints = 0;
+  std::map<std::pair<std::string, int>, Pace> paces;  // By job and rank.
+};
+
+// Reads a shard's memory and its tables' counters at each scrape, without waiting for its device.
+// A dropped table's series go with it.
+class ShardMetrics : public prometheus::Collectable {
+ public:
+  ShardMetrics(Shard& shard, std::function<ServiceLoad()> load)
+      : shard_(shard), load_(std::move(load)) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override;
+
+ private:
+  Shard& shard_;
+  const std::function<ServiceLoad()> load_;
+};
+
+}  // namespace embedshard::server

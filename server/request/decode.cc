@@ -1,0 +1,276 @@
+#include "server/request/decode.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "server/request/validator.h"
+#include "table/checks.h"
+#include "wire/limits.h"
+#include "wire/table_codec.h"
+#include "wire/tensor_codec.h"
+
+namespace embedshard::server {
+namespace {
+
+absl::Status AddTable(const v1::TableRef& ref, const Shard& shard, Op& op) {
+  ES_ASSIGN_OR_RETURN(std::shared_ptr<TablePartition> table, FindTable(ref, shard));
+  op.tables.push_back(std::move(table));
+  return absl::OkStatus();
+}
+
+absl::Status CheckCounts(int tables, int features) {
+  if (std::max(tables, features) <= wire::kMaxFeatures) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("got %d tables and %d features, want at most %d of each", tables, features,
+                      wire::kMaxFeatures));
+}
+
+// Checks that the op's tables are distinct, and that the features name them.
+absl::Status CheckTables(const google::protobuf::RepeatedPtrField<v1::Feature>& features,
+                         const Op& op) {
+  absl::flat_hash_set<const TablePartition*> seen;
+  for (const std::shared_ptr<TablePartition>& table : op.tables) {
+    if (!seen.insert(table.get()).second) {
+      return InTable(table->name(), absl::InvalidArgumentError("it is in `tables` twice"));
+    }
+  }
+  for (int i = 0; i < features.size(); ++i) {
+    if (features[i].table() < op.tables.size()) continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("feature %d: table is %d, want an index below %d (the number of tables)", i,
+                        features[i].table(), op.tables.size()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckReplyBytes(int64_t bytes, const Shard& shard) {
+  if (bytes <= shard.limits().message_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the reply would be %d bytes, want at most %d (--max_message_bytes); ask for fewer rows",
+      bytes, shard.limits().message_bytes));
+}
+
+// The tickets of one update.
+class Redeemed {
+ public:
+  Redeemed(Tickets& tickets, UpdateOp& op) : tickets_(tickets), op_(op) {}
+
+  absl::Status AddFeature(const v1::Feature& message) {
+    auto found = taken_.find(message.ticket());
+    if (found == taken_.end()) {
+      std::optional<Op> lookup = tickets_.Take(message.ticket());
+      if (!lookup) return absl::OutOfRangeError("its ticket is unknown; send its ids instead");
+      op_.memory.insert(op_.memory.end(), lookup->memory.begin(), lookup->memory.end());
+      op_.promises.insert(op_.promises.end(), lookup->promises.begin(), lookup->promises.end());
+      found = taken_.emplace(message.ticket(), *std::move(lookup)).first;
+    }
+    const Op& lookup = found->second;
+    const size_t index = message.ticket_feature();
+    if (index >= lookup.features.size()) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "ticket_feature is %d, want an index below %d", index, lookup.features.size()));
+    }
+    kernels::Feature feature = lookup.features[index];
+    if (lookup.tables[feature.table] != op_.tables[message.table()]) {
+      return absl::OutOfRangeError("its ticket is of another table; send its ids instead");
+    }
+    in_order_ += index == op_.features.size() ? 1 : 0;
+    feature.table = static_cast<int32_t>(message.table());
+    op_.features.push_back(feature);
+    return absl::OkStatus();
+  }
+
+  // If the update is exactly one lookup's features, what was worked out for that holds for it.
+  void ReuseBatch() const {
+    if (taken_.size() != 1 || in_order_ != op_.features.size()) return;
+    const Op& lookup = taken_.begin()->second;
+    if (lookup.features.size() == in_order_) op_.batch = lookup.batch;
+  }
+
+ private:
+  Tickets& tickets_;
+  UpdateOp& op_;
+  std::map<uint64_t, Op> taken_;
+  size_t in_order_ = 0;
+};
+
+absl::Status AddUpdateFeature(const v1::Feature& message, const v1::Tensor& gradient,
+                              Redeemed& redeemed, Validator& validator, UpdateOp& op) {
+  if (message.output_dtype() != v1::DATA_TYPE_UNSPECIFIED) {
+    return absl::InvalidArgumentError("output_dtype is set, but an update has no output");
+  }
+  ES_RETURN_IF_ERROR(message.ticket() != 0 ? redeemed.AddFeature(message)
+                                           : validator.AddFeature(message));
+  ES_ASSIGN_OR_RETURN(op.gradients.emplace_back(), validator.AddGradient(gradient));
+  return absl::OkStatus();
+}
+
+absl::Status AddIds(const v1::Tensor& ids, Validator& validator) {
+  v1::Feature feature;
+  *feature.mutable_ids() = ids;
+  return validator.AddFeature(feature);
+}
+
+// Adds a field to the op, with the shape in which its table stores the op's rows.
+absl::Status AddField(v1::RowField message, RowsOp& op) {
+  ES_ASSIGN_OR_RETURN(const RowField field, wire::Decode(message));
+  ES_ASSIGN_OR_RETURN(const FieldShape shape, ShapeOf(field, op.tables[0]->definition()));
+  if (std::ranges::count(op.fields, field, &RowsOp::Field::field) > 0) {
+    return absl::InvalidArgumentError(absl::StrFormat("%s is in `fields` twice", NameOf(field)));
+  }
+  op.fields.push_back({field, {nullptr, shape.dtype, op.id_count(), shape.width}});
+  return absl::OkStatus();
+}
+
+absl::Status ViewRead(const v1::ReadRowsRequest& request, const Shard& shard, Validator& validator,
+                      RowsOp& op) {
+  ES_RETURN_IF_ERROR(AddIds(request.ids(), validator));
+  for (int i = 0; i < request.fields_size(); ++i)
+    ES_RETURN_IF_ERROR(AddField(request.fields(i), op));
+  for (const RowField field : FieldsOf(op.tables[0]->definition())) {
+    if (request.fields().empty()) ES_RETURN_IF_ERROR(AddField(wire::Encode(field), op));
+  }
+  int64_t bytes = 0;
+  for (const RowsOp::Field& field : op.fields) {
+    bytes += field.values.bytes() + wire::kTensorOverheadBytes;
+  }
+  return CheckReplyBytes(bytes, shard);
+}
+
+// Writes are rare, so their own checks read a copy on the host.
+absl::Status ViewWrite(const v1::WriteRowsRequest& request, const wire::Payload& payload,
+                       Shard& shard, Validator& validator, RowsOp& op) {
+  ES_RETURN_IF_ERROR(AddIds(request.ids(), validator));
+  if (request.has_make_room_after()) {
+    op.make_room_after = request.make_room_after();
+    if (request.fields().empty() && request.make_room_after() >= 0 &&
+        request.make_room_after() <= Directory::kMaxSlots) {
+      return absl::OkStatus();
+    }
+    return absl::InvalidArgumentError(
+        absl::StrFormat("make_room_after is %d, with %d fields; want 0 to %d, and no fields",
+                        request.make_room_after(), request.fields_size(), Directory::kMaxSlots));
+  }
+  if (request.fields().empty()) return absl::InvalidArgumentError("got no fields to write");
+  const absl::StatusOr<wire::HostBytes> host = shard.pools().Read(payload, 0, payload.size);
+  ES_RETURN_IF_ERROR(shard.Watch(host.status()));
+  const auto on_host = [&](const v1::Tensor& tensor) {
+    return tensor.size() > 0 ? host->bytes.data() + tensor.offset() : nullptr;
+  };
+  ES_RETURN_IF_ERROR(CheckDistinct(op.features[0].ids.At(on_host(request.ids()))));
+  for (const v1::RowValues& message : request.fields()) {
+    ES_RETURN_IF_ERROR(AddField(message.field(), op));
+    auto& [field, values] = op.fields.back();
+    ES_ASSIGN_OR_RETURN(
+        const ConstMatrixView given,
+        validator.reader().Matrix(message.values(), values.rows, values.cols, NameOf(field)));
+    ES_RETURN_IF_ERROR(CheckValues(
+        field, {on_host(message.values()), given.dtype, given.rows, given.cols}, values.dtype));
+    values.dtype = given.dtype;
+    values.data = const_cast<void*>(given.data);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<TablePartition>> FindTable(const v1::TableRef& ref,
+                                                          const Shard& shard) {
+  return shard.Find(ref.name(), ref.instance(), kDefaultNamespace);
+}
+
+absl::StatusOr<LookupOp> Decode(const v1::LookupRequest& request, const wire::Payload& payload,
+                                Shard& shard, Timing& timing) {
+  ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
+  LookupOp op;
+  for (const v1::TableRef& ref : request.tables()) ES_RETURN_IF_ERROR(AddTable(ref, shard, op));
+  ES_RETURN_IF_ERROR(CheckTables(request.features(), op));
+
+  Validator validator(op, payload, shard);
+  int64_t reply_bytes = 0;
+  for (const v1::Feature& message : request.features()) {
+    const TablePartition& table = *op.tables[message.table()];
+    const auto dtype = wire::DecodeDType(message.output_dtype(), "the output");
+    absl::Status status = dtype.ok() ? validator.AddFeature(message) : dtype.status();
+    if (status.ok()) {
+      const MatrixView output{nullptr, *dtype, op.features.back().outputs(),
+                              table.definition().dim};
+      reply_bytes += output.bytes() + wire::kTensorOverheadBytes;
+      status = CheckReplyBytes(reply_bytes, shard);
+      if (status.ok()) op.outputs.push_back(output);
+    }
+    ES_RETURN_IF_ERROR(InFeature(table.name(), op.outputs.size(), status));
+  }
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/true, timing));
+  return op;
+}
+
+absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Payload& payload,
+                                Tickets& tickets, Shard& shard, Timing& timing) {
+  ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
+  UpdateOp op;
+  for (const v1::TableStep& step : request.tables()) {
+    ES_RETURN_IF_ERROR(AddTable(step.table(), shard, op));
+    const TableDefinition& table = op.tables.back()->definition();
+    op.learning_rates.push_back(step.has_lr() ? step.lr() : table.optimizer.lr);
+    ES_RETURN_IF_ERROR(InTable(table.name, CheckLearningRate(op.learning_rates.back())));
+    op.gradient_scales.push_back(step.has_gradient_scale() ? step.gradient_scale() : 1);
+    ES_RETURN_IF_ERROR(InTable(table.name, CheckGradientScale(op.gradient_scales.back())));
+  }
+  ES_RETURN_IF_ERROR(CheckTables(request.features(), op));
+  if (request.gradients_size() != request.features_size()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("got %d gradients, want one for each of %d features",
+                        request.gradients_size(), request.features_size()));
+  }
+
+  Validator validator(op, payload, shard);
+  Redeemed redeemed(tickets, op);
+  for (int i = 0; i < request.features_size(); ++i) {
+    const v1::Feature& message = request.features(i);
+    ES_RETURN_IF_ERROR(
+        InFeature(op.tables[message.table()]->name(), i,
+                  AddUpdateFeature(message, request.gradients(i), redeemed, validator, op)));
+  }
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/true, timing));
+  redeemed.ReuseBatch();
+  return op;
+}
+
+absl::StatusOr<RowsOp> Decode(const v1::ReadRowsRequest& request, const wire::Payload& payload,
+                              Shard& shard, Timing& timing) {
+  RowsOp op;
+  ES_RETURN_IF_ERROR(AddTable(request.table(), shard, op));
+  Validator validator(op, payload, shard);
+  ES_RETURN_IF_ERROR(InTable(request.table().name(), ViewRead(request, shard, validator, op)));
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
+  return op;
+}
+
+absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
+                              Shard& shard, Timing& timing) {
+  RowsOp op;
+  ES_RETURN_IF_ERROR(AddTable(request.table(), shard, op));
+  ES_ASSIGN_OR_RETURN(const wire::Payload own, Unshared(payload, shard, timing));
+  Validator validator(op, own, shard);
+  ES_RETURN_IF_ERROR(
+      InTable(request.table().name(), ViewWrite(request, own, shard, validator, op)));
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
+  return op;
+}
+
+absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing) {
+  if (payload.shared_name() == 0) return payload;
+  const Stopwatch copying(timing.copy);
+  ES_ASSIGN_OR_RETURN(wire::Payload copy, shard.pools().NewPayload(payload.size));
+  ES_RETURN_IF_ERROR(
+      shard.Watch(shard.backend().CopyNow(payload.data(), copy.data(), payload.size)));
+  return copy;
+}
+
+}  // namespace embedshard::server

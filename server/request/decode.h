@@ -1,0 +1,35 @@
+// Turns requests into ops. This is where a shard's input is validated, all of it and only once.
+// An op keeps the payload, whose ids it turns into rows, and does not refer to the request.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "embedshard/v1/shard.pb.h"
+#include "server/engine/op.h"
+#include "server/engine/shard.h"
+#include "server/request/tickets.h"
+
+namespace embedshard::server {
+
+absl::StatusOr<std::shared_ptr<TablePartition>> FindTable(const v1::TableRef& ref,
+                                                          const Shard& shard);
+
+// These two give their outputs shapes and no memory. One whose reply would be over the limit is
+// RESOURCE_EXHAUSTED.
+absl::StatusOr<LookupOp> Decode(const v1::LookupRequest& request, const wire::Payload& payload,
+                                Shard& shard, Timing& timing);
+absl::StatusOr<RowsOp> Decode(const v1::ReadRowsRequest& request, const wire::Payload& payload,
+                              Shard& shard, Timing& timing);
+
+// Uses up the request's tickets. OUT_OF_RANGE if one is unknown.
+absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Payload& payload,
+                                Tickets& tickets, Shard& shard, Timing& timing);
+absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
+                              Shard& shard, Timing& timing);
+
+// The payload, or a copy of it if a client could still write it.
+absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing);
+
+}  // namespace embedshard::server

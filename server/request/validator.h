@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "embedshard/v1/shard.pb.h"
+#include "server/engine/op.h"
+#include "server/engine/shard.h"
+#include "wire/tensor_codec.h"
+
+namespace embedshard::server {
+
+// Validates the features of one request: their shapes as they are added, and all their values in
+// one pass at the end. The op, whose tables are set, and the payload must outlive it.
+class Validator {
+ public:
+  Validator(Op& op, const wire::Payload& payload, Shard& shard)
+      : op_(op), payload_(payload), reader_(payload), shard_(shard) {}
+
+  wire::PayloadReader& reader() { return reader_; }
+
+  // Adds a feature to the op. Its table is in range.
+  absl::Status AddFeature(const v1::Feature& message);
+  // Views the gradient of the op's last feature.
+  absl::StatusOr<ConstMatrixView> AddGradient(const v1::Tensor& tensor);
+
+  // Checks the values, turns ids into rows, and gives the op the memory that its features are in.
+  // `name_features` says whether an error names the feature as well as the table.
+  absl::Status Finish(bool name_features, Timing& timing);
+
+ private:
+  struct Gradient {
+    size_t feature;
+    ConstMatrixView values;
+  };
+
+  absl::Status CopyOutIndices(Timing& timing);
+  absl::Status RefuseStrayIds(const kernels::Feature& feature) const;
+
+  Op& op_;
+  const wire::Payload& payload_;
+  wire::PayloadReader reader_;
+  Shard& shard_;
+  std::vector<size_t> added_;  // Which of the op's features; a ticket's need no check.
+  std::vector<Gradient> gradients_;
+};
+
+}  // namespace embedshard::server

@@ -1,0 +1,256 @@
+#include "server/rpc/handlers.h"
+
+#include <utility>
+#include <vector>
+
+#include "base/log/log.h"
+#include "base/random_name.h"
+#include "base/status_macros.h"
+#include "server/request/decode.h"
+#include "server/request/writer_codec.h"
+#include "server/storage/growth.h"
+#include "server/storage/listing.h"
+#include "table/checks.h"
+#include "wire/limits.h"
+#include "wire/shortage.h"
+#include "wire/table_codec.h"
+
+namespace embedshard::server {
+namespace {
+
+constexpr int64_t kIdsInAListing = 1 << 16;
+
+void Describe(TablePartition& table, v1::TableInfo& info) {
+  *info.mutable_definition() = wire::Encode(table.definition());
+  info.set_instance(table.instance());
+  info.set_step(table.counters().step);
+  info.set_changed(table.counters().changed);
+  info.set_memory_bytes(table.memory_bytes());
+  info.set_host_memory_bytes(table.counters().host_bytes);
+  info.set_rows(table.counters().rows);
+}
+
+}  // namespace
+
+absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInfo& reply,
+                              Call& call) {
+  ES_RETURN_IF_ERROR(shard_.health());
+  reply.set_shard_index(shard_.id().index);
+  reply.set_shard_count(shard_.id().count);
+  reply.set_version(EMBEDSHARD_VERSION);
+  reply.set_device(shard_.backend().device());
+  reply.set_device_description(shard_.backend().description());
+  reply.set_total_bytes(shard_.usage().total_bytes);
+  reply.set_free_bytes(shard_.usage().free_bytes);
+  reply.set_max_message_bytes(shard_.limits().message_bytes);
+  reply.set_max_update_bytes(shard_.limits().update_bytes);
+  reply.set_max_update_ids(shard_.limits().update_ids);
+  for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
+    reply.set_tables(reply.tables() + 1);
+    reply.set_table_bytes(reply.table_bytes() + table->memory_bytes());
+  }
+  const Standing standing = shard_.standing(call.space());
+  reply.set_epoch(standing.epoch);
+  reply.set_restored(standing.restored);
+  reply.set_needs_restore(standing.needs_restore);
+  reply.set_last_checkpoint_time(checkpointer_.last_checkpoint_time());
+  reply.set_fleet(shard_.fleet());
+  for (const uint64_t run : shard_.runs()) reply.add_runs(run);
+  reply.set_paused(checkpointer_.paused());
+  reply.set_paused_ms(checkpointer_.present_pause().count());
+  if (resources_.shared_buffers != nullptr) {
+    reply.set_sharing_socket(resources_.shared_buffers->socket_name());
+  }
+  if (const kernels::Sharing* gpu = shard_.backend().sharing()) reply.set_gpu_uuid(gpu->uuid());
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::JoinFleetRequest& request, v1::JoinFleetResponse& reply,
+                              Call& /*call*/) {
+  if (request.fleet() == 0) return absl::InvalidArgumentError("fleet is 0, want a random number");
+  reply.set_fleet(checkpointer_.JoinFleet(request.fleet()));
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::CreateTableRequest& request, v1::TableInfo& reply, Call& call) {
+  ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(request.definition()));
+  ES_RETURN_IF_ERROR(checkpointer_.NoteServing());
+  const uint64_t instance = request.instance() != 0 ? request.instance() : NewRandomName();
+  ES_ASSIGN_OR_RETURN(
+      const Applied created,
+      state_.Apply(change::CreateTable{call.space(), definition, instance}, {&call.timing()}));
+  Describe(*created.table, reply);
+  reply.set_warning(
+      WarnOfOutgrowing(*created.table, shard_.Tables(), shard_.backend(), shard_.usage()));
+  if (!reply.warning().empty()) Log(Level::kWarning, reply.warning());
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::DescribeTableRequest& request, v1::TableInfo& reply,
+                              Call& /*call*/) {
+  ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table,
+                      FindTable(request.table(), shard_));
+  Describe(*table, reply);
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::ListTablesRequest& /*request*/, v1::ListTablesResponse& reply,
+                              Call& /*call*/) {
+  for (const std::shared_ptr<TablePartition>& table : shard_.Tables())
+    Describe(*table, *reply.add_tables());
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::DropTableRequest& request, v1::DropTableResponse& /*reply*/,
+                              Call& call) {
+  const change::DropTable drop{call.space(), request.table().name(), request.table().instance(),
+                               request.only_if_unchanged()};
+  return state_.Apply(drop, {&call.timing()}).status();
+}
+
+absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& reply, Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(LookupOp op, Decode(request, call.payload().payload, shard_, call.timing()));
+  std::vector<MatrixView*> outputs;
+  std::vector<v1::Tensor*> tensors;
+  for (MatrixView& output : op.outputs) {
+    outputs.push_back(&output);
+    tensors.push_back(reply.add_outputs());
+  }
+  ES_RETURN_IF_ERROR(call.PlaceReply(outputs, tensors));
+  op.will_update = request.want_ticket() && call.access() == Access::kAll;
+  ES_RETURN_IF_ERROR(shard_.Lookup(op, call.timing()));
+  if (op.will_update) reply.set_ticket(tickets_.Add(std::move(op)));
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::UpdateRequest& request, v1::UpdateResponse& reply, Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(UpdateOp op,
+                      Decode(request, call.payload().payload, tickets_, shard_, call.timing()));
+  ES_RETURN_IF_ERROR(CheckShare(shard_.limits(), 1, call.payload().payload.size, op.id_count()));
+  ES_ASSIGN_OR_RETURN(const Applied applied,
+                      state_.Apply(change::UpdateRows{std::move(op)}, {&call.timing()}));
+  reply.mutable_steps()->Add(applied.steps.begin(), applied.steps.end());
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::OpenWriterRequest& request, v1::OpenWriterResponse& reply,
+                              Call& call) {
+  ES_ASSIGN_OR_RETURN(const WriterDefinition definition, Decode(request, shard_));
+  ES_ASSIGN_OR_RETURN(
+      const Applied opened,
+      state_.Apply(change::OpenRank{definition, request.rank(), request.nonce(), call.epoch()}));
+  reply.set_may_stage(true);
+  for (const v1::TableRef& table : request.tables()) {
+    *reply.add_histories() = Encode(opened.histories.at(table.name()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::CloseWriterRequest& request, v1::CloseWriterResponse& /*reply*/,
+                              Call& /*call*/) {
+  return state_.Submit(change::CloseRank{request.writer(), request.rank(), request.leave()})
+      .status();
+}
+
+absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call>& call) {
+  const WriterRegistry::Address address{request.writer(), request.rank(), request.number(),
+                                        request.alone(),  call->epoch(),  call->space()};
+  // A repeat is known before its payload and its tickets are looked at.
+  absl::StatusOr<Part> part = absl::UnavailableError("the part came before its turn");
+  if (state_.writers().Wants(address)) {
+    ES_RETURN_IF_ERROR(call->Receive(request, request.writer()));
+    auto [payload, charge] = std::move(call->payload());
+    part = Decode(request, payload, tickets_, shard_, call->timing());
+    if (absl::IsOutOfRange(part.status()) || absl::IsInternal(part.status())) return part.status();
+    if (absl::IsResourceExhausted(part.status())) return RetryIfShort(part.status());
+    if (part.ok()) part->op.claims.push_back(std::move(charge));
+  }
+  call->Discard();
+  // A bad part still takes its turn, so that the other ranks hear of it.
+  if (!part.ok()) {
+    part = Part{.rank = request.rank(),
+                .kind = Part::Kind::kFail,
+                .failure = {part.status().code(),
+                            part.status().message().substr(0, wire::kMaxFailureBytes)}};
+  }
+
+  ++waiting_parts_;
+  const auto answer = [this, call](const absl::StatusOr<Outcome>& outcome) {
+    --waiting_parts_;
+    // Rows may have changed before the device failed, so that is no refusal.
+    if (!outcome.ok() || absl::IsInternal(outcome->error)) {
+      call->Fail(outcome.ok() ? outcome->error : outcome.status());
+      return;
+    }
+    call->timing().queue += outcome->timing.queue;
+    call->timing().kernel += outcome->timing.kernel;
+    v1::PartResponse reply;
+    Encode(*outcome, reply);
+    call->Finish(reply);
+  };
+  return state_.Submit(change::AddPart{address, *std::move(part)}, {.answer = answer}).status();
+}
+
+absl::Status Handlers::Handle(v1::ReadRowsRequest& request, v1::ReadRowsResponse& reply,
+                              Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(RowsOp op, Decode(request, call.payload().payload, shard_, call.timing()));
+  std::vector<MatrixView*> outputs;
+  std::vector<v1::Tensor*> tensors;
+  for (auto& [field, values] : op.fields) {
+    v1::RowValues& message = *reply.add_fields();
+    message.set_field(wire::Encode(field));
+    outputs.push_back(&values);
+    tensors.push_back(message.mutable_values());
+  }
+  ES_RETURN_IF_ERROR(call.PlaceReply(outputs, tensors));
+  return shard_.Read(op, call.timing());
+}
+
+absl::Status Handlers::Handle(v1::WriteRowsRequest& request, v1::WriteRowsResponse& reply,
+                              Call& call) {
+  ES_RETURN_IF_ERROR(call.Receive(request));
+  ES_ASSIGN_OR_RETURN(RowsOp op, Decode(request, call.payload().payload, shard_, call.timing()));
+  ES_ASSIGN_OR_RETURN(const Applied applied,
+                      state_.Apply(change::WriteRows{std::move(op)}, {&call.timing()}));
+  reply.set_new_ids(applied.new_ids);
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& reply, Call& call) {
+  ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table,
+                      FindTable(request.table(), shard_));
+  if (!table->definition().keys || request.cursor() < 0) {
+    return InTable(table->name(),
+                   absl::InvalidArgumentError("want a keyed table, and a cursor of at least 0"));
+  }
+  return shard_.Hold({&table, 1}, call.timing(), [&](wire::Work& work) -> absl::Status {
+    ES_ASSIGN_OR_RETURN(const Listing listing, ListIds(*table, Listed::kRows, request.cursor(),
+                                                       kIdsInAListing, work.backend()));
+    reply.mutable_ids()->Add(listing.ids.begin(), listing.ids.end());
+    reply.set_next(listing.next);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Handlers::Handle(v1::UploadRequest& request, v1::UploadResponse& /*reply*/,
+                              Call& call) {
+  const Stopwatch copying(call.timing().copy);
+  const uint64_t writer = call.access() == Access::kAll ? request.writer() : 0;
+  return shard_.Watch(resources_.transfers.Upload(
+      {request.transfer(), request.offset(), request.size(), writer}, call.pieces()));
+}
+
+absl::Status Handlers::Handle(v1::DownloadRequest& request, v1::DownloadResponse& /*reply*/,
+                              Call& call) {
+  const Stopwatch copying(call.timing().copy);
+  absl::StatusOr<wire::HostBytes> bytes =
+      resources_.transfers.Download(request.transfer(), request.offset(), request.size());
+  ES_RETURN_IF_ERROR(shard_.Watch(bytes.status()));
+  call.SetReplyBytes(*std::move(bytes));
+  return absl::OkStatus();
+}
+
+}  // namespace embedshard::server

@@ -1,0 +1,265 @@
+#include "server/rpc/service.h"
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+
+#include "absl/strings/str_cat.h"
+#include "base/mutex.h"
+#include "base/status_macros.h"
+#include "server/checkpoint/gate.h"
+#include "server/rpc/handlers.h"
+
+namespace embedshard::server {
+namespace {
+
+// How a method is run.
+enum Trait : uint8_t {
+  kQuick = 1,       // It never waits for the device's queue, so it runs on the caller's thread.
+  kOfAStep = 2,     // It may run there.
+  kReadOnly = 4,    // A token that may only look up may call it.
+  kAnyState = 8,    // It works on a shard that has lost updates.
+  kGated = 16,      // It changes tables without a writer.
+  kSkippable = 32,  // It need not run once its client has gone. Other shards' changes may follow.
+  kReads = 64,      // Its reply is of no use if a restore has begun while it ran.
+};
+
+// Parsing a larger request would keep the caller's thread for long.
+constexpr int64_t kLargestInlineRequest = int64_t{1} << 20;
+
+absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
+
+absl::Status CheckAccess(Access access, int traits) {
+  if (access == Access::kNone) {
+    return absl::UnauthenticatedError("the call has no bearer token that this shard knows");
+  }
+  if (access == Access::kAll || (traits & kReadOnly) != 0) return absl::OkStatus();
+  return absl::PermissionDeniedError("this token may only look up");
+}
+
+}  // namespace
+
+class Service::State {
+ public:
+  struct Method {
+    std::string path;
+    int traits;
+    std::function<absl::Status(const std::shared_ptr<Call>&)> run;  // Finishes it, or fails.
+    std::unique_ptr<RequestMetrics> metrics;
+  };
+
+  State(const ServiceOptions& options, Shard& shard, std::unique_ptr<SharedBuffers> buffers,
+        prometheus::Registry& registry)
+      : shared_buffers(std::move(buffers)),
+        budget(shard.limits()),
+        transfers(shard.pools(), budget, shard.limits()),
+        resources{shard, budget, transfers, shared_buffers.get()},
+        tickets(shard.limits().ticket_bytes),
+        shard_state(shard, options.on_change),
+        checkpointer(options.checkpoint_dir, *options.files, shard_state, gate),
+        handlers(resources, tickets, shard_state, checkpointer),
+        registry_(registry),
+        threads_(options.request_threads) {
+    AddShardMethods();
+    AddCheckpointMethods();
+  }
+
+  void Handle(const Method& method, Exchange exchange) {
+    const bool small = wire::TotalBytes(exchange.request) <= kLargestInlineRequest;
+    const auto call = std::make_shared<Call>(resources, *method.metrics, std::move(exchange));
+    if (const absl::Status allowed = CheckAccess(call->access(), method.traits); !allowed.ok()) {
+      call->Fail(allowed);
+    } else if ((method.traits & kQuick) != 0) {
+      Run(method, call);
+    } else if ((method.traits & kOfAStep) != 0 && small && resources.shard.idle() &&
+               !inline_.exchange(true)) {
+      Run(method, call);
+      inline_ = false;
+    } else {
+      Post(method, call);
+    }
+  }
+
+  void Drain() {
+    MutexLock lock(mutex_);
+    draining_ = true;
+    while (running_ > 0) finished_.wait(lock);
+    lock.unlock();
+    shard_state.Apply(change::DrainWriters{}).IgnoreError();
+    checkpointer.Stop();
+  }
+
+  const std::unique_ptr<SharedBuffers> shared_buffers;
+  Budget budget;
+  Transfers transfers;
+  const CallResources resources;
+  Tickets tickets;
+  ShardState shard_state;
+  Gate gate;
+  Checkpointer checkpointer;
+  Handlers handlers;
+  std::deque<Method> methods;
+
+ private:
+  void Post(const Method& method, const std::shared_ptr<Call>& call) {
+    threads_.Post([this, &method, call] { Run(method, call); });
+  }
+
+  void Run(const Method& method, const std::shared_ptr<Call>& call) {
+    MutexLock lock(mutex_);
+    const bool draining = draining_;
+    ++running_;
+    lock.unlock();
+    const absl::Status status = draining ? Stopping() : RunAdmitted(method, call);
+    if (!status.ok()) call->Fail(status);
+    lock.lock();
+    if (--running_ == 0) finished_.notify_all();
+  }
+
+  absl::Status RunAdmitted(const Method& method, const std::shared_ptr<Call>& call) {
+    if ((method.traits & kSkippable) != 0 && call->cancelled()) {
+      return absl::CancelledError("the client has gone");
+    }
+    if ((method.traits & kGated) == 0) return method.run(call);
+    const Gate::Entry entry = gate.Enter([this, &method, call] { Post(method, call); });
+    if (entry == Gate::Entry::kWaiting) return absl::OkStatus();
+    if (entry == Gate::Entry::kTurnedAway) return absl::UnavailableError("the shard is paused");
+    const absl::Status status = method.run(call);
+    gate.Leave();
+    return status;
+  }
+
+  template <typename Request, typename Handle>
+  void AddMethod(const char* service, const char* name, int traits, Handle handle) {
+    const auto run = [traits, handle](const std::shared_ptr<Call>& call) {
+      Request request;
+      ES_RETURN_IF_ERROR(call->Parse(request));
+      if ((traits & kAnyState) == 0) ES_RETURN_IF_ERROR(call->CheckCurrent());
+      return handle(request, call);
+    };
+    methods.push_back({absl::StrCat("/embedshard.v1.", service, "/", name), traits, run,
+                       std::make_unique<RequestMetrics>(registry_, name)});
+    if ((traits & kOfAStep) != 0) methods.back().metrics->DeclareFailures();
+  }
+
+  template <typename Request, typename Reply>
+  void AddShard(const char* name, int traits) {
+    AddMethod<Request>("Shard", name, traits, [this, traits](Request& request, const auto& call) {
+      Reply reply;
+      const absl::Status status = handlers.Handle(request, reply, *call);
+      if ((traits & kReads) != 0) ES_RETURN_IF_ERROR(call->CheckCurrent());
+      ES_RETURN_IF_ERROR(status);
+      call->Finish(reply);
+      return absl::OkStatus();
+    });
+  }
+
+  template <typename Request, typename Reply>
+  void AddCheckpoints(const char* name, int traits = 0) {
+    AddMethod<Request>("Checkpoints", name, traits | kAnyState | kSkippable,
+                       [this](Request& request, const auto& call) {
+                         Reply reply;
+                         ES_RETURN_IF_ERROR(checkpointer.Handle(request, reply));
+                         call->Finish(reply);
+                         return absl::OkStatus();
+                       });
+  }
+
+  void AddShardMethods() {
+    AddShard<v1::GetShardInfoRequest, v1::ShardInfo>("GetShardInfo",
+                                                     kQuick | kReadOnly | kAnyState);
+    AddShard<v1::JoinFleetRequest, v1::JoinFleetResponse>("JoinFleet", kAnyState | kSkippable);
+    AddShard<v1::CreateTableRequest, v1::TableInfo>("CreateTable", kGated | kSkippable);
+    AddShard<v1::DescribeTableRequest, v1::TableInfo>("DescribeTable", kQuick | kReadOnly | kReads);
+    AddShard<v1::ListTablesRequest, v1::ListTablesResponse>("ListTables",
+                                                            kQuick | kReadOnly | kReads);
+    AddShard<v1::DropTableRequest, v1::DropTableResponse>("DropTable", kGated);
+    AddShard<v1::LookupRequest, v1::LookupResponse>("Lookup",
+                                                    kOfAStep | kReadOnly | kSkippable | kReads);
+    AddShard<v1::UpdateRequest, v1::UpdateResponse>("Update", kGated);
+    AddShard<v1::OpenWriterRequest, v1::OpenWriterResponse>("OpenWriter", kSkippable);
+    AddMethod<v1::PartRequest>("Shard", "SendPart", kOfAStep,
+                               std::bind_front(&Handlers::Park, &handlers));
+    AddShard<v1::CloseWriterRequest, v1::CloseWriterResponse>("CloseWriter", kAnyState);
+    AddShard<v1::ReadRowsRequest, v1::ReadRowsResponse>("ReadRows", kSkippable | kReads);
+    AddShard<v1::WriteRowsRequest, v1::WriteRowsResponse>("WriteRows", kGated);
+    AddShard<v1::ListIdsRequest, v1::ListIdsResponse>("ListIds", kSkippable | kReads);
+    AddShard<v1::UploadRequest, v1::UploadResponse>("Upload", kQuick | kReadOnly);
+    AddShard<v1::DownloadRequest, v1::DownloadResponse>("Download", kQuick | kReadOnly);
+  }
+
+  void AddCheckpointMethods() {
+    AddCheckpoints<v1::PauseRequest, v1::PauseResponse>("Pause");
+    AddCheckpoints<v1::SaveRequest, v1::SaveResponse>("Save");
+    AddCheckpoints<v1::CommitRequest, v1::CheckpointInfo>("Commit");
+    AddCheckpoints<v1::VerifyRequest, v1::VerifyResponse>("Verify");
+    AddCheckpoints<v1::LoadRequest, v1::Progress>("Load");
+    AddCheckpoints<v1::ResumeRequest, v1::ResumeResponse>("Resume");
+    AddCheckpoints<v1::ListCheckpointsRequest, v1::ListCheckpointsResponse>("ListCheckpoints");
+    AddCheckpoints<v1::DeleteCheckpointRequest, v1::DeleteCheckpointResponse>("DeleteCheckpoint");
+    AddCheckpoints<v1::CheckFilesRequest, v1::CheckFilesResponse>("CheckFiles");
+    AddCheckpoints<v1::AuditRequest, v1::AuditResponse>("Audit", kReadOnly);
+  }
+
+  prometheus::Registry& registry_;
+  std::atomic<bool> inline_ = false;
+  Mutex mutex_;
+  std::condition_variable finished_;
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
+  TaskQueue threads_;  // Last, so that it stops first.
+};
+
+absl::StatusOr<std::unique_ptr<Service>> Service::Start(const ServiceOptions& options, Shard& shard,
+                                                        prometheus::Registry& registry) {
+  std::unique_ptr<SharedBuffers> buffers;
+  if (options.share_memory) {
+    ES_ASSIGN_OR_RETURN(buffers, SharedBuffers::Start(shard.backend(), shard.limits().shared_bytes,
+                                                      shard.limits().connections));
+  }
+  auto state = std::make_unique<State>(options, shard, std::move(buffers), registry);
+  ES_RETURN_IF_ERROR(state->checkpointer.LoadState());
+  return std::unique_ptr<Service>(new Service(std::move(state)));
+}
+
+Service::Service(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Service::~Service() { Drain(); }
+
+std::vector<std::string> Service::paths() const {
+  std::vector<std::string> paths;
+  for (const State::Method& method : state_->methods) paths.push_back(method.path);
+  return paths;
+}
+
+void Service::Handle(size_t method, Exchange exchange) {
+  state_->Handle(state_->methods[method], std::move(exchange));
+}
+
+void Service::Expire(Clock::time_point now) {
+  state_->shard_state.Expire(now);
+  state_->transfers.Expire(now);
+  state_->tickets.Expire(now);
+  state_->checkpointer.Expire(now);
+}
+
+void Service::Drain() { state_->Drain(); }
+absl::Status Service::SaveState() { return state_->checkpointer.SaveState(); }
+Shard& Service::shard() const { return state_->resources.shard; }
+
+ServiceLoad Service::load() const {
+  return {.lookup_bytes = state_->budget.lookup_bytes(),
+          .update_bytes = state_->budget.update_bytes(),
+          .ticket_bytes = state_->tickets.bytes(),
+          .shared_bytes = state_->shared_buffers ? state_->shared_buffers->bytes() : 0,
+          .waiting_parts = state_->handlers.waiting_parts(),
+          .paused_seconds = state_->checkpointer.paused_seconds(),
+          .last_checkpoint_time = state_->checkpointer.last_checkpoint_time(),
+          .damaged_checkpoints = state_->checkpointer.damaged_checkpoints(),
+          .paces = state_->shard_state.writers().paces()};
+}
+
+ShardMetrics Service::metrics() const {
+  return {shard(), [this] { return load(); }};
+}
+
+}  // namespace embedshard::server

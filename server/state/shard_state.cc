@@ -1,0 +1,155 @@
+#include "server/state/shard_state.h"
+
+#include "base/status_macros.h"
+#include "server/engine/slots.h"
+
+namespace embedshard::server {
+namespace {
+
+// Has an overload for each kind of change.
+struct Applier {
+  absl::Status operator()(const change::CreateTable& change) const {
+    ES_ASSIGN_OR_RETURN(applied.table, shard.Create(change.definition, change.instance, timing,
+                                                    /*initialize=*/!change.restored, change.space));
+    if (!change.restored) return absl::OkStatus();
+    TablePartition& table = *applied.table;
+    table.counters().step = change.restored->step;
+    table.counters().changed = change.restored->changed;
+    if (!table.keyed()) return absl::OkStatus();
+    return shard.Hold({&applied.table, 1}, timing, [&](wire::Work& work) {
+      return table.GrowKeys(change.restored->keys, work.backend());
+    });
+  }
+
+  absl::Status operator()(const change::DropTable& change) const {
+    return shard.Drop(change.name, change.instance, change.only_if_unchanged, timing, change.space);
+  }
+
+  absl::Status operator()(change::UpdateRows& change) const {
+    ES_RETURN_IF_ERROR(shard.Update(change.op, timing));
+    applied.steps = std::move(change.op.steps);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(change::WriteRows& change) const {
+    ES_RETURN_IF_ERROR(shard.Write(change.op, timing));
+    applied.new_ids = change.op.new_ids;
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::PutKeys& change) const {
+    return shard.Hold(change.op.tables, timing, [&](wire::Work& work) {
+      TablePartition& table = *change.op.tables[0];
+      if (change.candidates && !table.storage().candidates) return absl::OkStatus();
+      return Slots::Restore(table, change.candidates, change.op.features[0].ids, change.stamps,
+                            change.uses, work);
+    });
+  }
+
+  absl::Status operator()(const change::OpenRank& change) const {
+    ES_ASSIGN_OR_RETURN(applied.histories,
+                        writers.Open(change.definition, change.rank, change.nonce, change.epoch));
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(change::AddPart& change) const {
+    applied.ready = writers.Receive(change.address, std::move(change.part), answer);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::DecideUpdate& change) const {
+    writers.Decide(change.group);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::CloseRank& change) const {
+    applied.ready = writers.Close(change.writer, change.rank, change.leave);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::ExpireWriter& change) const {
+    writers.Expire(change.lapse);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(change::SetPause& change) const {
+    applied.ready = writers.SetPause(std::move(change.pause));
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::DrainWriters& /*change*/) const {
+    writers.Drain();
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::JoinFleet& change) const {
+    shard.SetFleet(change.fleet);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::MarkLost& change) const {
+    shard.ChangeStanding([&](Standing& standing) { standing.needs_restore = change.message; },
+                         change.space);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::BeginRestore& change) const {
+    const auto begin = [&](Standing& standing) {
+      standing.loading = true;
+      standing.needs_restore = change.message;
+    };
+    shard.ChangeStanding(begin, change.space);
+    writers.Reset(change.space);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::EndRestore& change) const {
+    const auto end = [&](Standing& standing) {
+      standing.loading = false;
+      if (change.epoch) standing = {.epoch = *change.epoch, .restored = true};
+    };
+    shard.ChangeStanding(end, change.space);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(change::ResumeRun& change) const {
+    ES_RETURN_IF_ERROR(writers.Load(std::move(change.writers)));
+    const Standing resumed{.epoch = change.epoch, .restored = change.restored};
+    shard.ChangeStanding([&](Standing& standing) { standing = resumed; }, change.space);
+    shard.AddEarlierRuns(change.runs);
+    return absl::OkStatus();
+  }
+
+  Shard& shard;
+  WriterRegistry& writers;
+  Timing& timing;
+  const Answer& answer;
+  Applied& applied;
+};
+
+}  // namespace
+
+absl::StatusOr<Applied> ShardState::Apply(Change change, const Caller& caller) {
+  if (observer_) observer_(change);
+  Timing unwanted;
+  Timing& timing = caller.timing != nullptr ? *caller.timing : unwanted;
+  Applied applied;
+  ES_RETURN_IF_ERROR(std::visit(Applier{shard_, writers_, timing, caller.answer, applied}, change));
+  return applied;
+}
+
+absl::StatusOr<Applied> ShardState::Submit(Change change, const Caller& caller) {
+  ES_ASSIGN_OR_RETURN(Applied applied, Apply(std::move(change), caller));
+  for (const WriterRegistry::GroupName& group : std::exchange(applied.ready, {})) {
+    ES_RETURN_IF_ERROR(Apply(change::DecideUpdate{group}).status());
+  }
+  return applied;
+}
+
+void ShardState::Expire(Clock::time_point now) {
+  for (const WriterRegistry::Lapse& lapse : writers_.FindLapses(now)) {
+    Apply(change::ExpireWriter{lapse}).IgnoreError();
+  }
+}
+
+}  // namespace embedshard::server

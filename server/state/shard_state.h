@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/engine/shard.h"
+#include "server/state/change.h"
+#include "server/writers/writer_registry.h"
+
+namespace embedshard::server {
+
+// The call on whose behalf a change is made. It is no part of the change.
+struct Caller {
+  Timing* timing = nullptr;
+  Answer answer = [](const absl::StatusOr<Outcome>&) {};  // For AddPart.
+};
+
+// What came of a change. Each field is set by the changes that it names.
+struct Applied {
+  std::shared_ptr<TablePartition> table;         // CreateTable.
+  std::vector<int64_t> steps;                    // UpdateRows.
+  int64_t new_ids = 0;                           // WriteRows.
+  Histories histories;                           // OpenRank.
+  std::vector<WriterRegistry::GroupName> ready;  // AddPart, CloseRank and SetPause.
+};
+
+// A shard's tables and writers, and the one way to change them. Any thread may call it.
+//
+// The same changes in the same order leave two shards alike, unless one runs short of memory. Calls
+// may overlap, so that a part need not wait for the device; their order is then the order in which
+// they reach the writers' lock and the device.
+class ShardState {
+ public:
+  using Observer = std::function<void(const Change&)>;
+
+  // The shard must outlive it. `observer`, if set, sees each change before it is made.
+  explicit ShardState(Shard& shard, Observer observer = nullptr)
+      : shard_(shard), writers_(shard), observer_(std::move(observer)) {}
+
+  // For all that changes nothing, such as lookups.
+  Shard& shard() const { return shard_; }
+  const WriterRegistry& writers() const { return writers_; }
+
+  // Makes this change and no other. May wait for the device, and never waits for a trainer.
+  absl::StatusOr<Applied> Apply(Change change, const Caller& caller = {});
+
+  // Applies a change, and then a DecideUpdate for each update that it has made ready.
+  absl::StatusOr<Applied> Submit(Change change, const Caller& caller = {});
+  // Applies an ExpireWriter for each writer that has waited too long.
+  void Expire(Clock::time_point now);
+
+ private:
+  Shard& shard_;
+  WriterRegistry writers_;
+  const Observer observer_;
+};
+
+}  // namespace embedshard::server

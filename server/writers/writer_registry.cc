@@ -1,0 +1,380 @@
+#include "server/writers/writer_registry.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "table/checks.h"
+#include "wire/limits.h"
+
+namespace embedshard::server {
+namespace {
+
+constexpr size_t kMaxJobsOnATable = 64;
+constexpr size_t kForgottenWriters = 4096;
+constexpr size_t kMaxWriters = 1 << 16;
+constexpr size_t kMaxPaces = 4096;
+// How long a lone writer's staged update waits for its decision.
+constexpr std::chrono::minutes kLoneTimeout(10);
+
+absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
+
+absl::Status Replaced() {
+  return absl::FailedPreconditionError(
+      "the writer has been closed: a newer one of the same job was opened on one of its tables, or "
+      "they were dropped or restored");
+}
+
+bool IsIdle(const RankGroup& group) { return !group.running() && !group.wait(); }
+
+}  // namespace
+
+void WriterRegistry::Drain() {
+  MutexLock lock(mutex_);
+  draining_ = true;
+  ExcusePause();
+  stopped_ = Clock::now();
+  const auto running = [](const auto& entry) { return entry.second.writer.running(); };
+  while (std::ranges::any_of(writers_, running)) finished_.wait(lock);
+  for (auto& [id, entry] : writers_) entry.writer.TurnAway(Stopping());
+}
+
+std::vector<WriterRegistry::Lapse> WriterRegistry::FindLapses(Clock::time_point now) const {
+  std::vector<Lapse> lapses;
+  const MutexLock lock(mutex_);
+  if (pause_ || draining_) return lapses;
+  for (const auto& [id, entry] : writers_) {
+    const Writer& writer = entry.writer;
+    for (const RankGroup& group : writer.groups()) {
+      const GroupName name{id, group.first_rank()};
+      const absl::Status late =
+          writer.end().ok() ? writer.CheckPatience(group, now) : absl::OkStatus();
+      if (!late.ok()) lapses.push_back({name, group.number(), late});
+      if (writer.definition().alone() && (!late.ok() || IsIdle(group)) &&
+          now - group.finished() > std::chrono::milliseconds(wire::kLoneWriterMs)) {
+        lapses.push_back({name, group.number()});
+      }
+    }
+  }
+  return lapses;
+}
+
+void WriterRegistry::Expire(const Lapse& lapse) {
+  const MutexLock lock(mutex_);
+  const auto entry = writers_.find(lapse.group.writer);
+  if (pause_ || draining_ || entry == writers_.end()) return;
+  const RankGroup* const group = entry->second.writer.FindGroup(lapse.group.rank);
+  if (group == nullptr || group->running() || group->number() != lapse.number) return;
+  if (!lapse.error.ok()) {
+    entry->second.writer.End(lapse.error);
+  } else if (IsIdle(*group)) {
+    writers_.erase(entry);
+  }
+}
+
+void WriterRegistry::Reset(const Namespace& space) {
+  const MutexLock lock(mutex_);
+  for (auto entry = writers_.begin(); entry != writers_.end();) {
+    entry = entry->second.writer.definition().space == space ? Remove(entry) : std::next(entry);
+  }
+  const auto in_space = [&](const auto& entry) { return entry.first->space() == space; };
+  std::erase_if(records_, in_space);
+  std::erase_if(accepted_steps_, in_space);
+}
+
+WriterRegistry::Entries::iterator WriterRegistry::Remove(Entries::iterator entry) {
+  entry->second.writer.End(Replaced());
+  Forget(entry->first);
+  return writers_.erase(entry);
+}
+
+void WriterRegistry::Forget(uint64_t id) {
+  if (forgotten_.size() == kForgottenWriters) forgotten_.pop_front();
+  forgotten_.push_back(id);
+}
+
+absl::Status WriterRegistry::CheckNotGone(uint64_t id) const {
+  if (draining_) return Stopping();
+  return std::ranges::count(forgotten_, id) > 0 ? Replaced() : absl::OkStatus();
+}
+
+absl::Status WriterRegistry::CheckRoom(const WriterDefinition& definition) const {
+  for (const auto& [name, table] : definition.tables) {
+    const auto records = records_.find(table);
+    if (records == records_.end() || records->second.contains(definition.job)) continue;
+    if (records->second.size() < kMaxJobsOnATable) continue;
+    return InTable(name, absl::ResourceExhaustedError(absl::StrFormat(
+                             "it has been opened by %d jobs; keep a job's name from one launch to "
+                             "the next",
+                             kMaxJobsOnATable)));
+  }
+  return absl::OkStatus();
+}
+
+bool WriterRegistry::Vacate(const WriterDefinition& definition) {
+  bool vacant = true;
+  for (const auto& [name, table] : definition.tables) {
+    const auto record = records_[table].find(definition.job);
+    if (record == records_[table].end()) continue;
+    Writer& earlier = writers_.at(record->second.writer).writer;
+    earlier.End(Replaced());
+    vacant &= !earlier.running();
+  }
+  return vacant;
+}
+
+void WriterRegistry::Add(const WriterDefinition& definition) {
+  Histories inherited;
+  for (const auto& [name, table] : definition.tables) {
+    JobRecord& record = records_[table][definition.job];
+    record = {definition.id, definition.accept_half_step ? History() : record.history};
+    inherited[name] = record.history;
+    if (definition.accept_half_step) accepted_steps_[table] = table->counters().step;
+  }
+  for (auto& [id, entry] : writers_) {
+    if (definition.accept_half_step && entry.writer.definition().alone()) {
+      entry.writer.Accept(definition.tables);
+    }
+  }
+  writers_.emplace(definition.id, Entry{Writer(definition, pause_), std::move(inherited)});
+}
+
+void WriterRegistry::ForgetSuperseded() {
+  const auto dropped = [&](const auto& entry) { return !shard_.Has(*entry.first); };
+  std::erase_if(records_, dropped);
+  std::erase_if(accepted_steps_, dropped);
+  std::set<uint64_t> latest;
+  for (const auto& [table, records] : records_) {
+    for (const auto& [job, record] : records) latest.insert(record.writer);
+  }
+  for (auto entry = writers_.begin(); entry != writers_.end();) {
+    const Writer& writer = entry->second.writer;
+    const bool kept =
+        latest.contains(entry->first) || writer.running() || writer.definition().alone();
+    entry = kept ? std::next(entry) : Remove(entry);
+  }
+}
+
+absl::StatusOr<Histories> WriterRegistry::Open(const WriterDefinition& definition, int rank,
+                                               uint64_t nonce, uint64_t epoch) {
+  MutexLock lock(mutex_);
+  if (draining_) return Stopping();
+  ForgetSuperseded();
+  while (!writers_.contains(definition.id)) {
+    ES_RETURN_IF_ERROR(shard_.CheckCurrent(epoch, definition.space));  // As in AddAlone.
+    ES_RETURN_IF_ERROR(CheckNotGone(definition.id));
+    ES_RETURN_IF_ERROR(CheckRoom(definition));
+    if (Vacate(definition)) {
+      Add(definition);
+    } else {
+      finished_.wait(lock);
+    }
+  }
+  Entry& entry = writers_.at(definition.id);
+  ES_RETURN_IF_ERROR(entry.writer.Open(definition, rank, nonce));
+  return entry.inherited;
+}
+
+absl::Status WriterRegistry::AddAlone(const Address& address) {
+  // A restore marks the shard before it resets the writers, so none can slip in from before it.
+  ES_RETURN_IF_ERROR(shard_.CheckCurrent(address.epoch, address.space));
+  ES_RETURN_IF_ERROR(CheckNotGone(address.writer));
+  if (!address.alone || address.writer == 0 || address.number < 1 || address.number == INT64_MAX) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "writer %016x has not been opened here; was the shard restarted?", address.writer));
+  }
+  if (writers_.size() >= kMaxWriters) {
+    return absl::UnavailableError(
+        absl::StrFormat("the shard has had %d writers in the last hour", kMaxWriters));
+  }
+  Writer writer({.id = address.writer, .timeout = kLoneTimeout, .space = address.space}, pause_);
+  writer.StartAlone(address.number);
+  writers_.emplace(address.writer, Entry{std::move(writer)});
+  return absl::OkStatus();
+}
+
+bool WriterRegistry::Wants(const Address& address) const {
+  const MutexLock lock(mutex_);
+  const auto entry = writers_.find(address.writer);
+  if (entry == writers_.end()) return address.alone;
+  const RankGroup* const group = entry->second.writer.FindGroup(address.rank);
+  return entry->second.writer.end().ok() && group != nullptr &&
+         group->Expects(address.rank, address.number);
+}
+
+void WriterRegistry::NotePace(const Writer& writer, const Address& address) {
+  const std::pair key(writer.definition().job, address.rank);
+  if (writer.definition().alone() || (paces_.size() >= kMaxPaces && !paces_.contains(key))) return;
+  const Clock::time_point now = Clock::now();
+  Pace& pace = paces_[key];
+  ++pace.parts;
+  pace.late_seconds += std::chrono::duration<double>(
+                           now - writer.FindGroup(address.rank)->first_arrival().value_or(now))
+                           .count();
+}
+
+std::map<std::pair<std::string, int>, Pace> WriterRegistry::paces() const {
+  const MutexLock lock(mutex_);
+  return paces_;
+}
+
+std::vector<WriterRegistry::GroupName> WriterRegistry::Receive(const Address& address, Part part,
+                                                               const Answer& answer) {
+  const MutexLock lock(mutex_);
+  absl::Status refusal = draining_ ? Stopping() : absl::OkStatus();
+  if (!writers_.contains(address.writer)) refusal = AddAlone(address);
+  if (!refusal.ok()) {
+    answer(refusal);
+    return {};
+  }
+  Writer& writer = writers_.at(address.writer).writer;
+  const RankGroup* const group = writer.FindGroup(address.rank);
+  if (group != nullptr && group->Expects(address.rank, address.number)) {
+    NotePace(writer, address);
+    const absl::Status fits =
+        CheckShare(shard_.limits(), group->size(), part.payload_bytes, part.op.id_count());
+    if (!fits.ok()) part = {.rank = address.rank, .kind = Part::Kind::kFail, .failure = fits};
+  }
+  if (!writer.Receive(address.number, std::move(part), answer)) return {};
+  return {{address.writer, address.rank}};
+}
+
+std::vector<WriterRegistry::GroupName> WriterRegistry::Close(uint64_t id, int rank, bool leave) {
+  const MutexLock lock(mutex_);
+  const auto entry = writers_.find(id);
+  if (entry == writers_.end() || !entry->second.writer.Close(rank, leave)) return {};
+  return {{id, rank}};
+}
+
+void WriterRegistry::ExcusePause() {
+  if (!stopped_) return;
+  const Clock::time_point now = Clock::now();
+  for (auto& [id, entry] : writers_) entry.writer.Excuse(*stopped_, now);
+  stopped_.reset();
+}
+
+std::vector<WriterRegistry::GroupName> WriterRegistry::SetPause(std::optional<Pause> pause) {
+  const MutexLock lock(mutex_);
+  pause_ = std::move(pause);
+  if (pause_ && !stopped_) stopped_ = Clock::now();
+  if (!pause_ && !draining_) ExcusePause();
+  std::vector<GroupName> ready;
+  for (auto& [id, entry] : writers_) {
+    for (const RankGroup& group : entry.writer.groups()) {
+      if (!draining_ && group.first_arrival() && entry.writer.Review(group.first_rank())) {
+        ready.push_back({id, group.first_rank()});
+      }
+    }
+  }
+  return ready;
+}
+
+bool WriterRegistry::IsAwaited(const Writer& writer, const RankGroup& group,
+                               Clock::time_point now) const {
+  // No client retries for longer than the first, and a job takes a rank as dead after the second.
+  const std::chrono::milliseconds patience =
+      writer.definition().alone() ? std::chrono::milliseconds(wire::kLoneWriterMs / 2)
+                                  : writer.definition().timeout;
+  return stopped_.value_or(now) - group.finished() < patience &&
+         std::ranges::any_of(
+             group.changed(), [&](const auto& table) { return shard_.Has(*table); });
+}
+
+WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted) const {
+  Cut cut;
+  const Clock::time_point now = Clock::now();
+  const MutexLock lock(mutex_);
+  for (const auto& [id, entry] : writers_) {
+    for (const RankGroup& group : entry.writer.groups()) {
+      cut.done &= !group.running();
+      if (!IsAwaited(entry.writer, group, now)) continue;
+      cut.positions[{id, group.first_rank()}] = group.number();
+    }
+  }
+  for (const auto& [key, number] : wanted) {
+    const auto entry = writers_.find(key.first);
+    const Writer* const writer = entry == writers_.end() ? nullptr : &entry->second.writer;
+    const RankGroup* const group = writer == nullptr ? nullptr : writer->FindGroup(key.second);
+    if (number <= (group == nullptr ? 1 : group->number())) continue;
+    // A lone writer is unknown until its first part has come.
+    const bool open = group == nullptr ? CheckNotGone(key.first).ok() : writer->IsOpen(*group);
+    const bool alone = writer == nullptr || writer->definition().alone();
+    cut.done &= !open || !pause_ || number > pause_->LimitOf(key.first, key.second);
+    // What a job's ended writer lacks shows in its history, and a lone one has none.
+    if (!open && (!alone || writer == nullptr)) continue;
+    cut.behind = alone ? "a plain update or write"
+                       : absl::StrFormat("an update of job '%s'", writer->definition().job);
+  }
+  for (const auto& [table, records] : records_) {
+    if (!shard_.Has(*table)) continue;
+    TableRecord& record = cut.tables[table->name()];
+    for (const auto& [job, own] : records) record.histories[job] = own.history;
+    if (accepted_steps_.contains(table)) record.accepted_step = accepted_steps_.at(table);
+  }
+  return cut;
+}
+
+void WriterRegistry::Decide(GroupName group) {
+  MutexLock lock(mutex_);
+  const auto entry = writers_.find(group.writer);
+  if (entry == writers_.end() || draining_) return;
+  Writer& writer = entry->second.writer;
+  std::optional<ReadyUpdate> update = writer.TakeReady(group.rank);
+  if (!update) return;
+  // A writer that is running is neither forgotten nor replaced.
+  lock.unlock();
+  CarryOut(*update, shard_);
+  lock.lock();
+  finished_.notify_all();
+  const uint64_t fingerprint = writer.Finish(group.rank, *update);
+  if (writer.definition().alone()) return;
+  for (const std::shared_ptr<TablePartition>& table : update->changed) {
+    JobRecords& records = records_[table];
+    const auto record = records.find(writer.definition().job);
+    if (record == records.end()) continue;  // The table has just been dropped.
+    ++record->second.history.updates;
+    record->second.history.digest += fingerprint;
+  }
+}
+
+WriterRegistry::Saved WriterRegistry::Save() const {
+  const MutexLock lock(mutex_);
+  Saved saved{.records = records_,
+              .accepted_steps = accepted_steps_,
+              .forgotten = {forgotten_.begin(), forgotten_.end()}};
+  const auto dropped = [&](const auto& entry) { return !shard_.Has(*entry.first); };
+  std::erase_if(saved.records, dropped);
+  std::erase_if(saved.accepted_steps, dropped);
+  for (const auto& [id, entry] : writers_) {
+    Writer::Saved writer = entry.writer.Save(stopped_.value_or(Clock::now()), shard_);
+    if (writer.definition.tables.empty() && !entry.writer.definition().alone()) {
+      saved.forgotten.push_back(id);
+    } else {
+      saved.writers.push_back({std::move(writer), entry.inherited});
+    }
+  }
+  return saved;
+}
+
+absl::Status WriterRegistry::Load(Saved saved) {
+  const MutexLock lock(mutex_);
+  for (const uint64_t id : saved.forgotten) Forget(id);
+  for (auto& [state, inherited] : saved.writers) {
+    const uint64_t id = state.definition.id;
+    Writer writer(state.definition, pause_);
+    ES_RETURN_IF_ERROR(writer.Load(std::move(state), shard_));
+    writers_.emplace(id, Entry{std::move(writer), std::move(inherited)});
+  }
+  for (const auto& [table, records] : saved.records) {
+    for (const auto& [job, record] : records) {
+      if (!writers_.contains(record.writer)) return DamagedRecord();
+    }
+  }
+  records_ = std::move(saved.records);
+  accepted_steps_ = std::move(saved.accepted_steps);
+  return absl::OkStatus();
+}
+
+}  // namespace embedshard::server

@@ -1,0 +1,178 @@
+#include "table/checks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "kernels/batch.h"
+#include "table/row_field.h"
+
+namespace embedshard {
+namespace {
+
+constexpr size_t kMaxNameLength = 255;
+// Keeps the bytes of the widest table within 63 bits.
+constexpr int64_t kMaxTableRows = int64_t{1} << 46;
+// No normal initial value is further than this many standard deviations from the mean.
+constexpr float kNormalReach = 6;
+
+template <typename Value>
+absl::Status Require(bool holds, const char* field, const Value& value, const std::string& want) {
+  if (holds) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(field, " is ", value, ", want ", want));
+}
+
+absl::Status RequireNotNegative(const char* field, float value) {
+  return Require(std::isfinite(value) && value >= 0, field, value, "a finite value of at least 0");
+}
+
+absl::Status CheckOptimizer(const Optimizer& o) {
+  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.lr", o.lr));
+  ES_RETURN_IF_ERROR(
+      Require(std::isnormal(o.eps) && o.eps > 0, "optimizer.eps", o.eps, "a positive value"));
+  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.initial_accumulator", o.initial_accumulator));
+  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.weight_decay", o.weight_decay));
+  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.max_norm", o.max_norm));
+  ES_RETURN_IF_ERROR(
+      Require(o.beta1 >= 0 && o.beta1 < 1, "optimizer.beta1", o.beta1, "a value in [0, 1)"));
+  return Require(o.beta2 >= 0 && o.beta2 < 1, "optimizer.beta2", o.beta2, "a value in [0, 1)");
+}
+
+std::string TextOf(float value) { return absl::StrFormat("%.9g", value == 0 ? 0.0F : value); }
+
+std::string TextOf(const Initializer& init) {
+  if (init.kind == Initializer::Kind::kConstant) {
+    return absl::StrCat("constant(", TextOf(init.first), ")");
+  }
+  return absl::StrCat(init.kind == Initializer::Kind::kUniform ? "uniform(" : "normal(",
+                      TextOf(init.first), ", ", TextOf(init.second), ")");
+}
+
+const char* TextOf(Optimizer::Decay decay) {
+  if (decay == Optimizer::Decay::kNone) return "none";
+  return decay == Optimizer::Decay::kL2 ? "l2" : "decoupled";
+}
+
+absl::Status CheckInitializer(const Initializer& init, DType dtype) {
+  const auto fits = [&](float value) { return std::abs(value) <= LargestValue(dtype); };
+  bool good = fits(init.first);
+  std::string want = absl::StrCat("values that ", NameOf(dtype), " can hold");
+  if (init.kind == Initializer::Kind::kUniform) {
+    good &= fits(init.second) && init.first <= init.second && !std::isinf(init.second - init.first);
+    want += ", the lower bound first";
+  } else if (init.kind == Initializer::Kind::kNormal) {
+    good &= init.second >= 0 && fits(std::abs(init.first) + kNormalReach * init.second);
+    want += ", and a standard deviation of at least 0";
+  }
+  return Require(good, "init", TextOf(init), want);
+}
+
+absl::Status RequireRange(const char* field, int64_t value, int64_t lowest, int64_t highest) {
+  return Require(value >= lowest && value <= highest, field, value,
+                 absl::StrCat(lowest, " to ", highest));
+}
+
+absl::Status CheckIdSpace(const TableDefinition& d) {
+  if (d.keys) {
+    ES_RETURN_IF_ERROR(Require(d.rows == 0, "rows", d.rows, "none in a table with a capacity"));
+    ES_RETURN_IF_ERROR(RequireRange("capacity", d.keys->capacity, 1, kMaxTableRows));
+    ES_RETURN_IF_ERROR(RequireRange("admit_after", d.keys->admit_after, 1, INT32_MAX));
+    return RequireRange("time_to_live", d.keys->time_to_live, 0, INT32_MAX);
+  }
+  ES_RETURN_IF_ERROR(RequireRange("rows", d.rows, 1, kMaxTableRows));
+  const int64_t padding = d.padding_id.value_or(0);
+  return Require(padding >= 0 && padding < d.rows, "padding_id", padding,
+                 absl::StrCat("an id in [0, ", d.rows, ")"));
+}
+
+absl::Status CheckFields(const TableDefinition& d) {
+  ES_RETURN_IF_ERROR(CheckIdSpace(d));
+  ES_RETURN_IF_ERROR(RequireRange("dim", d.dim, 1, kMaxDim));
+  const int64_t budget = d.gpu_budget_bytes.value_or(0);
+  ES_RETURN_IF_ERROR(Require(budget >= 0, "gpu_budget_bytes", budget, "at least 0"));
+  ES_RETURN_IF_ERROR(CheckOptimizer(d.optimizer));
+  return CheckInitializer(d.init, d.dtype);
+}
+
+// Each field's name and value. Two values have the same text only if they are equal.
+std::vector<std::pair<const char*, std::string>> Described(const TableDefinition& d) {
+  const Optimizer& o = d.optimizer;
+  const Keys keys = d.keys.value_or(Keys());
+  return {{"capacity", d.keys ? absl::StrCat(keys.capacity) : "none"},
+          {"when_full", NameOf(keys.when_full)},
+          {"admit_after", absl::StrCat(keys.admit_after)},
+          {"time_to_live", absl::StrCat(keys.time_to_live)},
+          {"gpu_budget_bytes", d.gpu_budget_bytes ? absl::StrCat(*d.gpu_budget_bytes) : "none"},
+          {"rows", absl::StrCat(d.rows)},
+          {"dim", absl::StrCat(d.dim)},
+          {"dtype", NameOf(d.dtype)},
+          {"padding_id", d.padding_id ? absl::StrCat(*d.padding_id) : "none"},
+          {"sharding", NameOf(d.sharding)},
+          {"init", TextOf(d.init)},
+          {"seed", absl::StrCat(d.seed)},
+          {"optimizer.kind", NameOf(o.kind)},
+          {"optimizer.lr", TextOf(o.lr)},
+          {"optimizer.eps", TextOf(o.eps)},
+          {"optimizer.initial_accumulator", TextOf(o.initial_accumulator)},
+          {"optimizer.weight_decay", TextOf(o.weight_decay)},
+          {"optimizer.weight_decay_mode", TextOf(o.weight_decay_mode)},
+          {"optimizer.max_norm", TextOf(o.max_norm)},
+          {"optimizer.beta1", TextOf(o.beta1)},
+          {"optimizer.beta2", TextOf(o.beta2)}};
+}
+
+}  // namespace
+
+absl::Status InTable(const std::string& name, const absl::Status& status) {
+  if (status.ok()) return status;
+  // The name may be one that was refused for its length or its characters.
+  const std::string shown = absl::CHexEscape(name.substr(0, kMaxNameLength));
+  return {status.code(), absl::StrCat("table '", shown, "': ", status.message())};
+}
+
+absl::Status InFeature(const std::string& table, size_t feature, const absl::Status& status) {
+  if (status.ok()) return status;
+  return InTable(table, {status.code(), absl::StrCat("feature ", feature, ": ", status.message())});
+}
+
+absl::Status CheckName(const std::string& name) {
+  if (!name.empty() && name.size() <= kMaxNameLength &&
+      std::ranges::all_of(name, absl::ascii_isprint)) {
+    return absl::OkStatus();
+  }
+  return InTable(name, absl::InvalidArgumentError(absl::StrFormat(
+                           "want a name of 1 to %d printable ASCII characters", kMaxNameLength)));
+}
+
+absl::Status CheckDefinition(const TableDefinition& definition) {
+  ES_RETURN_IF_ERROR(CheckName(definition.name));
+  return InTable(definition.name, CheckFields(definition));
+}
+
+absl::Status CheckGradientScale(float scale) {
+  if (std::isfinite(scale)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("gradient_scale is %g, want a finite number", scale));
+}
+
+absl::Status CheckLearningRate(float lr) { return RequireNotNegative("lr", lr); }
+
+absl::Status CheckSameDefinition(const TableDefinition& existing, const TableDefinition& wanted) {
+  TableDefinition resolved = wanted;
+  if (resolved.sharding == Sharding::kAuto) resolved.sharding = existing.sharding;
+  const auto has = Described(existing);
+  const auto wants = Described(resolved);
+  const auto [old_field, new_field] = std::ranges::mismatch(has, wants);
+  if (old_field == has.end()) return absl::OkStatus();
+  return InTable(existing.name, absl::AlreadyExistsError(absl::StrFormat(
+                                    "exists with %s %s, not %s; drop it, or use another name",
+                                    old_field->first, old_field->second, new_field->second)));
+}
+
+}  // namespace embedshard

@@ -1,0 +1,30 @@
+// Checks what a caller says of a table, and names the table in a failure.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "absl/status/status.h"
+#include "table/definition.h"
+
+namespace embedshard {
+
+// Puts "table 'NAME': " before the message of a failure, and keeps its code.
+absl::Status InTable(const std::string& name, const absl::Status& status);
+// Likewise, with the feature's place in its request.
+absl::Status InFeature(const std::string& table, size_t feature, const absl::Status& status);
+
+// INVALID_ARGUMENT unless a table can have this name.
+absl::Status CheckName(const std::string& name);
+
+// INVALID_ARGUMENT, naming the field, unless such a table can exist.
+absl::Status CheckDefinition(const TableDefinition& definition);
+
+// INVALID_ARGUMENT unless `lr` is finite and not negative.
+absl::Status CheckLearningRate(float lr);
+absl::Status CheckGradientScale(float scale);
+
+// ALREADY_EXISTS, naming the first field that differs. A wanted kAuto matches either sharding.
+absl::Status CheckSameDefinition(const TableDefinition& existing, const TableDefinition& wanted);
+
+}  // namespace embedshard

@@ -1,0 +1,45 @@
+// The arrays that make up a table's rows, and what may be written to them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/views.h"
+#include "table/definition.h"
+
+namespace embedshard {
+
+enum class RowField : uint8_t { kWeights, kAccumulator, kExpAvg, kExpAvgSq };
+
+inline constexpr std::array kRowFields = {RowField::kWeights, RowField::kAccumulator,
+                                          RowField::kExpAvg, RowField::kExpAvgSq};
+
+// How a table stores a field.
+struct FieldShape {
+  int64_t RowBytes() const { return width * SizeOf(dtype); }
+
+  DType dtype = DType::kFloat32;
+  int64_t width = 0;
+};
+
+const char* NameOf(RowField field);
+
+// The largest finite value of a type.
+float LargestValue(DType dtype);
+
+// INVALID_ARGUMENT if the table's optimizer keeps no such field.
+absl::StatusOr<FieldShape> ShapeOf(RowField field, const TableDefinition& definition);
+
+// Those that the table has, in the order of kRowFields.
+std::vector<RowField> FieldsOf(const TableDefinition& definition);
+
+// Every value is finite as `stored`, and not negative in a field whose square root is taken.
+absl::Status CheckValues(RowField field, const ConstMatrixView& values, DType stored);
+
+// No id occurs twice.
+absl::Status CheckDistinct(IndexView ids);
+
+}  // namespace embedshard

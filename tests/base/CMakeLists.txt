@@ -1,0 +1,1 @@
+embedshard_test(base_test SOURCES whole_file_test.cc LIBRARIES embedshard_base)

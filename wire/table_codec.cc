@@ -1,0 +1,157 @@
+#include "wire/table_codec.h"
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "table/checks.h"
+#include "wire/tensor_codec.h"
+
+namespace embedshard::wire {
+namespace {
+
+// These enums have the same numbers in memory as on the wire.
+template <typename Ours, typename Theirs>
+constexpr bool Same(Ours ours, Theirs theirs) {
+  return static_cast<int>(ours) == static_cast<int>(theirs);
+}
+static_assert(Same(Optimizer::Kind::kRowwiseAdagrad, v1::Optimizer::ROWWISE_ADAGRAD) &&
+              Same(Optimizer::Kind::kAdagrad, v1::Optimizer::ADAGRAD) &&
+              Same(Optimizer::Kind::kSgd, v1::Optimizer::SGD) &&
+              Same(Optimizer::Kind::kAdam, v1::Optimizer::ADAM));
+static_assert(Same(Optimizer::Decay::kNone, v1::Optimizer::NONE) &&
+              Same(Optimizer::Decay::kL2, v1::Optimizer::L2) &&
+              Same(Optimizer::Decay::kDecoupled, v1::Optimizer::DECOUPLED));
+static_assert(Same(Sharding::kAuto, v1::TableDefinition::AUTO) &&
+              Same(Sharding::kRows, v1::TableDefinition::ROWS) &&
+              Same(Sharding::kTable, v1::TableDefinition::TABLE));
+static_assert(Same(WhenFull::kRefuse, v1::Keys::REFUSE) &&
+              Same(WhenFull::kEvictLeastRecent, v1::Keys::EVICT_LEAST_RECENT) &&
+              Same(WhenFull::kEvictLeastFrequent, v1::Keys::EVICT_LEAST_FREQUENT));
+static_assert(Same(RowField::kWeights, v1::WEIGHTS) &&
+              Same(RowField::kAccumulator, v1::ACCUMULATOR) &&
+              Same(RowField::kExpAvg, v1::EXP_AVG) && Same(RowField::kExpAvgSq, v1::EXP_AVG_SQ));
+
+template <typename Enum>
+absl::StatusOr<Enum> DecodeEnum(int value, int last, const char* what) {
+  if (value >= 0 && value <= last) return static_cast<Enum>(value);
+  return absl::InvalidArgumentError(absl::StrFormat("%s is %d, want 0 to %d", what, value, last));
+}
+
+void EncodeOptimizer(const Optimizer& optimizer, v1::Optimizer& message) {
+  message.set_kind(static_cast<v1::Optimizer::Kind>(optimizer.kind));
+  message.set_lr(optimizer.lr);
+  message.set_eps(optimizer.eps);
+  message.set_initial_accumulator(optimizer.initial_accumulator);
+  message.set_weight_decay(optimizer.weight_decay);
+  message.set_weight_decay_mode(static_cast<v1::Optimizer::Decay>(optimizer.weight_decay_mode));
+  message.set_max_norm(optimizer.max_norm);
+  message.set_beta1(optimizer.beta1);
+  message.set_beta2(optimizer.beta2);
+}
+
+Optimizer DefaultsOf(Optimizer::Kind kind) {
+  if (kind == Optimizer::Kind::kAdagrad) return Optimizer::Adagrad();
+  if (kind == Optimizer::Kind::kSgd) return Optimizer::Sgd();
+  return kind == Optimizer::Kind::kAdam ? Optimizer::Adam() : Optimizer::RowwiseAdagrad();
+}
+
+absl::StatusOr<Optimizer> DecodeOptimizer(const v1::Optimizer& message) {
+  ES_ASSIGN_OR_RETURN(
+      const auto kind,
+      DecodeEnum<Optimizer::Kind>(message.kind(), v1::Optimizer::Kind_MAX, "optimizer.kind"));
+  Optimizer optimizer = DefaultsOf(kind);
+  if (message.has_lr()) optimizer.lr = message.lr();
+  if (message.has_eps()) optimizer.eps = message.eps();
+  if (message.has_beta1()) optimizer.beta1 = message.beta1();
+  if (message.has_beta2()) optimizer.beta2 = message.beta2();
+  optimizer.initial_accumulator = message.initial_accumulator();
+  optimizer.weight_decay = message.weight_decay();
+  optimizer.max_norm = message.max_norm();
+  ES_ASSIGN_OR_RETURN(
+      optimizer.weight_decay_mode,
+      DecodeEnum<Optimizer::Decay>(message.weight_decay_mode(), v1::Optimizer::Decay_MAX,
+                                   "optimizer.weight_decay_mode"));
+  return optimizer;
+}
+
+void EncodeInitializer(const Initializer& init, v1::Initializer& message) {
+  if (init.kind == Initializer::Kind::kConstant) {
+    message.set_constant(init.first);
+  } else if (init.kind == Initializer::Kind::kUniform) {
+    message.mutable_uniform()->set_low(init.first);
+    message.mutable_uniform()->set_high(init.second);
+  } else {
+    message.mutable_normal()->set_mean(init.first);
+    message.mutable_normal()->set_stddev(init.second);
+  }
+}
+
+Initializer DecodeInitializer(const v1::Initializer& message) {
+  if (message.has_constant()) return Initializer::Constant(message.constant());
+  if (message.has_uniform()) {
+    return Initializer::Uniform(message.uniform().low(), message.uniform().high());
+  }
+  if (message.has_normal()) {
+    return Initializer::Normal(message.normal().mean(), message.normal().stddev());
+  }
+  return {};
+}
+
+absl::Status DecodeEnums(const v1::TableDefinition& message, TableDefinition& definition) {
+  ES_ASSIGN_OR_RETURN(definition.optimizer, DecodeOptimizer(message.optimizer()));
+  ES_ASSIGN_OR_RETURN(definition.dtype, DecodeDType(message.dtype(), "dtype"));
+  ES_ASSIGN_OR_RETURN(
+      definition.sharding,
+      DecodeEnum<Sharding>(message.sharding(), v1::TableDefinition::Sharding_MAX, "sharding"));
+  if (!message.has_keys()) return absl::OkStatus();
+  const v1::Keys& keys = message.keys();
+  ES_ASSIGN_OR_RETURN(const auto when_full,
+                      DecodeEnum<WhenFull>(keys.when_full(), v1::Keys::WhenFull_MAX, "when_full"));
+  definition.keys = {keys.capacity(), when_full, keys.admit_after() != 0 ? keys.admit_after() : 1,
+                     keys.time_to_live()};
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+v1::TableDefinition Encode(const TableDefinition& definition) {
+  v1::TableDefinition message;
+  message.set_name(definition.name);
+  message.set_rows(definition.rows);
+  message.set_dim(definition.dim);
+  EncodeOptimizer(definition.optimizer, *message.mutable_optimizer());
+  message.set_dtype(Encode(definition.dtype));
+  if (definition.padding_id) message.set_padding_id(*definition.padding_id);
+  message.set_sharding(static_cast<v1::TableDefinition::Sharding>(definition.sharding));
+  EncodeInitializer(definition.init, *message.mutable_init());
+  message.set_seed(definition.seed);
+  if (definition.gpu_budget_bytes) message.set_gpu_budget_bytes(*definition.gpu_budget_bytes);
+  if (definition.keys) {
+    v1::Keys& keys = *message.mutable_keys();
+    keys.set_capacity(definition.keys->capacity);
+    keys.set_when_full(static_cast<v1::Keys::WhenFull>(definition.keys->when_full));
+    keys.set_admit_after(definition.keys->admit_after);
+    keys.set_time_to_live(definition.keys->time_to_live);
+  }
+  return message;
+}
+
+absl::StatusOr<TableDefinition> Decode(const v1::TableDefinition& message) {
+  TableDefinition definition{.name = message.name(),
+                             .rows = message.rows(),
+                             .dim = message.dim(),
+                             .init = DecodeInitializer(message.init()),
+                             .seed = message.seed()};
+  if (message.has_padding_id()) definition.padding_id = message.padding_id();
+  if (message.has_gpu_budget_bytes()) definition.gpu_budget_bytes = message.gpu_budget_bytes();
+  ES_RETURN_IF_ERROR(InTable(definition.name, DecodeEnums(message, definition)));
+  ES_RETURN_IF_ERROR(CheckDefinition(definition));
+  return definition;
+}
+
+v1::RowField Encode(RowField field) { return static_cast<v1::RowField>(field); }
+
+absl::StatusOr<RowField> Decode(v1::RowField field) {
+  return DecodeEnum<RowField>(field, v1::RowField_MAX, "field");
+}
+
+}  // namespace embedshard::wire
