@@ -218,6 +218,8 @@ absl::StatusOr<std::unique_ptr<Service>> Service::Start(const ServiceOptions& op
                                                       shard.limits().connections));
   }
   auto state = std::make_unique<State>(options, shard, std::move(buffers), registry);
+  ES_RETURN_IF_ERROR(
+      state->shard_state.Apply(change::StartRun{kDefaultNamespace, shard.epoch()}).status());
   ES_RETURN_IF_ERROR(state->checkpointer.LoadState());
   return std::unique_ptr<Service>(new Service(std::move(state)));
 }

@@ -89,6 +89,12 @@ struct SetPause {
 // Turns away every part, now and later, because the shard is stopping.
 struct DrainWriters {};
 
+// A run's first change. It names the empty namespace, which each process would name differently.
+struct StartRun {
+  Namespace space;
+  uint64_t epoch = 0;
+};
+
 struct JoinFleet {
   uint64_t fleet = 0;
 };
@@ -125,7 +131,7 @@ using Change =
     std::variant<change::CreateTable, change::DropTable, change::UpdateRows, change::WriteRows,
                  change::PutKeys, change::OpenRank, change::AddPart, change::DecideUpdate,
                  change::CloseRank, change::ExpireWriter, change::SetPause, change::DrainWriters,
-                 change::JoinFleet, change::MarkLost, change::BeginRestore, change::EndRestore,
-                 change::ResumeRun>;
+                 change::StartRun, change::JoinFleet, change::MarkLost, change::BeginRestore,
+                 change::EndRestore, change::ResumeRun>;
 
 }  // namespace embedshard::server

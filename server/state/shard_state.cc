@@ -82,6 +82,11 @@ struct Applier {
     return absl::OkStatus();
   }
 
+  absl::Status operator()(const change::StartRun& change) const {
+    shard.ChangeStanding([&](Standing& standing) { standing.epoch = change.epoch; }, change.space);
+    return absl::OkStatus();
+  }
+
   absl::Status operator()(const change::JoinFleet& change) const {
     shard.SetFleet(change.fleet);
     return absl::OkStatus();

@@ -99,8 +99,9 @@ class ShardStateTest : public testing::Test {
   ~ShardStateTest() override { Stop(); }
 
   void Stop() {
+    if (service_) service_->Drain();
+    follower_.reset();  // It borrows the service's memory.
     service_.reset();
-    follower_.reset();  // It borrows the other shard's memory.
     shard_.reset();
   }
 
@@ -110,7 +111,7 @@ class ShardStateTest : public testing::Test {
     registry_ = std::make_unique<prometheus::Registry>();
     const auto follow = [this](const Change& change) {
       kinds_.insert(change.index());
-      follower_->Follow(change);
+      if (follower_) follower_->Follow(change);
     };
     service_ = ValueOf(Service::Start(
         {.checkpoint_dir = kRoot, .files = &disk_, .on_change = follow}, *shard_, *registry_));
