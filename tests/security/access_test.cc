@@ -237,7 +237,7 @@ TEST_F(AccessTest, OnlyAWholeKnownTokenIsAccepted) {
   ExpectTrains(Connect(server, Bearing(kToken, tls)));
 }
 
-TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseOfALookup) {
+TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseOfALookupAndStatus) {
   const Server server(Tokens());
   const RawClient nobody(server.address());
   const RawClient reader(server.address(), Bearing(kReadOnlyToken));
@@ -253,7 +253,7 @@ TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseOfALooku
     }
   }
   EXPECT_THAT(open, testing::UnorderedElementsAre("GetShardInfo", "DescribeTable", "ListTables",
-                                                  "Lookup", "Upload", "Download"));
+                                                  "Lookup", "Upload", "Download", "Audit"));
 }
 
 TEST_F(AccessTest, AReadOnlyClientLooksUpWithoutTicketsAndChangesNothing) {
