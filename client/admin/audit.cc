@@ -57,7 +57,7 @@ class LateUpdates {
       const auto settled = [&](const auto& entry) { return furthest[entry.first] != entry.second; };
       if (!wanted_) {
         wanted_ = furthest;
-      } else if (const std::string lack = FirstLack();
+      } else if (std::string lack = FirstLack();
                  lack.empty() || std::erase_if(*wanted_, settled) == 0) {
         return lack;
       }

@@ -60,7 +60,7 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::Take() {
   request.set_lease(id_);
   ES_RETURN_IF_ERROR(AwaitOtherLease().status());
   while (true) {
-    const absl::Status taken =
+    absl::Status taken =
         session_.CallOne<v1::PauseResponse>(0, "Checkpoints/Pause", request).status();
     if (taken.ok()) return Pause(request, Clock::time_point::max());
     if (!absl::IsUnavailable(taken)) return taken;

@@ -44,6 +44,7 @@ class Saver {
   // `rows` is at least as many as it will list.
   void Add(const Series& series, int64_t rows) {
     if (rows == 0) return;
+    const MutexLock lock(mutex_);
     series_.push_back(series);
     files_ += (rows + series.RowsInAFile() - 1) / series.RowsInAFile();
     buffer_bytes_ = std::max(
