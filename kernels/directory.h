@@ -69,6 +69,7 @@ struct IndexSlots {
 struct FindIds {
   int64_t count() const { return ids.size(); }
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    if (id_count != nullptr && i >= *id_count) return;
     slots[i] = trust_found && found[i] != IdIndex::kMissing ? found[i] : index.Find(ids[i]);
     if (found != nullptr) found[i] = slots[i];
     if (slots[i] != IdIndex::kMissing) return;
@@ -85,6 +86,8 @@ struct FindIds {
   // Optional: keeps the results. A later search may trust them, if no slot has been released since.
   int32_t* found = nullptr;
   bool trust_found = false;
+  // Optional: only this many of `ids` count. It may be the result of work that is still queued.
+  const int32_t* id_count = nullptr;
 };
 
 // Gives each missing id a slot from the top of the stack. The slot stays free until InsertIds.

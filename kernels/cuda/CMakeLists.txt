@@ -16,6 +16,7 @@ target_sources(embedshard_kernels PRIVATE
   runtime/memory.cc
   runtime/queue.cc
   runtime/regions.cc
+  sort/pair_sort.cu
   sort/running_sum.cu
   sort/sort.cu
   sums/count_bags.cu

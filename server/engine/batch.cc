@@ -41,7 +41,8 @@ Batch::Batch(const Op& op) : memory_(op.memory) {
   }
 }
 
-absl::Status Batch::Number(bool all, wire::Work& work) {
+absl::Status Batch::Number(bool all, wire::Work& work,
+                           absl::FunctionRef<absl::Status()> meanwhile) {
   struct List {
     Member* member;
     int64_t* joined = nullptr;
@@ -61,6 +62,8 @@ absl::Status Batch::Number(bool all, wire::Work& work) {
     if (list.member->table->keyed()) kept.Add(list.member->found.slots, list.member->id_count);
     if (list.member->features.size() > 1) passing.Add(list.joined, list.member->id_count);
   }
+  kernels::DistinctCount* counts = nullptr;
+  passing.Add(counts, std::ssize(lists));
   ES_RETURN_IF_ERROR(work.Borrow(kept, &memory_));
   ES_RETURN_IF_ERROR(work.Borrow(passing));
   ES_ASSIGN_OR_RETURN(const auto results, work.Pinned<kernels::DistinctCount>(lists.size()));
@@ -81,10 +84,18 @@ absl::Status Batch::Number(bool all, wire::Work& work) {
                      .unique = unique,
                      .inverse = member->inverse,
                      .sought = MaybeId::Of(member->table->padding()),
-                     .result = &results[calls.size()]});
+                     .result = counts + calls.size()});
   }
   ES_RETURN_IF_ERROR(work.backend().Run(joins));
   ES_RETURN_IF_ERROR(work.backend().Deduplicate(calls));
+  for (size_t i = 0; i < lists.size(); ++i) {
+    lists[i].member->distinct = {lists[i].unique, lists[i].member->id_count};
+    lists[i].member->distinct_count = &counts[i].count;
+  }
+  const absl::Status queued = meanwhile();
+  for (const List& list : lists) list.member->distinct_count = nullptr;
+  ES_RETURN_IF_ERROR(queued);
+  ES_RETURN_IF_ERROR(work.backend().Copy(counts, results.data(), results.size_bytes()));
   ES_RETURN_IF_ERROR(work.backend().Wait());
   for (size_t i = 0; i < lists.size(); ++i) {
     Member& member = *lists[i].member;

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/mutex.h"
 #include "server/engine/op.h"
@@ -47,6 +48,9 @@ class Batch {
     int32_t* inverse = nullptr;  // For all of its features' ids, one feature after another.
     MaybeId padding_place;       // In `distinct`.
     mutable Found found;
+    // Only in Number's `meanwhile`, when `distinct` is as long as it could be: its real length, in
+    // device memory.
+    const int32_t* distinct_count = nullptr;
 
     // True if its ids are not simply slots.
     bool mapped() const { return table->keyed() || table->cached(); }
@@ -67,8 +71,11 @@ class Batch {
     return picked;
   }
 
-  // Removes the repeats from the ids of the mapped members, or of all. Waits for the device.
-  absl::Status Number(bool all, wire::Work& work);
+  // Removes the repeats from the ids of the mapped members, or of all. If there are any such, it
+  // calls `meanwhile`, whose work then shares the wait, and waits for the device.
+  absl::Status Number(
+      bool all, wire::Work& work,
+      absl::FunctionRef<absl::Status()> meanwhile = [] { return absl::OkStatus(); });
   // Makes a member's features name other ids, which lie as its `inverse` does.
   void Rename(const Member& member, const int32_t* ids, std::span<kernels::Feature> features) const;
 

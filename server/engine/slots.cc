@@ -18,6 +18,7 @@ namespace {
 
 using Operations = std::vector<kernels::Operation>;
 using Search = Slots::Search;
+using TableSearch = Slots::TableSearch;
 
 // What growth leaves for a call to work in: this, and room for its ids and for two payloads.
 constexpr int64_t kLeastWorkingBytes = int64_t{32} << 20;
@@ -26,11 +27,6 @@ constexpr int64_t kWorkingBytesPerId = 64;
 // calls' worth of rows, or by a share of those that it has.
 constexpr int64_t kPromisedCalls = 4;
 constexpr int64_t kRowsPerPromisedRow = 8;
-
-struct TableSearch {
-  TablePartition* table;
-  Search* search;
-};
 
 // Takes the slots of an earlier search, if that found all and they still hold.
 bool Recall(Search& search) {
@@ -42,7 +38,10 @@ bool Recall(Search& search) {
   return true;
 }
 
-absl::Status FindAndLend(std::span<const TableSearch> searches, Growth room, wire::Work& work) {
+// Enqueues the searches. After a wait, the result holds the number of ids that each has missed.
+absl::StatusOr<std::span<const int32_t>> Find(std::span<const TableSearch> searches,
+                                              wire::Work& work) {
+  if (searches.empty()) return std::span<const int32_t>();
   kernels::Carving carving;
   for (const auto& [table, search] : searches) {
     const int64_t count = search->ids.size();
@@ -61,14 +60,20 @@ absl::Status FindAndLend(std::span<const TableSearch> searches, Growth room, wir
       find.found = found->slots;
       find.trust_found = std::exchange(found->released, -1) == search->directory->released();
     }
+    find.id_count = search->id_count;
     finds.emplace_back(find);
   }
   ES_RETURN_IF_ERROR(work.backend().Run(finds));
-  ES_RETURN_IF_ERROR(work.Read(counters));
+  ES_RETURN_IF_ERROR(work.backend().Copy(counters.on_device, counters.values.data(),
+                                         counters.values.size_bytes()));
+  return counters.values;
+}
 
+absl::Status LendToMissing(std::span<const TableSearch> searches, std::span<const int32_t> missed,
+                           Growth room, wire::Work& work) {
   Operations loans;
   for (const auto& [table, search] : searches) {
-    search->missing_count = counters.values[loans.size()];
+    search->missing_count = missed[loans.size()];
     Directory& directory = *search->directory;
     const int32_t missing = search->missing_count;
     if (Batch::Found* const found = search->found) {
@@ -82,6 +87,12 @@ absl::Status FindAndLend(std::span<const TableSearch> searches, Growth room, wir
         kernels::LendSlots{directory.view(), search->slots, search->missing, missing});
   }
   return work.backend().Run(loans);
+}
+
+absl::Status FindAndLend(std::span<const TableSearch> searches, Growth room, wire::Work& work) {
+  ES_ASSIGN_OR_RETURN(const auto missed, Find(searches, work));
+  ES_RETURN_IF_ERROR(work.backend().Wait());
+  return LendToMissing(searches, missed, std::move(room), work);
 }
 
 // Admits all, and reports that to the directory.
@@ -161,26 +172,55 @@ Growth Slots::NewGrowth(bool urgent) const {
   return {work_.backend(), bytes, urgent};
 }
 
-absl::Status Slots::Lend(Search Mapped::* search, bool urgent) {
+std::vector<TableSearch> Slots::Unanswered(Search Mapped::* search) {
   std::vector<TableSearch> searches;
   for (Mapped& mapped : mapped_) {
     if ((mapped.*search).directory == nullptr || Recall(mapped.*search)) continue;
     searches.push_back({mapped.member->table.get(), &(mapped.*search)});
   }
+  return searches;
+}
+
+absl::Status Slots::Lend(Search Mapped::* search, bool urgent) {
+  const std::vector<TableSearch> searches = Unanswered(search);
   return searches.empty() ? absl::OkStatus() : FindAndLend(searches, NewGrowth(urgent), work_);
+}
+
+absl::Status Slots::LendKeys(bool urgent) {
+  const auto prepare = [&] {
+    for (Mapped& mapped : mapped_) {
+      const Batch::Member& member = *mapped.member;
+      TablePartition& table = *member.table;
+      if (!table.keyed()) continue;
+      mapped.keys = {&*table.storage().keys, member.distinct, member.distinct_count, &member.found};
+      if (purpose_ == Purpose::kWrite) mapped.keys.kept_free = table.counters().promised_keys;
+    }
+  };
+  // New ids are searched for as soon as the device has numbered them, which saves a wait.
+  std::vector<TableSearch> searches;
+  std::span<const int32_t> missed;
+  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_, [&]() -> absl::Status {
+    prepare();
+    searches = Unanswered(&Mapped::keys);
+    ES_ASSIGN_OR_RETURN(missed, Find(searches, work_));
+    return absl::OkStatus();
+  }));
+  if (searches.empty()) {
+    prepare();
+    return Lend(&Mapped::keys, urgent);
+  }
+  for (Mapped& mapped : mapped_) {
+    if (mapped.keys.directory == nullptr) continue;
+    mapped.keys.ids = mapped.member->distinct;
+    mapped.keys.id_count = nullptr;
+  }
+  return LendToMissing(searches, missed, NewGrowth(urgent), work_);
 }
 
 absl::Status Slots::FindRows() {
   if (mapped_.empty()) return absl::OkStatus();
-  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_));
-  for (Mapped& mapped : mapped_) {
-    TablePartition& table = *mapped.member->table;
-    if (!table.keyed()) continue;
-    mapped.keys = {&*table.storage().keys, mapped.member->distinct, &mapped.member->found};
-    if (purpose_ == Purpose::kWrite) mapped.keys.kept_free = table.counters().promised_keys;
-  }
   const bool urgent = purpose_ == Purpose::kUpdate;
-  ES_RETURN_IF_ERROR(Lend(&Mapped::keys, urgent));
+  ES_RETURN_IF_ERROR(LendKeys(urgent));
   for (Mapped& mapped : mapped_) {
     TablePartition& table = *mapped.member->table;
     const Search& keys = mapped.keys;
@@ -302,12 +342,12 @@ absl::Status Slots::FillCaches() {
   std::vector<CachedRows> lacking;
   for (const Mapped& mapped : mapped_) {
     if (mapped.cache.directory == nullptr) continue;
-    const auto& [directory, rows, found, slots, missing, missing_count, kept_free] = mapped.cache;
+    const Search& cache = mapped.cache;
     TablePartition& table = *mapped.member->table;
-    lacking.push_back({&table, missing.ids, missing.slots, missing_count});
+    lacking.push_back({&table, cache.missing.ids, cache.missing.slots, cache.missing_count});
     if (purpose_ != Purpose::kLookup) continue;
-    table.counters().cache_hits += rows.size() - missing_count;
-    table.counters().cache_misses += missing_count;
+    table.counters().cache_hits += cache.ids.size() - cache.missing_count;
+    table.counters().cache_misses += cache.missing_count;
   }
   ES_RETURN_IF_ERROR(MoveRows(lacking, Toward::kCache, work_));
 

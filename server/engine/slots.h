@@ -54,11 +54,16 @@ class Slots {
   struct Search {
     Directory* directory = nullptr;  // Null if the table has none.
     IndexView ids;
-    Batch::Found* found = nullptr;  // Optional.
+    const int32_t* id_count = nullptr;  // Set while only the device knows how many there are.
+    Batch::Found* found = nullptr;      // Optional.
     int32_t* slots = nullptr;
     kernels::MissingIds missing;
     int32_t missing_count = 0;
     int64_t kept_free = 0;  // Slots that inserting the missing ids must leave.
+  };
+  struct TableSearch {
+    TablePartition* table;
+    Search* search;
   };
 
  private:
@@ -79,8 +84,12 @@ class Slots {
   bool of_update() const { return purpose_ == Purpose::kUpdate || purpose_ == Purpose::kStage; }
   // An update that is being applied may be on other shards already, so its growth is urgent.
   Growth NewGrowth(bool urgent) const;
+  // The searches that no earlier one has answered.
+  std::vector<TableSearch> Unanswered(Search Mapped::* search);
   // Finds ids, and lends slots to those that are missing.
   absl::Status Lend(Search Mapped::* search, bool urgent);
+  // The same for the keyed tables' ids, which it numbers first.
+  absl::Status LendKeys(bool urgent);
   absl::Status FillCaches();
   absl::Status Admit();
   absl::Status MarkChanges();

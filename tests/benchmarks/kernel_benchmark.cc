@@ -25,6 +25,8 @@ ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda:N.");
 ABSL_FLAG(int, threads, 0, "Threads of the CPU back end; 0 is one for each core.");
 ABSL_FLAG(std::vector<std::string>, workloads, {}, "Which to run, by name; all by default.");
 ABSL_FLAG(int, repeats, 32, "Timed calls for each median. 0 times nothing, for a profiler.");
+ABSL_FLAG(uint64_t, seed, 0, "Draws other ids from the same distributions.");
+ABSL_FLAG(double, batch_scale, 1, "Multiplies every workload's batch size.");
 ABSL_FLAG(bool, verify, true, "Compare one step's results with a float64 reference.");
 ABSL_FLAG(std::string, json, "", "Also write the figures to this file.");
 
@@ -33,6 +35,16 @@ namespace {
 
 absl::StatusOr<std::vector<Workload>> ChooseWorkloads(const std::vector<std::string>& names) {
   std::vector<Workload> all = AllWorkloads();
+  const double scale = absl::GetFlag(FLAGS_batch_scale);
+  if (!(scale > 0 && scale <= 100)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("got --batch_scale=%g, want above 0 and at most 100", scale));
+  }
+  for (Workload& workload : all) {
+    workload.seed = absl::GetFlag(FLAGS_seed);
+    workload.batch = std::llround(std::ceil(static_cast<double>(workload.batch) * scale));
+    if (scale != 1) workload.peers.reset();
+  }
   if (names.empty()) return all;
   std::vector<Workload> chosen;
   for (const std::string& name : names) {

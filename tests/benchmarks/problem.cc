@@ -24,10 +24,14 @@ absl::Status Problem::Apply(int step) {
 absl::Status Problem::AddTable(int index) {
   const TableShape& shape = workload_.tables[index];
   const Initializer random = Initializer::Uniform(-1, 1);
-  kernels::TableView table{.key = static_cast<uint64_t>(index)};
+  kernels::TableView table{.optimizer = workload_.optimizer, .key = static_cast<uint64_t>(index)};
   ES_ASSIGN_OR_RETURN(table.weights, NewMatrix(shape.rows, shape.dim));
-  ES_ASSIGN_OR_RETURN(void* state, Allocate(shape.rows * int64_t{sizeof(float)}));
-  table.state = static_cast<float*>(state);
+  const StateShape state_shape = StateShapeOf(table.optimizer.kind, shape.dim);
+  for (int array = 0; array < state_shape.arrays; ++array) {
+    ES_ASSIGN_OR_RETURN(void* state,
+                        Allocate(shape.rows * state_shape.width * int64_t{sizeof(float)}));
+    (array == 0 ? table.state : table.second_state) = static_cast<float*>(state);
+  }
   ES_RETURN_IF_ERROR(backend_.Initialize(table, random));
   tables_.push_back(table);
 

@@ -59,7 +59,9 @@ struct Record {
   std::vector<float> gradient;
 };
 
-Errors Compare(const Record& record, const std::vector<int64_t>& ids, int64_t dim, bool mean) {
+Errors Compare(const Record& record, const std::vector<int64_t>& ids, int64_t dim,
+               const Workload& workload) {
+  const bool mean = workload.pooling == Pooling::kMean;
   RelativeError output;
   std::vector<double> gradients(record.before.size());
   std::vector<double> pooled(dim);
@@ -78,15 +80,24 @@ Errors Compare(const Record& record, const std::vector<int64_t>& ids, int64_t di
     for (int64_t c = 0; c < dim; ++c) output.Add(record.output[bag * dim + c], pooled[c]);
   }
 
+  // Adam's first step is Adagrad's, but for the bias correction's effect on eps.
+  const Optimizer& optimizer = workload.optimizer;
+  const bool rowwise = optimizer.kind == Optimizer::Kind::kRowwiseAdagrad;
+  const bool adam = optimizer.kind == Optimizer::Kind::kAdam;
+  const double eps = adam ? optimizer.eps / std::sqrt(1.0 - optimizer.beta2) : optimizer.eps;
   RelativeError weights;
   RelativeError accumulator;
   for (size_t row = 0; row < record.touched.size(); ++row) {
     const double* g = &gradients[row * dim];
-    const double s = std::inner_product(g, g + dim, g, 0.0) / static_cast<double>(dim);
-    accumulator.Add(record.accumulator[row], s);
-    const double rate = kLearningRate / (std::sqrt(s) + Optimizer().eps);
+    const double mean_square = std::inner_product(g, g + dim, g, 0.0) / static_cast<double>(dim);
+    if (rowwise) accumulator.Add(record.accumulator[row], mean_square);
     for (int64_t c = 0; c < dim; ++c) {
-      weights.Add(record.after[row * dim + c], record.before[row * dim + c] - rate * g[c]);
+      const double s = rowwise ? mean_square : g[c] * g[c];
+      if (!rowwise)
+        accumulator.Add(record.accumulator[row * dim + c],
+                        adam ? g[c] * (1.0 - optimizer.beta1) : s);
+      weights.Add(record.after[row * dim + c],
+                  record.before[row * dim + c] - kLearningRate * g[c] / (std::sqrt(s) + eps));
     }
   }
   return {output.value(), weights.value(), accumulator.value()};
@@ -121,14 +132,17 @@ absl::StatusOr<Errors> Verify(Problem& problem) {
   for (size_t t = 0; t < records.size(); ++t) {
     Record& record = records[t];
     const kernels::TableView& table = problem.tables()[t];
-    const ConstMatrixView state{.data = table.state, .rows = table.weights.rows, .cols = 1};
+    const ConstMatrixView state{
+        .data = table.state,
+        .rows = table.weights.rows,
+        .cols = StateShapeOf(table.optimizer.kind, table.weights.cols).width};
     ES_ASSIGN_OR_RETURN(record.after, Download(backend, table.weights, record.touched));
     ES_ASSIGN_OR_RETURN(record.accumulator, Download(backend, state, record.touched));
     ES_ASSIGN_OR_RETURN(record.output, Download(backend, problem.outputs()[t]));
     ES_ASSIGN_OR_RETURN(record.gradient, Download(backend, step.gradients[t]));
     comparisons.push_back(std::async(std::launch::async, Compare, std::cref(record),
                                      std::cref(step.host_ids[t]), table.weights.cols,
-                                     workload.pooling == Pooling::kMean));
+                                     std::cref(workload)));
   }
   Errors worst;
   for (std::future<Errors>& comparison : comparisons) {

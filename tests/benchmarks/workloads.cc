@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "kernels/random.h"
 
@@ -52,6 +53,16 @@ std::vector<Workload> AllWorkloads() {
                  .tables = Tables(8, {250'000, 128, 20, 1.05}),
                  .batch = 8192,
                  .uneven = true});
+  // A first step divides by about |g|, so these keep the divisor from 0, where rounding decides.
+  Optimizer adagrad = Optimizer::Adagrad();
+  Optimizer adam = Optimizer::Adam();
+  adagrad.eps = adam.eps = 1e-3F;
+  for (const auto& [name, optimizer] : {std::pair{"adagrad", adagrad}, {"adam", adam}}) {
+    all.push_back({.name = name,
+                   .tables = Tables(8, {250'000, 128, 20, 1.05}),
+                   .batch = 8192,
+                   .optimizer = optimizer});
+  }
   return all;
 }
 
@@ -60,7 +71,8 @@ std::vector<int64_t> DrawIds(const Workload& workload, int table, int step) {
   const int64_t n = shape.distinct != 0 ? shape.distinct : shape.rows;
   const double power = 1 - shape.skew;
   const double range = std::pow(static_cast<double>(n + 1), power) - 1;
-  uint64_t counter = static_cast<uint64_t>(step) << 40 | static_cast<uint64_t>(table) << 32;
+  uint64_t counter =
+      workload.seed << 48 | static_cast<uint64_t>(step) << 40 | static_cast<uint64_t>(table) << 32;
   std::vector<int64_t> ids(workload.batch * shape.bag);
   for (int64_t& id : ids) {
     const double u = static_cast<double>(kernels::Mix(counter++) >> 11) * 0x1p-53;

@@ -33,6 +33,8 @@ struct Workload {
   DType dtype = DType::kFloat32;  // Of weights, outputs and gradients.
   std::optional<PeerFigures> peers;
   bool uneven = false;  // The same ids, in bags whose lengths follow a power law.
+  Optimizer optimizer;
+  uint64_t seed = 0;  // Of the ids. workloads.py draws those of 0.
 };
 
 std::vector<Workload> AllWorkloads();

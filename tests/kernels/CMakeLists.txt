@@ -15,8 +15,10 @@ embedshard_test(kernels_test
     overflow_test.cc
     placement_test.cc
     property_test.cc
+    repeats_test.cc
     rounding_test.cc
     routing_test.cc
+    sort_test.cc
     update_test.cc
 
     comparison.cc

@@ -69,6 +69,32 @@ TEST_P(BackendTest, RoundingIsUnbiasedAmongSubnormals) {
   ExpectUnbiased(backend(), DType::kBFloat16, 3 * 0x1p-133F, 0x1p-133F, 0.25F);
 }
 
+template <typename Half>
+void ExpectTheSharedRounding(Backend& backend, DType dtype, int64_t dim, int lowest_exponent,
+                             int highest_exponent) {
+  constexpr int64_t kRows = 100;
+  Generator draw(dim);
+  Scenario scenario = Drift(dtype, kRows, dim, 0, 0);
+  const HostTable& table = scenario.tables[0];
+  const UpdateRule rule({.weights = {.cols = dim}, .key = table.key}, table.step);
+  std::vector<float> want;
+  for (float& gradient : scenario.features[0].gradient) {
+    const auto exponent = static_cast<int>(draw.Between(lowest_exponent, highest_exponent));
+    const auto value = static_cast<float>(std::ldexp(draw.Unit() - 0.5, exponent));
+    const uint32_t bits = RoundingBits(rule.RoundingKey(std::ssize(want) / dim), want.size() % dim);
+    gradient = -value;
+    want.push_back(Half::ToFloat(Half::Stochastic(value + 0.0F, bits)));
+  }
+  EXPECT_TRUE(SameBits(AfterSteps(backend, scenario, 1), want)) << "dim " << dim;
+}
+
+TEST_P(BackendTest, RoundingGivesTheBitsOfTheSharedRuleAtEveryMagnitude) {
+  for (const int64_t dim : {7, 128}) {
+    ExpectTheSharedRounding<Float16>(backend(), DType::kFloat16, dim, -30, 16);
+    ExpectTheSharedRounding<BFloat16>(backend(), DType::kBFloat16, dim, -130, 127);
+  }
+}
+
 TEST_P(BackendTest, ALargeNumberOfStepsTooSmallToRoundToStillAddUp) {
   const Scenario scenario = Drift(DType::kFloat16, 64, 64, 1, -0x1p-13F);
   const std::vector<float> weights = AfterSteps(backend(), scenario, 1024);

@@ -1,11 +1,10 @@
-// A hash table for each list, in which each distinct id's entry ends up as its first position.
-// A running sum over those positions then numbers the distinct ids.
+// A hash table for each list, in which each distinct id's entry ends up as its first position. A
+// bit marks each such position, and the number of marks before it numbers the id.
 #include <algorithm>
 #include <vector>
 
 #include "kernels/cuda/arrays/deduplicate.h"
 #include "kernels/cuda/runtime/segments.cuh"
-#include "kernels/cuda/sort/running_sum.h"
 #include "kernels/id_index.h"
 
 namespace embedshard::kernels::cuda {
@@ -13,100 +12,240 @@ namespace {
 
 constexpr const char* kDoing = "removing repeated ids";
 
-// In every kernel a thread takes one id.
+// A block takes a tile of ids, and a thread a few of them, a block's width apart.
+constexpr int kIdsPerThread = 4;
+constexpr int kTileIds = kIdsPerThread * kBlockThreads;
+
+struct alignas(8) RankedMarks {
+  uint32_t marks;
+  uint32_t before;  // In earlier words.
+};
+
 struct ListSegment {
-  // An empty list still needs a thread, to write its result.
-  int64_t blocks() const { return std::max<int64_t>(DivideUp(count, kBlockThreads), 1); }
+  int64_t blocks() const { return DivideUp(count, kTileIds); }
 
   Deduplication list;
   uint64_t salt;
-  uint32_t* entries;  // Twice as many as there are ids.
-  uint32_t* firsts;   // Of each id: its entry, and then its first position.
-  uint32_t* ranks;    // 1 at first positions, and then the running sum of that over all lists.
+  uint32_t* entries;   // Twice as many as there are ids.
+  uint32_t* unmarked;  // A bit for each id, inverted so that one fill prepares the entries too.
+  RankedMarks* ranks;  // For each word of those.
+  uint32_t* probes;    // Each id's entry.
   uint32_t count;
 };
 
-__global__ void EnterIdsKernel(SegmentList<ListSegment> segments) {
-  const auto [segment, block] = segments.FindShared();
-  const uint32_t i = block * kBlockThreads + threadIdx.x;
-  if (i == 0) *segment.list.result = {};
-  const unsigned active = __ballot_sync(kWholeWarp, i < segment.count);
-  if (i >= segment.count) return;
-
-  // Of a warp's equal ids only the first goes on, which spares a hot id's entry most atomics.
-  const int64_t id = segment.list.ids[i];
-  const int leader = __ffs(__match_any_sync(active, id)) - 1;
-  const uint32_t size = 2 * segment.count;
-  uint32_t at = FirstProbe(id, segment.salt, size);
-  while (threadIdx.x % kWarpSize == leader) {
-    uint32_t held = __ldcg(segment.entries + at);
-    if (held == IdIndex::kEmpty) held = atomicCAS(segment.entries + at, IdIndex::kEmpty, i);
-    if (held == IdIndex::kEmpty) break;
-    if (segment.list.ids[held] == id) {
-      if (i < held) atomicMin(segment.entries + at, i);
-      break;
+// A hash table whose entry for an id is the least position that has been entered for it.
+template <typename Ids>
+struct FirstPositions {
+  // Enters those of a thread's ids that are `pending`, all at once, and leaves their entries in
+  // `at`. Calls took(n, displaced) if id n has taken its entry from a later position, or kEmpty.
+  template <typename Took>
+  __device__ __forceinline__ void Enter(const int64_t (&own)[kIdsPerThread], uint32_t first,
+                                        uint32_t pending, uint32_t (&at)[kIdsPerThread],
+                                        Took took) const {
+#pragma unroll
+    for (int n = 0; n < kIdsPerThread; ++n) at[n] = FirstProbe(own[n], salt, size);
+    while (pending != 0) {
+      uint32_t held[kIdsPerThread];
+      int64_t holders[kIdsPerThread];
+      const auto for_each = [&](auto f) {
+#pragma unroll
+        for (int n = 0; n < kIdsPerThread; ++n) {
+          if ((pending >> n & 1) != 0) f(n, first + n * kBlockThreads);
+        }
+      };
+      for_each(
+          [&](int n, uint32_t i) { held[n] = atomicCAS(entries + at[n], IdIndex::kEmpty, i); });
+      for_each([&](int n, uint32_t) {
+        holders[n] = held[n] == IdIndex::kEmpty ? own[n] : ids[held[n]];
+      });
+      for_each([&](int n, uint32_t i) {
+        if (holders[n] != own[n] || held[n] == IdIndex::kEmpty || held[n] < i) return;
+        held[n] = atomicMin(entries + at[n], i);
+      });
+      for_each([&](int n, uint32_t i) {
+        if (holders[n] != own[n]) {
+          at[n] = at[n] + 1 == size ? 0 : at[n] + 1;
+          return;
+        }
+        if (i < held[n]) took(n, held[n]);
+        pending &= ~(1U << n);
+      });
     }
-    at = at + 1 == size ? 0 : at + 1;
   }
-  segment.firsts[i] = __shfl_sync(active, at, leader);
+
+  uint32_t* entries;
+  uint32_t size;
+  uint64_t salt;
+  Ids ids;
+};
+
+__global__ void __launch_bounds__(kBlockThreads) EnterIdsKernel(SegmentList<ListSegment> segments) {
+  constexpr uint32_t kTileEntries = 4 * kTileIds;
+  __shared__ int64_t tile_ids[kTileIds];
+  __shared__ uint32_t tile_entries[kTileEntries];
+  __shared__ uint32_t tile_probes[kTileIds];
+  const auto found = segments.FindShared();
+  const ListSegment& segment = found.segment;
+  const uint32_t first = found.block * kTileIds + threadIdx.x;
+  AwaitPreviousKernel();
+
+  // Phase 1: of the tile's equal ids only the first goes on, which spares a hot id's entry most
+  // atomics.
+  int64_t ids[kIdsPerThread];
+  uint32_t present = 0;
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    ids[n] = segment.list.ids[min(first + n * kBlockThreads, segment.count - 1)];
+    present |= first + n * kBlockThreads < segment.count ? 1U << n : 0;
+  }
+  for (uint32_t i = threadIdx.x; i < kTileEntries; i += kBlockThreads) {
+    tile_entries[i] = IdIndex::kEmpty;
+  }
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) tile_ids[threadIdx.x + n * kBlockThreads] = ids[n];
+  __syncthreads();
+  uint32_t leaders[kIdsPerThread];
+  FirstPositions<const int64_t*>{tile_entries, kTileEntries, segment.salt, tile_ids}.Enter(
+      ids, threadIdx.x, present, leaders, [](int, uint32_t) {});
+  __syncthreads();
+  uint32_t leading = 0;
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    leaders[n] = tile_entries[leaders[n]];
+    leading |= leaders[n] == threadIdx.x + n * kBlockThreads ? 1U << n : 0;
+  }
+
+  // Phase 2: a position's bit flips when it takes an entry, and again if it loses that.
+  uint32_t at[kIdsPerThread];
+  uint32_t taken = 0;
+  FirstPositions<IndexView>{segment.entries, 2 * segment.count, segment.salt, segment.list.ids}
+      .Enter(ids, first, leading, at, [&](int n, uint32_t displaced) {
+        taken |= 1U << n;
+        if (displaced == IdIndex::kEmpty) return;
+        atomicXor(segment.unmarked + displaced / kWarpSize, 1U << displaced % kWarpSize);
+      });
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    tile_probes[threadIdx.x + n * kBlockThreads] = at[n];
+    const uint32_t marks = __ballot_sync(kWholeWarp, taken >> n & 1);
+    if (marks == 0 || threadIdx.x % kWarpSize != 0) continue;
+    atomicXor(segment.unmarked + (first + n * kBlockThreads) / kWarpSize, marks);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    const uint32_t i = first + n * kBlockThreads;
+    if (i >= segment.count) break;
+    segment.probes[i] = tile_probes[leaders[n]];
+    if (segment.list.frequencies != nullptr) segment.list.frequencies[i] = 0;
+  }
 }
 
-__global__ void FindFirstsKernel(SegmentList<ListSegment> segments) {
-  const auto [segment, block] = segments.FindShared();
-  const uint32_t i = block * kBlockThreads + threadIdx.x;
-  if (i >= segment.count) return;
-  const uint32_t first = segment.entries[segment.firsts[i]];
-  segment.firsts[i] = first;
-  segment.ranks[i] = first == i;
-  if (segment.list.frequencies != nullptr) segment.list.frequencies[i] = 0;
+constexpr int kRankThreads = kWarpSize * kWarpSize;
+
+// A block takes a list, and a warp a stretch of its words.
+__global__ void __launch_bounds__(kRankThreads) RankMarksKernel(const ListSegment* segments) {
+  constexpr uint32_t kInFlight = 8;
+  __shared__ uint32_t warp_counts[kWarpSize];
+  const ListSegment segment = segments[blockIdx.x];
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  const uint32_t warp = threadIdx.x / kWarpSize;
+  const uint32_t words = (segment.count + kWarpSize - 1) / kWarpSize;
+  const uint32_t stretch = (words + kRankThreads - 1) / kRankThreads * kWarpSize;
+  const uint32_t end = min((warp + 1) * stretch, words);
+  const auto for_each_word = [&](auto f) {
+    for (uint32_t first = warp * stretch; first < end; first += kInFlight * kWarpSize) {
+      uint32_t marks[kInFlight];
+#pragma unroll
+      for (uint32_t n = 0; n < kInFlight; ++n) {
+        const uint32_t word = first + n * kWarpSize + lane;
+        marks[n] = word < end ? ~__ldcg(segment.unmarked + word) : 0;
+      }
+#pragma unroll
+      for (uint32_t n = 0; n < kInFlight; ++n) f(first + n * kWarpSize + lane, marks[n]);
+    }
+  };
+  AwaitPreviousKernel();
+
+  uint32_t count = 0;
+  for_each_word([&](uint32_t, uint32_t marks) { count += __popc(marks); });
+  count = SumUpToLane(count);
+  if (lane == kWarpSize - 1) warp_counts[warp] = count;
+  __syncthreads();
+  count = SumUpToLane(warp_counts[lane]);
+  if (threadIdx.x == kWarpSize - 1) *segment.list.result = {.count = static_cast<int32_t>(count)};
+  uint32_t before = __shfl_sync(kWholeWarp, count - warp_counts[lane], warp);
+  for_each_word([&](uint32_t word, uint32_t marks) {
+    const uint32_t up_to = SumUpToLane(__popc(marks));
+    if (word < end) segment.ranks[word] = {marks, before + up_to - __popc(marks)};
+    before += __shfl_sync(kWholeWarp, up_to, kWarpSize - 1);
+  });
 }
 
-__global__ void WriteUniqueKernel(SegmentList<ListSegment> segments) {
+__global__ void __launch_bounds__(kBlockThreads)
+    WriteUniqueKernel(SegmentList<ListSegment> segments) {
   const auto [segment, block] = segments.FindShared();
   const Deduplication& list = segment.list;
-  const uint32_t i = block * kBlockThreads + threadIdx.x;
-  if (i >= segment.count) return;
-  const uint32_t first = segment.firsts[i];
-  const auto place = static_cast<int32_t>(segment.ranks[first] - segment.ranks[0]);
-  list.inverse[i] = place;
-  if (list.frequencies != nullptr) atomicAdd(list.frequencies + place, 1);
-  if (i == segment.count - 1) list.result->count = segment.ranks[i] - segment.ranks[0] + 1;
-  if (first != i) return;
-  const int64_t id = list.ids[i];
-  list.unique.Set(place, id);
-  if (list.sought.Is(id)) list.result->sought_place = place;
+  const uint32_t first = block * kTileIds + threadIdx.x;
+  AwaitPreviousKernel();
+
+  int64_t ids[kIdsPerThread];
+  uint32_t firsts[kIdsPerThread];
+  RankedMarks ranks[kIdsPerThread];
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    const uint32_t i = min(first + n * kBlockThreads, segment.count - 1);
+    firsts[n] = __ldcg(segment.probes + i);
+    ids[n] = list.ids[i];
+  }
+#pragma unroll
+  for (uint32_t& each : firsts) each = segment.entries[each];
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) ranks[n] = segment.ranks[firsts[n] / kWarpSize];
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    const uint32_t i = first + n * kBlockThreads;
+    if (i >= segment.count) break;
+    const uint32_t earlier = ranks[n].marks & ((1U << firsts[n] % kWarpSize) - 1);
+    const auto place = static_cast<int32_t>(ranks[n].before + __popc(earlier));
+    list.inverse[i] = place;
+    if (list.frequencies != nullptr) atomicAdd(list.frequencies + place, 1);
+    if (firsts[n] != i) continue;
+    list.unique.Set(place, ids[n]);
+    if (list.sought.Is(ids[n])) list.result->sought_place = place;
+  }
 }
 
 // `lists` have `count` ids.
-absl::Status DeduplicateTogether(std::span<const Deduplication> lists, uint32_t count,
-                                 Queue& queue) {
-  ES_ASSIGN_OR_RETURN(const size_t sum_bytes, RunningSumScratchBytes(count));
+absl::Status DeduplicateTogether(std::span<const Deduplication> lists, size_t count, Queue& queue) {
+  const size_t words = count / kWarpSize + lists.size();
   Layout layout;
-  const auto entries = layout.Add<uint32_t>(size_t{2} * count);
-  const auto firsts = layout.Add<uint32_t>(count);
-  const auto ranks = layout.Add<uint32_t>(count);
-  const auto work = layout.Add<std::byte>(sum_bytes);
+  const auto entries = layout.Add<uint32_t>(2 * count);
+  const auto unmarked = layout.Add<uint32_t>(words);
+  const size_t filled_bytes = layout.bytes();
+  const auto ranks = layout.Add<RankedMarks>(words);
+  const auto probes = layout.Add<uint32_t>(count);
   ES_ASSIGN_OR_RETURN(std::byte * scratch, queue.scratch().Reserve(layout.bytes()));
+  ES_RETURN_IF_ERROR(
+      ToStatus(cudaMemsetAsync(scratch, 0xFF, filled_bytes, queue.stream()), kDoing));
 
   std::vector<ListSegment> segments;
   size_t first = 0;
+  size_t first_word = 0;
   for (const Deduplication& list : lists) {
     segments.push_back({list, HashSalt(), entries.In(scratch) + 2 * first,
-                        firsts.In(scratch) + first, ranks.In(scratch) + first,
-                        static_cast<uint32_t>(list.ids.size())});
+                        unmarked.In(scratch) + first_word, ranks.In(scratch) + first_word,
+                        probes.In(scratch) + first, static_cast<uint32_t>(list.ids.size())});
     first += list.ids.size();
+    first_word += DivideUp(list.ids.size(), kWarpSize);
   }
-  ES_ASSIGN_OR_RETURN(const SegmentList<ListSegment> staged, StageSegments(segments, queue));
+  ES_ASSIGN_OR_RETURN(const SegmentList<ListSegment> uploaded, UploadSegments(segments, queue));
   ES_RETURN_IF_ERROR(queue.Send());
-  if (count == 0) return LaunchStaged(EnterIdsKernel, staged, kDoing, queue);
-
-  const cudaStream_t stream = queue.stream();
-  ES_RETURN_IF_ERROR(ToStatus(
-      cudaMemsetAsync(entries.In(scratch), 0xFF, 2 * sizeof(uint32_t) * count, stream), kDoing));
-  ES_RETURN_IF_ERROR(LaunchStaged(EnterIdsKernel, staged, kDoing, queue));
-  ES_RETURN_IF_ERROR(LaunchStaged(FindFirstsKernel, staged, kDoing, queue));
-  ES_RETURN_IF_ERROR(RunningSum(ranks.In(scratch), count, {work.In(scratch), sum_bytes}, stream));
-  return LaunchStaged(WriteUniqueKernel, staged, kDoing, queue);
+  ES_RETURN_IF_ERROR(LaunchUploaded(EnterIdsKernel, uploaded, kDoing, queue));
+  ES_RETURN_IF_ERROR(LaunchEarly(RankMarksKernel,
+                                 {static_cast<unsigned>(lists.size()), kRankThreads}, kDoing, queue,
+                                 uploaded.segments));
+  return LaunchEarly(WriteUniqueKernel, {uploaded.blocks, kBlockThreads}, kDoing, queue, uploaded);
 }
 
 }  // namespace
@@ -118,8 +257,7 @@ absl::Status Deduplicate(std::span<const Deduplication> lists, Queue& queue) {
     do {
       count += lists[taken].ids.size();
     } while (++taken < lists.size() && count + lists[taken].ids.size() <= kMaxBatchSize);
-    ES_RETURN_IF_ERROR(
-        DeduplicateTogether(lists.first(taken), static_cast<uint32_t>(count), queue));
+    ES_RETURN_IF_ERROR(DeduplicateTogether(lists.first(taken), count, queue));
     lists = lists.subspan(taken);
   }
   return absl::OkStatus();

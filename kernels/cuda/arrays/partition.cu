@@ -157,7 +157,7 @@ absl::Status PartitionTogether(std::span<const Partitioning> lists, uint32_t cou
     first_key += list.placement.partitions + 1;
     next_paddings += PaddingCounts(list);
   }
-  ES_ASSIGN_OR_RETURN(const SegmentList<ListSegment> staged, StageSegments(segments, queue));
+  ES_ASSIGN_OR_RETURN(const SegmentList<ListSegment> uploaded, UploadSegments(segments, queue));
   ES_RETURN_IF_ERROR(queue.Send());
 
   const cudaStream_t stream = queue.stream();
@@ -166,12 +166,12 @@ absl::Status PartitionTogether(std::span<const Partitioning> lists, uint32_t cou
         cudaMemsetAsync(paddings.In(scratch), 0, padding_counts * sizeof(uint32_t), stream),
         kDoing));
   }
-  ES_RETURN_IF_ERROR(LaunchStaged(MakeKeysKernel, staged, kDoing, queue));
+  ES_RETURN_IF_ERROR(LaunchUploaded(MakeKeysKernel, uploaded, kDoing, queue));
   ES_RETURN_IF_ERROR(
       SortOnDevice({id_array(0), id_array(1)}, {id_array(2), id_array(3)}, range, work, stream));
-  ES_RETURN_IF_ERROR(LaunchStaged(FindBeginningsKernel, staged, kDoing, queue));
+  ES_RETURN_IF_ERROR(LaunchUploaded(FindBeginningsKernel, uploaded, kDoing, queue));
   ES_RETURN_IF_ERROR(RunningSum(id_array(0), count, work, stream));
-  return LaunchStaged(WritePartsKernel, staged, kDoing, queue);
+  return LaunchUploaded(WritePartsKernel, uploaded, kDoing, queue);
 }
 
 }  // namespace

@@ -12,28 +12,33 @@ namespace {
 
 // A Source, as run_sum_segment.cuh defines it. Ids already lie in the order of their bags.
 struct BagSource {
-  __device__ uint32_t Key(uint32_t position) const { return bags.BagOf(position); }
+  // The origin is the id or, where each id has a weight of its own, its position.
+  __device__ Entry At(uint32_t position) const {
+    return {bags.BagOf(position), factors.weights != nullptr ? position : bags.Id(position)};
+  }
+  __device__ uint32_t RunBefore(uint32_t position, Entry entry) const {
+    return bags.Begin(entry.run) < position ? entry.run : kNoRow;
+  }
+  __device__ uint32_t KeyOf(uint32_t bag) const { return bag; }
 
-  __device__ Term Resolve(uint32_t position) const {
-    const uint32_t id = bags.Id(position);
-    const uint32_t bag = Key(position);
-    if (id == bags.padding) return {zeros, 0, bag};
-    return {weights.Row(id), factors.Of(bags, bag, position), bag};
+  __device__ Term Resolve(Entry entry) const {
+    const uint32_t id = factors.weights != nullptr ? bags.Id(entry.origin) : entry.origin;
+    if (id == bags.padding) return {};
+    return {weights.Row(id), factors.Of(bags, entry.run, entry.origin), entry.origin};
   }
 
-  bool IsPlain(DType dtype) const { return format.aligned && format.dtype == dtype; }
+  bool Fits(const RowFormat& other) const { return format.Fits(other); }
 
-  template <typename Path, int N>
-  __device__ void Load(uint32_t /*position*/, const void* row, Place place,
-                       Quad (&quads)[N]) const {
-    LoadQuads<Reused>(row, Path::Terms(format), place, quads);
+  // Padding has no row: 0 times an infinity in its row would not be 0.
+  template <typename Path>
+  __device__ void Load(const Term& term, Place place, Packed (&packed)[Path::kQuads]) const {
+    LoadTerm<Path>(term.row, format, place.If(term.row != nullptr), packed);
   }
 
   Bags bags;
   IdFactors factors;
   ConstMatrixView weights;
   RowFormat format;
-  const void* zeros;  // Read for padding: 0 times an infinity in its row would not be 0.
 };
 
 struct EmptyBagsSegment {
@@ -62,29 +67,19 @@ __global__ void ClearEmptyBagsKernel(SegmentList<EmptyBagsSegment> list) {
 absl::Status PoolLongBags(std::span<const FeatureLookup> lookups, Scratch& scratch, Queue& queue) {
   if (lookups.empty()) return absl::OkStatus();
   size_t counts = 0;
-  bool padded = false;
   for (const auto& [feature, table, output] : lookups) {
     const Bags bags(feature, table);
     if (IdFactors(feature).NeedsCounts(bags)) counts += bags.count;
-    padded |= bags.padding != kNoRow;
   }
-  Layout layout;
-  const auto zeros = layout.Add<float>(kMaxDim);
-  const auto count_array = layout.Add<int32_t>(counts);
-  ES_ASSIGN_OR_RETURN(std::byte * memory, scratch.Reserve(layout.bytes()));
-  if (padded) {
-    ES_RETURN_IF_ERROR(
-        ToStatus(cudaMemsetAsync(zeros.In(memory), 0, kMaxDim * sizeof(float), queue.stream()),
-                 "clearing a row"));
-  }
+  ES_ASSIGN_OR_RETURN(std::byte * memory, scratch.Reserve(counts * sizeof(int32_t)));
 
   std::vector<CountSegment> count_segments;
   std::vector<EmptyBagsSegment> empty_segments;
   std::vector<RunSumSegment<BagSource, StoreSink>> sum_segments;
-  int32_t* next_counts = count_array.In(memory);
+  auto* next_counts = reinterpret_cast<int32_t*>(memory);
   for (const auto& [feature, table, output] : lookups) {
     BagSource source{Bags(feature, table), IdFactors(feature), table.weights,
-                     RowFormat::Of(table.weights), zeros.In(memory)};
+                     RowFormat::Of(table.weights)};
     if (source.factors.NeedsCounts(source.bags)) {
       count_segments.push_back({source.bags, next_counts});
       source.factors.mean_counts = std::exchange(next_counts, next_counts + source.bags.count);
@@ -100,7 +95,8 @@ absl::Status PoolLongBags(std::span<const FeatureLookup> lookups, Scratch& scrat
   ES_RETURN_IF_ERROR(CountBags(count_segments, queue));
   ES_RETURN_IF_ERROR(
       LaunchSegments(ClearEmptyBagsKernel, empty_segments, "clearing empty bags", queue));
-  return RunSum<PlainPath<DType::kFloat32, DType::kFloat32>>(std::move(sum_segments), queue);
+  return RunSum<PlainPath<DType::kFloat32, DType::kFloat32>, GeneralPath<kManyQuads>>(
+      std::move(sum_segments), queue);
 }
 
 }  // namespace embedshard::kernels::cuda

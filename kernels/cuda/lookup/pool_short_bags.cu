@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <vector>
 
 #include "kernels/cuda/lookup/lookup.h"
+#include "kernels/cuda/runtime/keep_address.cuh"
 #include "kernels/cuda/runtime/segments.cuh"
 #include "kernels/cuda/sums/bags.cuh"
 #include "kernels/cuda/sums/quad.cuh"
@@ -10,18 +12,43 @@
 namespace embedshard::kernels::cuda {
 namespace {
 
-// A thread has kQuads quads of each of kRound rows in flight. More would cost registers.
-constexpr int kQuads = 2;
-constexpr int kRound = 4;
+// A compiled form of the kernel. A thread holds `quads` quads of each of `round` rows at once, and
+// `blocks` blocks share a multiprocessor. `aligned` and `paired` are true of the output too.
+struct Form {
+  DType dtype;
+  bool aligned = true;
+  bool paired = false;
+  int quads = 2;
+  int round = 4;
+  int blocks = 4;
+  int most_rounds = 8;  // That one group of threads is given.
+};
+
+// A launch bound above what a multiprocessor holds does not compile.
+#if __CUDA_ARCH__ == 750
+constexpr int kMostResidentBlocks = 1024 / kBlockThreads;
+#else
+constexpr int kMostResidentBlocks = 1536 / kBlockThreads;
+#endif
+
+// For 16-bit rows that stay so: 16 bytes a load, as for floats.
+constexpr Form Paired(DType dtype) {
+  return {.dtype = dtype, .paired = true, .quads = 4, .round = 2};
+}
+
+// For long bags of narrow rows, whose many small loads want many threads to hide them.
+constexpr int64_t kWidestThinRow = 64;
+constexpr int64_t kShortestThinBag = 32;
+constexpr Form kThin{.dtype = DType::kFloat32, .quads = 1, .blocks = 6, .most_rounds = 36};
 
 struct PoolSegment {
   int64_t blocks() const {
     return DivideUp(DivideUp(bags.count, bags_per_group), kBlockThreads >> lane_bits) << strip_bits;
   }
   int64_t rounds_per_bag() const {
-    return std::max<int64_t>(DivideUp(bags.id_count, int64_t{bags.count} * kRound), 1);
+    return std::max<int64_t>(DivideUp(bags.id_count, int64_t{bags.count} * round), 1);
   }
-  int64_t bags_per_round() const { return copies ? kRound : 1; }
+  int64_t bags_per_round() const { return copies ? round : 1; }
 
   Bags bags;
   IdFactors factors;
@@ -35,125 +62,146 @@ struct PoolSegment {
   int32_t strip_bits;  // A row that is wider than a warp is cut into strips, a block for each.
   DType output_type;
   bool copies;  // Each bag is one id, whose row is the output as it is.
+  uint8_t round;
 };
 
-// Also asks L2 for the rest of the line, which holds the ids of the next rounds.
-__device__ uint32_t LoadId(const Bags& bags, uint32_t position) {
-  uint32_t id;
-  asm("ld.global.nc.L2::128B.u32 %0, [%1];"
-      : "=r"(id)
-      : "l"(bags.ids + (position << bags.id_shift)));
-  return id;
-}
-
-// A group of threads takes a few consecutive bags, and sums each in order, kRound ids at a time.
-// The groups of a warp keep in step. `kAligned` is true of both the table and the output.
-template <DType kType, bool kAligned>
-__global__ void __launch_bounds__(kBlockThreads, 4) PoolKernel(SegmentList<PoolSegment> list) {
+// A group of threads takes a few consecutive bags, and sums each in order, with kRound rows in
+// flight. The groups of a warp keep in step.
+template <DType kType, bool kAligned, bool kPaired, int kQuads, int kRound, int kBlocks>
+__global__ void __launch_bounds__(kBlockThreads,
+                                  kBlocks < kMostResidentBlocks ? kBlocks : kMostResidentBlocks)
+    PoolKernel(SegmentList<PoolSegment> list) {
   constexpr RowFormat kFormat{1, kType, kAligned};
-  const auto [segment, block] = list.FindShared();
+  const auto found = list.FindShared();
+  const PoolSegment& segment = *KeepAddress(&found.segment);
+  const uint32_t block = found.block;
   const Bags& bags = segment.bags;
   const uint32_t lanes = 1U << segment.lane_bits;
+  const uint32_t lane = threadIdx.x & (lanes - 1);
   const uint32_t strip = block & ((1U << segment.strip_bits) - 1);
-  const Place place{strip * lanes * kQuads + (threadIdx.x & (lanes - 1)), lanes, segment.dim};
+  const Place place{strip * lanes * (kPaired ? kQuads / 2 : kQuads) + lane, lanes, segment.dim,
+                    kPaired};
   if (strip * lanes * kQuads * kQuad >= segment.dim) return;
-
-  // A quad past the end of the row reads the row's first quad instead, and is not stored.
-  uint32_t columns[kQuads];
-#pragma unroll
-  for (int q = 0; q < kQuads; ++q) columns[q] = place.Has(q) ? place.Column(q) : 0;
 
   const uint32_t group = (block >> segment.strip_bits) * (kBlockThreads >> segment.lane_bits) +
                          (threadIdx.x >> segment.lane_bits);
   uint32_t bag = min(group * segment.bags_per_group, bags.count);
   const uint32_t last_bag = min(bag + segment.bags_per_group, bags.count);
-  const auto load_row = [&](uint32_t id, Packed(&loaded)[kQuads]) {
-    const char* const row = segment.weights + uint64_t{id} * segment.row_bytes;
+
+  // A quad past the end of the row reads the row's first quad instead, and is not stored.
+  uint32_t columns[kQuads];
+  const char* firsts[kQuads];
+#pragma unroll
+  for (int q = 0; q < kQuads; ++q) {
+    columns[q] = place.Has(q) ? place.Column(q) : 0;
+    firsts[q] = segment.weights + columns[q] * SizeOf(kType);
+  }
+  const auto load_row = [&](uint32_t id, bool present, Packed(&loaded)[kQuads]) {
 #pragma unroll
     for (int q = 0; q < kQuads; ++q) {
-      loaded[q] = LoadWhole<Reused>(row + columns[q] * SizeOf(kType), kFormat,
-                                    {0, 0, segment.dim - columns[q]}, 0);
+      const char* const from = firsts[q] + uint64_t{id} * segment.row_bytes;
+      const Place rest{0, 0, segment.dim - columns[q]};
+      if (kPaired && q % 2 == 1) {
+        loaded[q] = {loaded[q - 1].z, loaded[q - 1].w};
+      } else if (!present) {
+        loaded[q] = {};
+      } else if (kPaired) {
+        loaded[q] = Reused::Load(reinterpret_cast<const uint4*>(from));
+      } else {
+        loaded[q] = LoadWhole<Reused>(from, kFormat, rest, 0);
+      }
     }
   };
-  const auto store = [&](uint32_t index, int q, const Quad& quad) {
-    StoreQuad(segment.output + index * segment.output_row_bytes, {1, segment.output_type, kAligned},
-              place, q, quad);
+  const auto store = [&](uint32_t index, const Quad(&quads)[kQuads]) {
+    char* const row = segment.output + index * segment.output_row_bytes;
+    if constexpr (kPaired) {
+      StorePairs<kQuads>(row, place, [&](int q) { return RoundToNearest(kType, quads[q]); });
+    } else {
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q)
+        StoreQuad(row, {1, segment.output_type, kAligned}, place, q, quads[q]);
+    }
   };
 
-  // Where there is nothing to add, a round is kRound bags.
+  // Where there is nothing to add, a group takes kRound bags.
   if (segment.copies) {
-    for (; bag < last_bag; bag += kRound) {
-      uint32_t ids[kRound];
-      Packed loaded[kRound][kQuads];
+    if (bag == last_bag) return;
+    uint32_t ids[kRound];
+    Packed loaded[kRound][kQuads];
 #pragma unroll
-      for (int n = 0; n < kRound; ++n) ids[n] = LoadId(bags, min(bag + n, last_bag - 1));
+    for (int n = 0; n < kRound; ++n) ids[n] = bags.Id(min(bag + n, last_bag - 1));
 #pragma unroll
-      for (int n = 0; n < kRound; ++n) load_row(ids[n], loaded[n]);
+    for (int n = 0; n < kRound; ++n) load_row(ids[n], true, loaded[n]);
 #pragma unroll
-      for (int n = 0; n < kRound; ++n) {
+    for (int n = 0; n < kRound; ++n) {
+      Quad quads[kQuads];
 #pragma unroll
-        for (int q = 0; q < kQuads; ++q) {
-          if (bag + n < last_bag) store(bag + n, q, Unpack(kFormat, loaded[n][q]));
-        }
-      }
+      for (int q = 0; q < kQuads; ++q) quads[q] = Unpack(kFormat, loaded[n][q]);
+      if (bag + n < last_bag) store(bag + n, quads);
     }
     return;
   }
 
+  // The group reads a bag's ids in chunks, one id in each lane, and a chunk ahead.
   uint32_t position = bags.Begin(bag);
   uint32_t bag_end = bags.Begin(min(bag + 1, last_bag));
-
-  // Each of kRound neighbouring lanes loads one id of a round, a round ahead.
   const auto load_id = [&] {
-    const uint32_t mine = position + threadIdx.x % kRound;
-    return mine < bags.id_count ? LoadId(bags, mine) : 0;
+    return position + lane < bags.id_count ? bags.Id(position + lane) : 0;
   };
   uint32_t next_id = load_id();
   uint32_t count = 0;
-  Quad sums[kQuads];
-  const auto clear = [&] {
+  Quad sums[kQuads] = {};
+  const auto add = [&](float weight, const Packed(&loaded)[kQuads]) {
 #pragma unroll
-    for (Quad& sum : sums) sum = {};
-    count = 0;
+    for (int q = 0; q < kQuads; ++q)
+      sums[q] = MultiplyAdd(weight, Unpack(kFormat, loaded[q]), sums[q]);
   };
-  clear();
+  const bool simple = segment.factors.weights == nullptr && bags.padding == kNoRow;
 
-  // `whole` is a constant: true when the round has all its ids, and no weights or padding.
-  const auto add_round = [&](bool whole) {
-    const uint32_t taken = whole ? kRound : min(bag_end - position, kRound);
-    bool present[kRound];
-    Packed loaded[kRound][kQuads];
-#pragma unroll
-    for (int n = 0; n < kRound; ++n) {
-      const uint32_t id = __shfl_sync(kWholeWarp, next_id, n, kRound);
-      present[n] = whole || (n < taken && id != bags.padding);
-      if (present[n]) load_row(id, loaded[n]);
-    }
+  while (__any_sync(kWholeWarp, bag < last_bag)) {
+    const uint32_t taken = min(bag_end - position, lanes);
+    const uint32_t own_id = next_id;
     position += taken;
     next_id = load_id();
+    const auto id_at = [&](uint32_t i) { return __shfl_sync(kWholeWarp, own_id, i, lanes); };
 
-    const float* const id_weights = whole ? nullptr : segment.factors.weights;
-#pragma unroll
-    for (int n = 0; n < kRound; ++n) {
-      if (!present[n]) continue;
-      const float weight = id_weights == nullptr ? 1 : __ldg(id_weights + (position - taken) + n);
-#pragma unroll
-      for (int q = 0; q < kQuads; ++q) {
-        sums[q] = MultiplyAdd(weight, Unpack(kFormat, loaded[n][q]), sums[q]);
-      }
-      ++count;
-    }
-  };
-
-  const bool simple = segment.factors.weights == nullptr && bags.padding == kNoRow;
-  while (__any_sync(kWholeWarp, bag < last_bag)) {
-    if (__all_sync(kWholeWarp, simple && bag_end - position >= kRound)) {
-#pragma unroll 1
-      do {
-        add_round(true);
-      } while (__all_sync(kWholeWarp, bag_end - position >= kRound));
+    const uint32_t first_id = id_at(0);
+    if (__all_sync(kWholeWarp, simple && (own_id == first_id || lane >= taken))) {
+      // A chunk of one id, as in a bag that is filled up with a default, takes one load.
+      Packed loaded[kQuads];
+      load_row(first_id, taken != 0, loaded);
+#pragma unroll 4
+      for (uint32_t i = 0; i < taken; ++i) add(1, loaded);
+      count += taken;
     } else {
-      add_round(false);
+      uint32_t at = 0;
+#pragma unroll 1
+      for (; __all_sync(kWholeWarp, simple && at + kRound <= taken); at += kRound) {
+        Packed loaded[kRound][kQuads];
+#pragma unroll
+        for (int n = 0; n < kRound; ++n) load_row(id_at(at + n), true, loaded[n]);
+#pragma unroll
+        for (int n = 0; n < kRound; ++n) add(1, loaded[n]);
+      }
+      count += at;
+#pragma unroll 1
+      for (; __any_sync(kWholeWarp, at < taken); at += kRound) {
+        bool present[kRound];
+        Packed loaded[kRound][kQuads];
+#pragma unroll
+        for (int n = 0; n < kRound; ++n) {
+          const uint32_t id = id_at(at + n);
+          present[n] = at + n < taken && id != bags.padding;
+          load_row(id, present[n], loaded[n]);
+        }
+        const float* const weights = segment.factors.weights;
+#pragma unroll
+        for (int n = 0; n < kRound; ++n) {
+          if (!present[n]) continue;
+          add(weights == nullptr ? 1 : __ldg(weights + (position - taken + at + n)), loaded[n]);
+          ++count;
+        }
+      }
     }
     if (position != bag_end || bag == last_bag) continue;
 
@@ -163,25 +211,53 @@ __global__ void __launch_bounds__(kBlockThreads, 4) PoolKernel(SegmentList<PoolS
 #pragma unroll
       for (Quad& sum : sums) sum = factor * sum;
     }
+    store(bag, sums);
 #pragma unroll
-    for (int q = 0; q < kQuads; ++q) store(bag, q, sums[q]);
-    clear();
+    for (Quad& sum : sums) sum = {};
+    count = 0;
     if (++bag < last_bag) bag_end = bags.Begin(bag + 1);
   }
 }
 
-using Kernel = void (*)(SegmentList<PoolSegment>);
+struct Kernel {
+  bool operator<(const Kernel& other) const { return std::less()(function, other.function); }
 
-template <bool kAligned>
-Kernel KernelFor(DType dtype) {
-  if (dtype == DType::kFloat32) return PoolKernel<DType::kFloat32, kAligned>;
-  if (dtype == DType::kFloat16) return PoolKernel<DType::kFloat16, kAligned>;
-  return PoolKernel<DType::kBFloat16, kAligned>;
+  void (*function)(SegmentList<PoolSegment>);
+  Form form;
+};
+
+template <Form kForm>
+Kernel KernelOf() {
+  // nvcc cannot give a kernel a struct as a template argument.
+  return {
+      PoolKernel<kForm.dtype, kForm.aligned, kForm.paired, kForm.quads, kForm.round, kForm.blocks>,
+      kForm};
+}
+
+template <DType kType>
+Kernel KernelFor(const FeatureLookup& lookup, const Bags& bags) {
+  const RowFormat table = RowFormat::Of(lookup.table.weights);
+  const RowFormat output = RowFormat::Of(lookup.output);
+  if (!table.aligned || !output.aligned) return KernelOf<Form{.dtype = kType, .aligned = false}>();
+  if constexpr (kType == DType::kFloat32) {
+    const bool thin =
+        lookup.output.cols <= kWidestThinRow && bags.id_count >= kShortestThinBag * bags.count;
+    if (thin) return KernelOf<kThin>();
+  } else if (table.paired && output.paired && output.dtype == kType) {
+    return KernelOf<Paired(kType)>();
+  }
+  return KernelOf<Form{kType}>();
+}
+
+Kernel KernelFor(const FeatureLookup& lookup, const Bags& bags) {
+  const DType dtype = lookup.table.weights.dtype;
+  if (dtype == DType::kFloat32) return KernelFor<DType::kFloat32>(lookup, bags);
+  if (dtype == DType::kFloat16) return KernelFor<DType::kFloat16>(lookup, bags);
+  return KernelFor<DType::kBFloat16>(lookup, bags);
 }
 
 // Gives each group enough rounds to pay for its start, unless that would leave the GPU part empty.
-void ShareOutBags(std::vector<PoolSegment>& segments, int multiprocessors) {
-  constexpr int64_t kMostRounds = 8;
+void ShareOutBags(std::vector<PoolSegment>& segments, const Form& form, int multiprocessors) {
   constexpr int64_t kThreadsWanted = 3072;  // For each multiprocessor, over the launch.
   int64_t rounds = 0;
   for (const PoolSegment& segment : segments) {
@@ -189,10 +265,10 @@ void ShareOutBags(std::vector<PoolSegment>& segments, int multiprocessors) {
               << (segment.lane_bits + segment.strip_bits);
   }
   const int64_t fair =
-      std::clamp<int64_t>(DivideUp(rounds, multiprocessors * kThreadsWanted), 1, kMostRounds);
+      std::clamp<int64_t>(DivideUp(rounds, multiprocessors * kThreadsWanted), 1, form.most_rounds);
   for (PoolSegment& segment : segments) {
     segment.bags_per_group = static_cast<uint32_t>(
-        segment.copies ? kRound : std::max<int64_t>(fair / segment.rounds_per_bag(), 1));
+        segment.copies ? segment.round : std::max<int64_t>(fair / segment.rounds_per_bag(), 1));
   }
   // Blocks start in order, and the slowest should not start last.
   std::ranges::stable_sort(segments, std::greater(), &PoolSegment::rounds_per_bag);
@@ -202,33 +278,34 @@ void ShareOutBags(std::vector<PoolSegment>& segments, int multiprocessors) {
 
 absl::Status PoolShortBags(std::span<const FeatureLookup> lookups, Queue& queue) {
   std::map<Kernel, std::vector<PoolSegment>> launches;
-  for (const auto& [feature, table, output] : lookups) {
-    const DType dtype = table.weights.dtype;
-    const bool aligned = RowFormat::Of(table.weights).aligned && RowFormat::Of(output).aligned;
-    const int64_t dim = table.weights.cols;
-    const int64_t lanes = std::max<int64_t>(DivideUp(dim, kQuads * kQuad), kRound);
-    const int lane_bits = LaneBits(lanes, kWarpSize);
+  for (const FeatureLookup& lookup : lookups) {
+    const auto& [feature, table, output] = lookup;
     const Bags bags(feature, table);
+    const Kernel kernel = KernelFor(lookup, bags);
+    const Form& form = kernel.form;
+    const int64_t dim = table.weights.cols;
+    const int64_t lanes = std::max<int64_t>(DivideUp(dim, form.quads * kQuad), form.round);
+    const int lane_bits = LaneBits(lanes, kWarpSize);
     const IdFactors factors(feature);
     const bool copies = bags.offsets == nullptr && bags.length == 1 && bags.padding == kNoRow &&
                         factors.weights == nullptr && factors.mean_counts == nullptr;
-    launches[aligned ? KernelFor<true>(dtype) : KernelFor<false>(dtype)].push_back(
-        {.bags = bags,
-         .factors = factors,
-         .weights = static_cast<const char*>(table.weights.data),
-         .output = static_cast<char*>(output.data),
-         .output_row_bytes = output.row_stride * SizeOf(output.dtype),
-         .row_bytes = static_cast<uint32_t>(dim * SizeOf(dtype)),
-         .dim = static_cast<uint32_t>(dim),
-         .bags_per_group = 1,
-         .lane_bits = lane_bits,
-         .strip_bits = LaneBits(lanes, lanes) - lane_bits,
-         .output_type = output.dtype,
-         .copies = copies});
+    launches[kernel].push_back({.bags = bags,
+                                .factors = factors,
+                                .weights = static_cast<const char*>(table.weights.data),
+                                .output = static_cast<char*>(output.data),
+                                .output_row_bytes = output.row_stride * SizeOf(output.dtype),
+                                .row_bytes = static_cast<uint32_t>(dim * SizeOf(form.dtype)),
+                                .dim = static_cast<uint32_t>(dim),
+                                .bags_per_group = 1,
+                                .lane_bits = lane_bits,
+                                .strip_bits = LaneBits(lanes, lanes) - lane_bits,
+                                .output_type = output.dtype,
+                                .copies = copies,
+                                .round = static_cast<uint8_t>(form.round)});
   }
   for (auto& [kernel, segments] : launches) {
-    ShareOutBags(segments, queue.multiprocessors());
-    ES_RETURN_IF_ERROR(LaunchSegments(kernel, segments, "looking rows up", queue));
+    ShareOutBags(segments, kernel.form, queue.multiprocessors());
+    ES_RETURN_IF_ERROR(LaunchSegments(kernel.function, segments, "pooling rows", queue));
   }
   return absl::OkStatus();
 }

@@ -4,10 +4,14 @@
 #include <cstddef>
 
 #include "absl/status/status.h"
+#include "base/status_macros.h"
 #include "kernels/cuda/runtime/queue.h"
 #include "kernels/cuda/runtime/status.h"
 
 namespace embedshard::kernels::cuda {
+
+// The dynamic shared memory that every kernel here may take without asking.
+inline constexpr size_t kDefaultSharedBytes = size_t{39} << 10;
 
 struct Grid {
   unsigned blocks;
@@ -19,7 +23,7 @@ struct Grid {
 };
 
 // A kernel that LaunchEarly starts must call this, in every thread, before it touches any memory
-// but staged arguments. It also lets the next kernel start early.
+// but uploaded arguments. It also lets the next kernel start early.
 __device__ __forceinline__ void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
@@ -31,6 +35,13 @@ template <typename... Parameters>
 absl::Status LaunchEarly(void (*kernel)(Parameters...), Grid grid, const char* doing, Queue& queue,
                          Parameters... arguments) {
   if (grid.blocks == 0) return absl::OkStatus();
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    // Always the same limit, because other threads may be launching this kernel too.
+    ES_RETURN_IF_ERROR(
+        ToStatus(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      static_cast<int>(queue.most_shared_bytes())),
+                 doing));
+  }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,

@@ -12,7 +12,8 @@ namespace {
 
 constexpr size_t kSmallestPage = size_t{128} << 10;  // A step on about a hundred tables.
 constexpr size_t kThrottleBytes = size_t{16} << 20;
-constexpr size_t kStageAlignment = 16;
+constexpr size_t kStaticSharedBytes = size_t{9} << 10;
+constexpr size_t kUploadAlignment = 16;
 
 absl::StatusOr<Stream> NewStream() {
   cudaStream_t stream = nullptr;
@@ -36,13 +37,14 @@ absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(const cudaDeviceProp& prope
   ES_ASSIGN_OR_RETURN(queue->copy_stream_, NewStream());
   ES_ASSIGN_OR_RETURN(queue->sent_, NewEvent(cudaEventDisableTiming));
   queue->multiprocessors_ = properties.multiProcessorCount;
+  queue->most_shared_bytes_ = properties.sharedMemPerBlockOptin - kStaticSharedBytes;
   queue->launches_early_ = code_version >= 90;
   return queue;
 }
 
-absl::StatusOr<const void*> Queue::StageBytes(std::span<const std::byte> bytes) {
+absl::StatusOr<const void*> Queue::UploadBytes(std::span<const std::byte> bytes) {
   if (bytes.empty()) return nullptr;
-  const size_t size = (bytes.size() + kStageAlignment - 1) / kStageAlignment * kStageAlignment;
+  const size_t size = (bytes.size() + kUploadAlignment - 1) / kUploadAlignment * kUploadAlignment;
   auto page = std::ranges::find_if(pages_, [size](const Page& candidate) {
     return candidate.used + size <= candidate.host.size();
   });

@@ -40,6 +40,8 @@ class Queue {
     return stream_.get();
   }
   int multiprocessors() const { return multiprocessors_; }
+  // The dynamic shared memory that a block may have, beside up to 9 KiB of static.
+  size_t most_shared_bytes() const { return most_shared_bytes_; }
   bool launches_early() const { return launches_early_; }  // See launch.cuh.
 
   // For the length of one launcher's work. The next launcher gets the same memory.
@@ -48,24 +50,24 @@ class Queue {
 
   // Returns a device copy of `values`, for the kernels that are launched before the next Wait.
   template <typename T>
-  absl::StatusOr<const T*> Stage(std::span<const T> values) {
+  absl::StatusOr<const T*> Upload(std::span<const T> values) {
     static_assert(std::is_trivially_copyable_v<T>);
-    ES_ASSIGN_OR_RETURN(const void* staged, StageBytes(std::as_bytes(values)));
-    return static_cast<const T*>(staged);
+    ES_ASSIGN_OR_RETURN(const void* uploaded, UploadBytes(std::as_bytes(values)));
+    return static_cast<const T*>(uploaded);
   }
 
-  // Call between staging and launching. It sends all that is staged in one copy. If work may be
+  // Call between the uploads and the launch. It sends them all in one copy. If work may be
   // queued already, the copy overlaps that on a stream of its own.
   absl::Status Send();
 
   absl::Status Wait();
 
-  // Call before a launcher stages anything. If the caller has queued a great deal without waiting,
-  // this waits for it, which bounds the pinned memory.
+  // Call before a launcher uploads anything. If the caller has queued a great deal without waiting,
+  // this waits for it, which bounds the memory for uploads.
   absl::Status Throttle();
 
  private:
-  // Staged bytes lie at the same offset in `host` and `device`.
+  // Uploaded bytes lie at the same offset in `host` and `device`.
   struct Page {
     Buffer host;
     Buffer device;
@@ -74,13 +76,14 @@ class Queue {
   };
 
   Queue() = default;
-  absl::StatusOr<const void*> StageBytes(std::span<const std::byte> bytes);
+  absl::StatusOr<const void*> UploadBytes(std::span<const std::byte> bytes);
 
   Stream stream_;
   Stream copy_stream_;
   Event sent_;
   bool idle_ = true;  // Nothing has used the stream since the last Wait.
   int multiprocessors_ = 0;
+  size_t most_shared_bytes_ = 0;
   bool launches_early_ = false;
   std::atomic<int64_t> scratch_bytes_ = 0;
   Scratch scratch_{scratch_bytes_};

@@ -25,6 +25,16 @@ inline int LaneBits(int64_t items, int64_t limit) {
   return std::bit_width(static_cast<uint64_t>(std::min(items, limit) - 1));
 }
 
+// The sum of `value` over this lane and those before it. Whole warps must call it.
+__device__ __forceinline__ uint32_t SumUpToLane(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const uint32_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+  }
+  return value;
+}
+
 template <typename Segment>
 struct SegmentList {
   struct Found {
@@ -34,6 +44,8 @@ struct SegmentList {
 
   // The calling block's segment, by a 32-way search. Whole warps must call it.
   __device__ Found Find() const {
+    __builtin_assume(__isGlobal(segments));
+    if (blocks_each != 0) return {segments[blockIdx.x / blocks_each], blockIdx.x % blocks_each};
     const int lane = threadIdx.x % kWarpSize;
     int index = 0;
     uint32_t first = 0;
@@ -46,7 +58,6 @@ struct SegmentList {
       index += last * stride;
       span = min(stride, span - last * stride);
     }
-    __builtin_assume(__isGlobal(segments));
     return {segments[index], blockIdx.x - first};
   }
 
@@ -68,42 +79,45 @@ struct SegmentList {
   const uint32_t* first_blocks = nullptr;
   int count = 0;
   uint32_t blocks = 0;
+  uint32_t blocks_each = 0;  // Set if all segments take as many, which saves the search.
 };
 
-// Stages the blocks of a launch, in which segments[i] takes blocks_of(segments[i]), which may be
-// none. `staged` is the device copy of `segments`.
+// Uploads the blocks of a launch, in which segments[i] takes blocks_of(segments[i]), which may be
+// none. `uploaded` is the device copy of `segments`.
 template <typename Segment, typename BlocksOf>
-absl::StatusOr<SegmentList<Segment>> StageBlocks(const std::vector<Segment>& segments,
-                                                 const Segment* staged, BlocksOf blocks_of,
-                                                 Queue& queue) {
+absl::StatusOr<SegmentList<Segment>> UploadBlocks(const std::vector<Segment>& segments,
+                                                  const Segment* uploaded, BlocksOf blocks_of,
+                                                  Queue& queue) {
   std::vector<uint32_t> first_blocks;
   first_blocks.reserve(segments.size());
   int64_t blocks = 0;
+  int64_t blocks_each = segments.empty() ? 0 : blocks_of(segments.front());
   for (const Segment& segment : segments) {
+    if (blocks_of(segment) != blocks_each) blocks_each = 0;
     first_blocks.push_back(static_cast<uint32_t>(blocks));
     blocks += blocks_of(segment);
   }
   if (blocks > INT32_MAX) {
     return absl::ResourceExhaustedError("the batch is too large for one launch; split it");
   }
-  ES_ASSIGN_OR_RETURN(const uint32_t* staged_blocks, queue.Stage<uint32_t>(first_blocks));
-  return SegmentList<Segment>{staged, staged_blocks, static_cast<int>(segments.size()),
-                              static_cast<uint32_t>(blocks)};
+  ES_ASSIGN_OR_RETURN(const uint32_t* uploaded_blocks, queue.Upload<uint32_t>(first_blocks));
+  return SegmentList<Segment>{uploaded, uploaded_blocks, static_cast<int>(segments.size()),
+                              static_cast<uint32_t>(blocks), static_cast<uint32_t>(blocks_each)};
 }
 
-// Stages `segments`, each of which takes segment.blocks() blocks.
+// Uploads `segments`, each of which takes segment.blocks() blocks.
 template <typename Segment>
-absl::StatusOr<SegmentList<Segment>> StageSegments(const std::vector<Segment>& segments,
-                                                   Queue& queue) {
-  ES_ASSIGN_OR_RETURN(const Segment* staged, queue.Stage<Segment>(segments));
-  return StageBlocks(
-      segments, staged, [](const Segment& segment) { return segment.blocks(); }, queue);
+absl::StatusOr<SegmentList<Segment>> UploadSegments(const std::vector<Segment>& segments,
+                                                    Queue& queue) {
+  ES_ASSIGN_OR_RETURN(const Segment* uploaded, queue.Upload<Segment>(segments));
+  return UploadBlocks(
+      segments, uploaded, [](const Segment& segment) { return segment.blocks(); }, queue);
 }
 
 // `list` must have been sent.
 template <typename Segment>
-absl::Status LaunchStaged(void (*kernel)(SegmentList<Segment>), const SegmentList<Segment>& list,
-                          const char* doing, Queue& queue) {
+absl::Status LaunchUploaded(void (*kernel)(SegmentList<Segment>), const SegmentList<Segment>& list,
+                            const char* doing, Queue& queue) {
   if (list.blocks == 0) return absl::OkStatus();
   kernel<<<list.blocks, kBlockThreads, 0, queue.stream()>>>(list);
   return Launched(doing);
@@ -113,9 +127,9 @@ absl::Status LaunchStaged(void (*kernel)(SegmentList<Segment>), const SegmentLis
 template <typename Segment>
 absl::Status LaunchSegments(void (*kernel)(SegmentList<Segment>),
                             const std::vector<Segment>& segments, const char* doing, Queue& queue) {
-  ES_ASSIGN_OR_RETURN(const SegmentList<Segment> list, StageSegments(segments, queue));
+  ES_ASSIGN_OR_RETURN(const SegmentList<Segment> list, UploadSegments(segments, queue));
   ES_RETURN_IF_ERROR(queue.Send());
-  return LaunchStaged(kernel, list, doing, queue);
+  return LaunchUploaded(kernel, list, doing, queue);
 }
 
 }  // namespace embedshard::kernels::cuda

@@ -22,15 +22,6 @@ struct SortRange {
   int bits = 0;
 };
 
-// Up to this many pairs fit the shared memory of every GPU, and one block sorts them sooner than
-// the whole GPU does, which needs a launch for every eight bits.
-inline constexpr uint32_t kLongestBlockSort = 12288;
-
-// Enqueues one launch that sorts each range of `from` into the same range of `to`, a block each.
-// `staged` is the device copy of `ranges`, already sent.
-absl::Status SortInBlocks(Pairs from, Pairs to, std::span<const SortRange> ranges,
-                          const SortRange* staged, Queue& queue);
-
 absl::StatusOr<size_t> SortOnDeviceScratchBytes(const SortRange& range);
 // Enqueues a sort of one range, of any length, over the whole GPU.
 absl::Status SortOnDevice(Pairs from, Pairs to, const SortRange& range,

@@ -68,9 +68,9 @@ __global__ void __launch_bounds__(kJoinThreads) JoinTilesKernel(SegmentList<Segm
     sum.Add(loaded[0]);
   };
   const auto finish = [&](uint32_t key, const Quad& sum, bool active) {
-    const auto fetched = segment.sink.template Fetch<GeneralPath, 1>(key, place.If(active));
+    const auto fetched = segment.sink.template Fetch<GeneralPath<1>>(key, place.If(active));
     const Quad sums[] = {place.Has(0) ? sum : Quad{}};
-    segment.sink.template Finish<GeneralPath>(key, fetched, sums, place.If(active), group);
+    segment.sink.template Finish<GeneralPath<1>>(key, fetched, sums, place.If(active), group);
   };
 
   // Phase 1: short runs.

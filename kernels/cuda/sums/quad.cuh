@@ -37,29 +37,43 @@ __device__ __forceinline__ Quad MultiplyAdd(float factor, const Quad& a, const Q
 // load is coalesced. Columns from `dim` on load as zeros and are not stored.
 struct Place {
   // The same place for an `active` thread, and for any other a place with no columns.
-  __device__ Place If(bool active) const { return {lane, lanes, active ? dim : 0}; }
+  __device__ Place If(bool active) const { return {lane, lanes, active ? dim : 0, paired}; }
 
-  __device__ uint32_t Index(int quad) const { return lane + quad * lanes; }
+  __device__ uint32_t Index(int quad) const {
+    return paired ? 2 * lane + quad % 2 + quad / 2 * 2 * lanes : lane + quad * lanes;
+  }
   __device__ uint32_t Column(int quad, int i = 0) const { return Index(quad) * kQuad + i; }
   __device__ bool Has(int quad, int i = 0) const { return Column(quad, i) < dim; }
 
   uint32_t lane;
   uint32_t lanes;
   uint32_t dim;
+  // A constant. The lanes interleave pairs of quads, which in 16 bits take one load each.
+  bool paired = false;
 };
 
 // How the elements of a matrix's rows lie. Where this is a constant, the branches on it fold away.
 struct RowFormat {
   static RowFormat Of(const ConstMatrixView& matrix) {
-    const uintptr_t quad_bytes = kQuad * SizeOf(matrix.dtype);
-    return {matrix.col_stride, matrix.dtype,
-            matrix.col_stride == 1 && matrix.cols % kQuad == 0 && matrix.row_stride % kQuad == 0 &&
-                reinterpret_cast<uintptr_t>(matrix.data) % quad_bytes == 0};
+    const auto made_of = [&](int64_t columns) {
+      return matrix.col_stride == 1 && matrix.cols % columns == 0 &&
+             matrix.row_stride % columns == 0 &&
+             reinterpret_cast<uintptr_t>(matrix.data) % (columns * SizeOf(matrix.dtype)) == 0;
+    };
+    return {matrix.col_stride, matrix.dtype, made_of(kQuad),
+            matrix.dtype != DType::kFloat32 && made_of(2 * kQuad)};
+  }
+
+  // Whether code that is compiled for `other` can read and write these rows.
+  bool Fits(const RowFormat& other) const {
+    return col_stride == other.col_stride && dtype == other.dtype && (aligned || !other.aligned) &&
+           (paired || !other.paired);
   }
 
   int64_t col_stride = 1;
   DType dtype = DType::kFloat32;
   bool aligned = false;  // Every quad is whole, and takes one load.
+  bool paired = false;   // So does every pair of quads, which suits a paired Place.
 };
 
 // For data that other threads read too, and that the kernel does not write.
@@ -81,6 +95,26 @@ struct Streamed {
     __stcs(to, value);
   }
 };
+
+// For data that one thread touches a few times in a row.
+struct InL2 {
+  template <typename T>
+  __device__ static T Load(const T* from) {
+    return __ldcg(from);
+  }
+  template <typename T>
+  __device__ static void Store(T* to, T value) {
+    __stcg(to, value);
+  }
+};
+
+// Starts a row on its way to L2, as far as its lanes reach. Unlike a load, it needs no registers.
+__device__ __forceinline__ void PrefetchRow(const void* row, uint32_t bytes, Place place) {
+  constexpr uint32_t kFetchBytes = 64;  // What L2 reads from memory at a time.
+  if (place.lane * kFetchBytes >= bytes) return;
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(row) + place.lane * kFetchBytes));
+}
 
 // A quad's bits as they were loaded: two elements a word if they are 16-bit and aligned, else one.
 // Unpacking is a separate step because it waits for the load.
@@ -134,18 +168,28 @@ __device__ __forceinline__ Quad LoadQuad(const void* row, const RowFormat& forma
   return Unpack(format, LoadPacked<Cache>(row, format, place, quad));
 }
 
-// All N loads are in flight before the first is used.
+// Starts the loads of all the thread's quads.
 template <typename Cache, int N>
-__device__ __forceinline__ void LoadQuads(const void* row, const RowFormat& format, Place place,
-                                          Quad (&quads)[N]) {
-  Packed packed[N];
+__device__ __forceinline__ void LoadRow(const void* row, const RowFormat& format, Place place,
+                                        Packed (&packed)[N]) {
 #pragma unroll
   for (int q = 0; q < N; ++q) packed[q] = LoadPacked<Cache>(row, format, place, q);
-#pragma unroll
-  for (int q = 0; q < N; ++q) quads[q] = Unpack(format, packed[q]);
 }
 
-template <typename Element>
+// Stores the 16-bit values that `round(quad)` gives, two in a word.
+template <int N, typename Round>
+__device__ __forceinline__ void StorePairs(void* row, Place place, Round round) {
+#pragma unroll
+  for (int q = 0; q + 1 < N; q += 2) {
+    const uint2 low = round(q);
+    const uint2 high = round(q + 1);
+    if (!place.Has(q)) continue;
+    Streamed::Store(static_cast<uint4*>(row) + place.lane + q / 2 * place.lanes,
+                    {low.x, low.y, high.x, high.y});
+  }
+}
+
+template <typename Cache = Streamed, typename Element>
 __device__ __forceinline__ void StoreElements(void* row, const RowFormat& format, Place place,
                                               int quad, const Element (&values)[kQuad]) {
   if (!place.Has(quad)) return;
@@ -153,11 +197,11 @@ __device__ __forceinline__ void StoreElements(void* row, const RowFormat& format
     Element* const to = static_cast<Element*>(row) + place.Column(quad) * format.col_stride;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      if (place.Has(quad, i)) Streamed::Store(to + i * format.col_stride, values[i]);
+      if (place.Has(quad, i)) Cache::Store(to + i * format.col_stride, values[i]);
     }
   } else if constexpr (sizeof(Element) == sizeof(float)) {
-    Streamed::Store(static_cast<float4*>(row) + place.Index(quad),
-                    make_float4(values[0], values[1], values[2], values[3]));
+    Cache::Store(static_cast<float4*>(row) + place.Index(quad),
+                 make_float4(values[0], values[1], values[2], values[3]));
   } else {
     Streamed::Store(static_cast<uint2*>(row) + place.Index(quad),
                     make_uint2(__byte_perm(values[0], values[1], 0x5410),
@@ -165,14 +209,29 @@ __device__ __forceinline__ void StoreElements(void* row, const RowFormat& format
   }
 }
 
-// `round(value, column)` gives the 16 bits to store.
-template <typename Round>
+// Two 16-bit values in each word.
+__device__ __forceinline__ uint2 RoundToNearest(DType dtype, const Quad& values) {
+  const auto two = [&](int i) -> uint32_t {
+    if (dtype == DType::kFloat16) {
+      const __half2_raw both = __floats2half2_rn(values[i], values[i + 1]);
+      return __byte_perm(both.x, both.y, 0x5410);
+    }
+    const __nv_bfloat162_raw both = __floats2bfloat162_rn(values[i], values[i + 1]);
+    return __byte_perm(both.x, both.y, 0x5410);
+  };
+  return {two(0), two(2)};
+}
+
+// `bits` holds two values in each word.
 __device__ __forceinline__ void StoreHalves(void* row, const RowFormat& format, Place place,
-                                            int quad, const Quad& values, Round round) {
-  uint16_t bits[kQuad];
-#pragma unroll
-  for (int i = 0; i < kQuad; ++i) bits[i] = round(values[i], place.Column(quad, i));
-  StoreElements(row, format, place, quad, bits);
+                                            int quad, uint2 bits) {
+  if (!format.aligned) {
+    const uint16_t halves[] = {static_cast<uint16_t>(bits.x), static_cast<uint16_t>(bits.x >> 16),
+                               static_cast<uint16_t>(bits.y), static_cast<uint16_t>(bits.y >> 16)};
+    StoreElements(row, format, place, quad, halves);
+  } else if (place.Has(quad)) {
+    Streamed::Store(static_cast<uint2*>(row) + place.Index(quad), bits);
+  }
 }
 
 // Rounds to nearest.
@@ -180,13 +239,8 @@ __device__ __forceinline__ void StoreQuad(void* row, const RowFormat& format, Pl
                                           const Quad& values) {
   if (format.dtype == DType::kFloat32) {
     StoreElements(row, format, place, quad, values.values);
-  } else if (format.dtype == DType::kFloat16) {
-    StoreHalves(row, format, place, quad, values,
-                [](float value, uint32_t) { return __half_as_ushort(__float2half_rn(value)); });
   } else {
-    StoreHalves(row, format, place, quad, values, [](float value, uint32_t) {
-      return __bfloat16_as_ushort(__float2bfloat16_rn(value));
-    });
+    StoreHalves(row, format, place, quad, RoundToNearest(format.dtype, values));
   }
 }
 

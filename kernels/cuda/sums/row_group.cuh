@@ -25,9 +25,8 @@ class RowGroup {
   // The sum of `value` over the group, with the same bits in every lane. Whole warps must call it.
   __device__ float Sum(float value) const {
 #pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= lanes()) return value;
-      value += __shfl_xor_sync(kWholeWarp, value, distance);
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      if (distance < lanes()) value += __shfl_xor_sync(kWholeWarp, value, distance);
     }
     if (lanes() <= kWarpSize) return value;
 

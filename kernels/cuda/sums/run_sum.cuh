@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -20,34 +21,42 @@ namespace embedshard::kernels::cuda {
 // Returns the terms in the largest tile.
 template <typename Segment>
 absl::StatusOr<int64_t> CutIntoTiles(std::vector<Segment>& segments, Queue& queue) {
-  // Long slices leave fewer partial sums; short ones fill the GPU and let its blocks end together.
-  constexpr int64_t kShortestSlice = 2;
-  constexpr int64_t kLongestSlice = 16;
-  constexpr int64_t kThreadsWanted = 1536;  // For each multiprocessor, over the launch.
-  // Wide rows leave a block few groups and narrow rows many, so these bound the slice as well.
+  constexpr int64_t kLargestArea = 65536;  // Terms times columns.
   constexpr int64_t kSmallTile = 128;
-  constexpr int64_t kLargestTile = 1024;
-
-  int64_t steps = 0;
+  constexpr int64_t kFewestSteps = 2;
+  constexpr double kManyWaves = 4;
+  const auto groups_of = [](const Segment& segment) {
+    return kBlockThreads >> segment.sum_lane_bits;
+  };
+  const auto largest_of = [&](const Segment& segment) {
+    return std::clamp<int64_t>(kLargestArea >> std::bit_width(segment.dim - 1), kSmallTile,
+                               kLargestTile);
+  };
+  double fewest_tiles = 0;
+  int blocks = 0;
   for (Segment& segment : segments) {
-    segment.sum_lane_bits = LaneBits(DivideUp(segment.quads(), kSumQuads), kBlockThreads);
+    const int quads = segment.sink.quads_per_thread();
+    segment.sum_lane_bits = LaneBits(DivideUp(segment.quads(), quads), kBlockThreads);
     segment.join_lane_bits = LaneBits(segment.quads(), kJoinThreads);
-    steps += int64_t{segment.terms} << segment.sum_lane_bits;
+    fewest_tiles += static_cast<double>(segment.terms) / largest_of(segment);
+    blocks = quads == kManyQuads ? 3 : 4;
   }
-  const int64_t fair_slice = DivideUp(steps, queue.multiprocessors() * kThreadsWanted);
+  // A few waves of blocks take smaller tiles, so that the last wave is full too.
+  const double waves = fewest_tiles / (queue.multiprocessors() * blocks);
+  const double share = waves > kManyWaves ? 1 : waves / std::ceil(waves);
 
   Layout layout;
   std::vector<std::pair<Layout::Array<TileEdges>, Layout::Array<Quad>>> arrays;
   arrays.reserve(segments.size());
   int64_t largest_tile = 0;
   for (Segment& segment : segments) {
-    const int64_t groups = kBlockThreads >> segment.sum_lane_bits;
-    const int64_t slice =
-        std::min({std::max(fair_slice, kShortestSlice),
-                  std::max(kLongestSlice, kSmallTile / groups), kLargestTile / groups});
-    segment.slice = static_cast<uint32_t>(slice);
-    segment.tiles = static_cast<uint32_t>(DivideUp(segment.terms, slice * groups));
-    largest_tile = std::max(largest_tile, slice * groups);
+    const int64_t groups = groups_of(segment);
+    const int64_t steps =
+        std::max<int64_t>(std::ceil(share * largest_of(segment) / groups), kFewestSteps);
+    const int64_t size = std::min(steps * groups, largest_of(segment));
+    segment.tile_size = static_cast<uint32_t>(size);
+    segment.tiles = static_cast<uint32_t>(DivideUp(segment.terms, size));
+    largest_tile = std::max(largest_tile, size);
     arrays.emplace_back(layout.Add<TileEdges>(segment.tiles),
                         layout.Add<Quad>(size_t{segment.tiles} * 2 * segment.quads()));
   }
@@ -59,40 +68,37 @@ absl::StatusOr<int64_t> CutIntoTiles(std::vector<Segment>& segments, Queue& queu
   return largest_tile;
 }
 
-// Enqueues `segments`, each with at least one term, in at most three launches: the one of `Paths`
-// that fits the most terms, the general path for the other segments, and the join. It takes the
-// queue's scratch, and has all the memory it needs before it launches anything.
+// Enqueues `segments`, each with at least one term: a launch for each of `Paths` that is the first
+// to fit some of them, and then the join. It takes the queue's scratch, and has all the memory it
+// needs before it launches anything.
 template <typename... Paths, typename Segment>
 absl::Status RunSum(std::vector<Segment> segments, Queue& queue) {
   if (segments.empty()) return absl::OkStatus();
   ES_ASSIGN_OR_RETURN(const int64_t largest_tile, CutIntoTiles(segments, queue));
 
-  struct Candidate {
-    bool (*fits)(const Segment&);
-    void (*kernel)(SegmentList<Segment>);
-    int64_t terms = 0;
+  const auto path_of = [](const Segment& segment) {
+    size_t path = 0;
+    static_cast<void>(((Paths::Fits(segment) || (++path, false)) || ...));
+    return path;
   };
-  std::array candidates{
-      Candidate{Paths::template Fits<Segment>, SumTilesKernel<Paths, Segment>}...};
-  for (Candidate& candidate : candidates) {
-    for (const Segment& segment : segments)
-      candidate.terms += candidate.fits(segment) ? segment.terms : 0;
-  }
-  const Candidate best = std::ranges::max(candidates, {}, &Candidate::terms);
+  std::array<bool, sizeof...(Paths)> used{};
+  std::vector<size_t> paths;
+  paths.reserve(segments.size());
+  for (const Segment& segment : segments) used.at(paths.emplace_back(path_of(segment))) = true;
 
-  const auto plain_blocks = [&](const Segment& segment) {
-    return best.fits(segment) ? segment.tiles : 0;
-  };
-  const auto general_blocks = [&](const Segment& segment) {
-    return segment.tiles - plain_blocks(segment);
-  };
   const auto join_blocks = [](const Segment& segment) {
     return DivideUp(segment.tiles - 1, kJoinThreads >> segment.join_lane_bits);
   };
-  ES_ASSIGN_OR_RETURN(const Segment* staged, queue.Stage<Segment>(segments));
-  ES_ASSIGN_OR_RETURN(const auto plain, StageBlocks(segments, staged, plain_blocks, queue));
-  ES_ASSIGN_OR_RETURN(const auto general, StageBlocks(segments, staged, general_blocks, queue));
-  ES_ASSIGN_OR_RETURN(const auto join, StageBlocks(segments, staged, join_blocks, queue));
+  ES_ASSIGN_OR_RETURN(const Segment* uploaded, queue.Upload<Segment>(segments));
+  std::array<SegmentList<Segment>, sizeof...(Paths)> lists;
+  for (size_t path = 0; path < lists.size(); ++path) {
+    if (!used[path]) continue;
+    const auto blocks = [&](const Segment& segment) {
+      return paths[&segment - segments.data()] == path ? segment.tiles : 0;
+    };
+    ES_ASSIGN_OR_RETURN(lists[path], UploadBlocks(segments, uploaded, blocks, queue));
+  }
+  ES_ASSIGN_OR_RETURN(const auto join, UploadBlocks(segments, uploaded, join_blocks, queue));
   ES_RETURN_IF_ERROR(queue.Send());
 
   // Rows change from the first launch on, so no failure may pass for a harmless one. That launch
@@ -105,9 +111,11 @@ absl::Status RunSum(std::vector<Segment> segments, Queue& queue) {
     begun |= list.blocks > 0;
     return status.ok() ? status : absl::InternalError(status.message());
   };
-  const size_t shared = (largest_tile + 2) * sizeof(Term);
-  ES_RETURN_IF_ERROR(launch(best.kernel, plain, kBlockThreads, shared));
-  ES_RETURN_IF_ERROR(launch(SumTilesKernel<GeneralPath, Segment>, general, kBlockThreads, shared));
+  const std::array shared{TileTasks<Paths::kQuads>::Bytes(largest_tile)...};
+  const std::array kernels{SumTilesKernel<Paths, Segment>...};
+  for (size_t path = 0; path < lists.size(); ++path) {
+    ES_RETURN_IF_ERROR(launch(kernels[path], lists[path], kBlockThreads, shared[path]));
+  }
   return launch(JoinTilesKernel<Segment>, join, kJoinThreads, 0);
 }
 

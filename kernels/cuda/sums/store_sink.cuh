@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/sums/quad.cuh"
 #include "kernels/cuda/sums/row_group.cuh"
+#include "kernels/cuda/sums/run_sum_segment.cuh"
 
 namespace embedshard::kernels::cuda {
 
@@ -13,13 +14,14 @@ class StoreSink {
   StoreSink(const MatrixView& matrix, uint32_t unwanted_key)
       : matrix_(matrix), format_(RowFormat::Of(matrix)), unwanted_key_(unwanted_key) {}
 
-  bool IsPlain(DType dtype) const { return format_.aligned && format_.dtype == dtype; }
+  bool Fits(const RowFormat& format, bool /*column_state*/) const { return format_.Fits(format); }
+  int quads_per_thread() const { return kManyQuads; }
   __device__ bool Wants(uint32_t key) const { return key != unwanted_key_; }
   __device__ void Count(int /*runs*/) const {}
   __device__ void Prefetch(uint32_t /*key*/, Place /*place*/) const {}
 
   struct Fetched {};
-  template <typename Path, int N>
+  template <typename Path>
   __device__ Fetched Fetch(uint32_t /*key*/, Place /*place*/) const {
     return {};
   }

@@ -41,14 +41,12 @@ absl::Status Backward(const Batch& batch, const SortedPlan& plan,
     for (const int32_t f : planned.features) {
       features.push_back(Describe(batch.features[f], table, plan.features[f], gradients[f]));
     }
-    GradientSource source{.keys = plan.keys + planned.first_pair,
-                          .terms = plan.terms + planned.first_pair,
+    GradientSource source{.pairs = plan.pairs + planned.first_pair,
                           .features = nullptr,
                           .first_feature = features[0],
                           .map = table.map,
                           .format = features[0].format,
                           .feature_count = static_cast<uint32_t>(features.size()),
-                          .first_key = planned.first_key,
                           .padding = static_cast<uint32_t>(table.padding_row),
                           .uniform = true};
     for (const FeatureGradient& feature : features) {
@@ -57,7 +55,7 @@ absl::Status Backward(const Batch& batch, const SortedPlan& plan,
                         feature.format.col_stride == source.format.col_stride;
     }
     if (features.size() > 1) {
-      ES_ASSIGN_OR_RETURN(source.features, queue.Stage<FeatureGradient>(features));
+      ES_ASSIGN_OR_RETURN(source.features, queue.Upload<FeatureGradient>(features));
     }
     segments.push_back({.source = source,
                         .sink = sink_of(t),
@@ -74,9 +72,13 @@ absl::Status Apply(const Batch& batch, const SortedPlan& plan,
                    Queue& queue) {
   const auto sink_of = [&](size_t t) { return UpdateSink(batch.tables[t], steps[t]); };
   using enum DType;
-  return Backward<PlainPath<kFloat32, kFloat32>, PlainPath<kFloat16, kFloat16>,
-                  PlainPath<kFloat32, kFloat16>, PlainPath<kBFloat16, kBFloat16>,
-                  PlainPath<kFloat32, kBFloat16>>(batch, plan, gradients, sink_of, queue);
+  using Odd = PlainPath<kFloat32, kFloat32, kFewQuads, /*kAligned=*/false>;
+  using WithState = PlainPath<kFloat32, kFloat32, kFewQuads, /*kAligned=*/true, /*kState=*/true>;
+  return Backward<PlainPath<kFloat32, kFloat32>, PlainPath<kFloat32, kFloat32, kFewQuads>,
+                  PlainPath<kFloat16, kFloat16>, PlainPath<kFloat32, kFloat16>,
+                  PlainPath<kBFloat16, kBFloat16>, PlainPath<kFloat32, kBFloat16>, Odd, WithState,
+                  GeneralPath<kFewQuads>, GeneralPath<kManyQuads>>(batch, plan, gradients, sink_of,
+                                                                   queue);
 }
 
 absl::Status SumGradients(const Batch& batch, const SortedPlan& plan,
@@ -85,8 +87,8 @@ absl::Status SumGradients(const Batch& batch, const SortedPlan& plan,
   const auto sink_of = [&](size_t t) {
     return StoreSink(sums[t], static_cast<uint32_t>(batch.tables[t].padding_row));
   };
-  return Backward<PlainPath<DType::kFloat32, DType::kFloat32>>(batch, plan, gradients, sink_of,
-                                                               queue);
+  return Backward<PlainPath<DType::kFloat32, DType::kFloat32>, GeneralPath<kManyQuads>>(
+      batch, plan, gradients, sink_of, queue);
 }
 
 }  // namespace embedshard::kernels::cuda

@@ -43,54 +43,56 @@ inline uint32_t PaddingKey(const TableView& table) {
 
 // A Source, as run_sum_segment.cuh defines it, over all the features of one table.
 struct GradientSource {
-  __device__ uint32_t RowAt(uint32_t position) const { return __ldcg(keys + position) - first_key; }
+  __device__ Entry At(uint32_t position) const {
+    const uint2 pair = __ldcg(pairs + position);
+    return {pair.x, pair.y};
+  }
+  __device__ uint32_t RunBefore(uint32_t position, Entry /*entry*/) const {
+    return position == 0 ? kNoRow : __ldcg(&pairs[position - 1].x);
+  }
   __device__ uint32_t KeyOf(uint32_t row) const {
     if (map.empty()) return row;
     return row == padding ? kMappedPadding : static_cast<uint32_t>(map.SlotOf(row));
   }
-  __device__ uint32_t Key(uint32_t position) const { return KeyOf(RowAt(position)); }
 
-  __device__ Term Resolve(uint32_t position) const {
-    const uint32_t row = RowAt(position);
-    const uint32_t term = __ldcg(terms + position);
-    const uint32_t key = KeyOf(row);
+  __device__ Term Resolve(Entry entry) const {
+    const auto [row, term] = entry;
+    if (row == padding) return {};  // Nobody wants its sum.
     const FeatureGradient& feature = FeatureOf(term);
-    // Nobody wants the padding row's sum, so its terms all read one row, which stays in the cache.
-    if (row == padding) return {feature.rows, 0, key};
     const auto [bag, id_position] = feature.OriginOf(term);
     float factor = feature.factors.Of(feature.bags, bag, id_position);
     if (feature.row_frequencies != nullptr) {
       factor /= static_cast<float>(__ldg(feature.row_frequencies + row));
     }
-    return {feature.rows + bag * feature.row_bytes, factor, key};
+    return {feature.rows + bag * feature.row_bytes, factor, term};
   }
 
-  bool IsPlain(DType dtype) const { return uniform && format.aligned && format.dtype == dtype; }
+  bool Fits(const RowFormat& other) const { return uniform && format.Fits(other); }
 
-  template <typename Path, int N>
-  __device__ __forceinline__ void Load(uint32_t position, const void* row, Place place,
-                                       Quad (&quads)[N]) const {
+  template <typename Path>
+  __device__ __forceinline__ void Load(const Term& term, Place place,
+                                       Packed (&packed)[Path::kQuads]) const {
     const RowFormat* row_format = &format;
     const int32_t* winners = nullptr;
     int32_t id_position = 0;
     if (!Path::kPlain && !uniform) {
-      const uint32_t term = __ldcg(terms + position);
-      const FeatureGradient& feature = FeatureOf(term);
+      const FeatureGradient& feature = FeatureOf(term.origin);
       row_format = &feature.format;
       if (feature.argmax != nullptr) {
-        const FeatureGradient::Origin origin = feature.OriginOf(term);
+        const FeatureGradient::Origin origin = feature.OriginOf(term.origin);
         winners = feature.argmax + uint64_t{origin.bag} * place.dim;
         id_position = static_cast<int32_t>(origin.position);
       }
     }
-    LoadQuads<Reused>(row, Path::Terms(*row_format), place, quads);
+    LoadTerm<Path>(term.row, *row_format, place, packed);
     if (winners == nullptr) return;
 #pragma unroll
-    for (int q = 0; q < N; ++q) {
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        if (place.Has(q, i) && __ldg(winners + place.Column(q, i)) != id_position) quads[q][i] = 0;
-      }
+    for (int q = 0; q < Path::kQuads; ++q) {
+      const auto won = [&](int i, uint32_t bits) {
+        return place.Has(q, i) && __ldg(winners + place.Column(q, i)) == id_position ? bits : 0;
+      };
+      packed[q] = {won(0, packed[q].x), won(1, packed[q].y), won(2, packed[q].z),
+                   won(3, packed[q].w)};
     }
   }
 
@@ -103,14 +105,12 @@ struct GradientSource {
     return features[index];
   }
 
-  const uint32_t* keys;
-  const uint32_t* terms;
+  const uint2* pairs;
   const FeatureGradient* features;
   FeatureGradient first_feature;  // A copy, which saves most tables a trip to memory.
   RowMap map;
   RowFormat format;
   uint32_t feature_count;
-  uint32_t first_key;
   uint32_t padding;
   bool uniform;  // Every gradient has `format`, and no feature pools by max.
 };

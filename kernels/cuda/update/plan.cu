@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <bit>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "kernels/cuda/runtime/segments.cuh"
-#include "kernels/cuda/sort/sort.h"
+#include "kernels/cuda/sort/pair_sort.h"
 #include "kernels/cuda/sums/bags.cuh"
 #include "kernels/cuda/sums/count_bags.cuh"
 #include "kernels/cuda/update/plan.h"
@@ -17,9 +17,8 @@ struct PairsSegment {
   int64_t blocks() const { return DivideUp(bags.id_count, kBlockThreads * kPairsPerThread); }
 
   Bags bags;
-  Pairs pairs;
+  uint2* pairs;
   uint32_t* bag_of_position;
-  uint32_t first_key;
   uint32_t first_term;
   bool term_is_position;
 };
@@ -40,9 +39,8 @@ __global__ void MakePairsKernel(SegmentList<PairsSegment> list) {
     const uint32_t position = first + n * kBlockThreads;
     if (position >= segment.bags.id_count) return;
     const uint32_t bag = segment.bags.BagOf(position);
-    segment.pairs.keys[position] = segment.first_key + ids[n];
-    segment.pairs.values[position] =
-        segment.first_term + (segment.term_is_position ? position : bag);
+    segment.pairs[position] = {ids[n],
+                               segment.first_term + (segment.term_is_position ? position : bag)};
     if (segment.bag_of_position != nullptr) segment.bag_of_position[position] = bag;
   }
 }
@@ -69,7 +67,6 @@ absl::StatusOr<uint32_t> NumberPairs(const Batch& batch, SortedPlan& plan) {
   uint32_t pairs = 0;
   for (SortedPlan::Table& table : plan.tables) {
     table.first_pair = pairs;
-    table.first_key = 0;
     uint32_t terms = 0;
     for (const int32_t f : table.features) {
       const Feature& feature = batch.features[f];
@@ -84,25 +81,12 @@ absl::StatusOr<uint32_t> NumberPairs(const Batch& batch, SortedPlan& plan) {
   return pairs;
 }
 
-// Divides the pairs into the ranges to sort. With `merge`, tables share a range, and take
-// consecutive keys in it, for as long as those fit 32 bits.
-std::vector<SortRange> DivideIntoRanges(const Batch& batch, bool merge, SortedPlan& plan) {
-  std::vector<SortRange> ranges;
-  int64_t keys = 0;
-  for (size_t t = 0; t < plan.tables.size(); ++t) {
-    SortedPlan::Table& table = plan.tables[t];
-    if (table.pairs == 0) continue;
-    const int64_t rows = batch.tables[t].weights.rows;
-    if (ranges.empty() || !merge || keys + rows > kMaxRows) {
-      ranges.push_back({.first = table.first_pair});
-      keys = 0;
-    }
-    table.first_key = static_cast<uint32_t>(keys);
-    keys += rows;
-    ranges.back().count += table.pairs;
-    ranges.back().bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(keys - 1) | 1));
-  }
-  return ranges;
+// Whether a table's terms follow from its ids' positions by a division. The sort then reads the ids
+// themselves, and nothing need make their pairs.
+bool HasEvenTerms(const Batch& batch, const SortedPlan::Table& table) {
+  if (table.features.size() != 1) return false;
+  const Feature& feature = batch.features[table.features[0]];
+  return Bags(feature, batch.tables[feature.table]).offsets == nullptr;
 }
 
 }  // namespace
@@ -110,9 +94,6 @@ std::vector<SortRange> DivideIntoRanges(const Batch& batch, bool merge, SortedPl
 absl::Status MakePlan(const Batch& batch, SortedPlan& plan, Queue& queue) {
   ES_ASSIGN_OR_RETURN(const uint32_t pairs, NumberPairs(batch, plan));
   if (pairs == 0) return absl::OkStatus();
-  const bool in_blocks = std::ranges::all_of(
-      plan.tables, [](const SortedPlan::Table& table) { return table.pairs <= kLongestBlockSort; });
-  const std::vector<SortRange> ranges = DivideIntoRanges(batch, !in_blocks, plan);
 
   // What the plan keeps: the sorted pairs, and for some features a value for each id or each bag.
   const auto side_values = [&](size_t f) -> uint32_t {
@@ -125,32 +106,36 @@ absl::Status MakePlan(const Batch& batch, SortedPlan& plan, Queue& queue) {
   size_t side_total = 0;
   for (size_t f = 0; f < batch.features.size(); ++f) side_total += side_values(f);
   Layout kept;
-  const auto sorted_keys = kept.Add<uint32_t>(pairs);
-  const auto sorted_terms = kept.Add<uint32_t>(pairs);
+  const auto sorted = kept.Add<uint2>(pairs);
   const auto side_array = kept.Add<uint32_t>(side_total);
   ES_ASSIGN_OR_RETURN(std::byte * memory, plan.memory.Reserve(kept.bytes()));
-  const Pairs sorted{sorted_keys.In(memory), sorted_terms.In(memory)};
-  plan.keys = sorted.keys;
-  plan.terms = sorted.values;
+  plan.pairs = sorted.In(memory);
 
   // What only the sort needs.
-  size_t sort_bytes = 0;
-  for (size_t r = 0; !in_blocks && r < ranges.size(); ++r) {
-    ES_ASSIGN_OR_RETURN(const size_t bytes, SortOnDeviceScratchBytes(ranges[r]));
-    sort_bytes = std::max(sort_bytes, bytes);
+  std::vector<SortList> lists;
+  size_t pairs_to_make = 0;
+  for (size_t t = 0; t < plan.tables.size(); ++t) {
+    const SortedPlan::Table& table = plan.tables[t];
+    if (table.pairs == 0) continue;
+    lists.push_back({.to = sorted.In(memory) + table.first_pair,
+                     .count = table.pairs,
+                     .keys = static_cast<uint32_t>(batch.tables[t].weights.rows)});
+    if (!HasEvenTerms(batch, table)) pairs_to_make += table.pairs;
   }
   Layout passing;
-  const auto unsorted_keys = passing.Add<uint32_t>(pairs);
-  const auto unsorted_terms = passing.Add<uint32_t>(pairs);
-  const auto sort_scratch = passing.Add<std::byte>(sort_bytes);
+  const auto unsorted = passing.Add<uint2>(pairs_to_make);
+  const auto sort_scratch = passing.Add<std::byte>(SortPairsScratchBytes(lists, queue));
   ES_ASSIGN_OR_RETURN(std::byte * scratch, queue.scratch().Reserve(passing.bytes()));
-  const Pairs unsorted{unsorted_keys.In(scratch), unsorted_terms.In(scratch)};
 
   std::vector<PairsSegment> pair_segments;
   std::vector<CountSegment> count_segments;
-  Pairs next = unsorted;
+  uint2* next_pair = unsorted.In(scratch);
   uint32_t* next_side = side_array.In(memory);
+  auto next_list = lists.begin();
   for (size_t t = 0; t < plan.tables.size(); ++t) {
+    if (plan.tables[t].pairs == 0) continue;
+    PairSource& source = next_list++->from;
+    source = PairSource::Stored(next_pair);
     for (const int32_t f : plan.tables[t].features) {
       const Bags bags(batch.features[f], batch.tables[t]);
       SortedPlan::Feature& planned = plan.features[f];
@@ -163,21 +148,20 @@ absl::Status MakePlan(const Batch& batch, SortedPlan& plan, Queue& queue) {
         count_segments.push_back({bags, reinterpret_cast<int32_t*>(side)});
         planned.mean_counts = count_segments.back().counts;
       }
-      pair_segments.push_back({bags, next, bag_of_position, plan.tables[t].first_key,
-                               planned.first_term, planned.term_is_position});
-      next = {next.keys + bags.id_count, next.values + bags.id_count};
+      if (HasEvenTerms(batch, plan.tables[t])) {
+        source =
+            PairSource::Numbered(batch.features[f].ids, planned.term_is_position ? 1 : bags.length);
+      } else {
+        pair_segments.push_back(
+            {bags, next_pair, bag_of_position, planned.first_term, planned.term_is_position});
+        next_pair += bags.id_count;
+      }
     }
   }
 
-  ES_ASSIGN_OR_RETURN(const SortRange* staged_ranges, queue.Stage<SortRange>(ranges));
   ES_RETURN_IF_ERROR(CountBags(count_segments, queue));
   ES_RETURN_IF_ERROR(LaunchSegments(MakePairsKernel, pair_segments, "pairing ids", queue));
-  if (in_blocks) return SortInBlocks(unsorted, sorted, ranges, staged_ranges, queue);
-  for (const SortRange& range : ranges) {
-    ES_RETURN_IF_ERROR(SortOnDevice(unsorted, sorted, range, {sort_scratch.In(scratch), sort_bytes},
-                                    queue.stream()));
-  }
-  return absl::OkStatus();
+  return SortPairs(lists, sort_scratch.In(scratch), queue);
 }
 
 }  // namespace embedshard::kernels::cuda

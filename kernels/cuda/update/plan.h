@@ -11,14 +11,13 @@
 
 namespace embedshard::kernels::cuda {
 
-// For each id of a batch, a pair (key, term), sorted by table, then key, then position in the
-// batch. The key gives the id's row, and the term its gradient.
+// For each id of a batch, a pair (row, term), sorted by table, then row, then position in the
+// batch. The term says where the id's gradient is.
 struct SortedPlan : Plan {
   struct Table {
     std::vector<int32_t> features;  // Those with ids, in the batch's order.
     uint32_t first_pair = 0;
     uint32_t pairs = 0;
-    uint32_t first_key = 0;  // The key of row 0.
   };
 
   // A feature's terms count from `first_term`, through its bags or, where ids in one bag differ in
@@ -35,8 +34,7 @@ struct SortedPlan : Plan {
   Scratch memory;
   std::vector<Table> tables;
   std::vector<Feature> features;
-  const uint32_t* keys = nullptr;
-  const uint32_t* terms = nullptr;
+  const uint2* pairs = nullptr;
 };
 
 // Enqueues the work that fills `plan`. Takes the queue's scratch.

@@ -7,7 +7,7 @@
 #include "kernels/cuda/sums/quad.cuh"
 #include "kernels/cuda/sums/row_group.cuh"
 #include "kernels/cuda/update/gradient_source.cuh"
-#include "kernels/half.h"
+#include "kernels/cuda/update/rounding.cuh"
 #include "kernels/update_rule.h"
 
 namespace embedshard::kernels::cuda {
@@ -33,16 +33,21 @@ class UpdateSink {
     state_aligned_ = aligned(state_) && aligned(second_state_);
   }
 
-  // A plain step needs only aligned weights and at most one value of state for each row.
-  bool IsPlain(DType dtype) const {
-    return format_.aligned && format_.dtype == dtype && !HasColumnState();
+  bool Fits(const RowFormat& format, bool column_state) const {
+    return format_.Fits(format) && (!HasColumnState() || (column_state && state_aligned_));
+  }
+
+  // A row that is read a column at a time, or that has state in each, is better spread thin.
+  int quads_per_thread() const {
+    const bool heavy =
+        dim_ % kQuad != 0 || HasColumnState() || (dim_ <= 64 && format_.dtype == DType::kFloat32);
+    return heavy && dim_ <= kBlockThreads * kFewQuads * kQuad ? kFewQuads : kManyQuads;
   }
 
   __device__ bool Wants(uint32_t row) const { return row != padding_; }
 
   __device__ void Count(int rows) const { Add(rows_updated_, rows); }
 
-  // Starts a row's weights on their way to L2. Unlike a load, it needs no registers.
   __device__ void Prefetch(uint32_t row, Place place) const {
     PrefetchRow(WeightsOf(row), row_bytes_, place);
     if (IsRowwise()) PrefetchRow(state_ + row, sizeof(float), place);
@@ -51,23 +56,23 @@ class UpdateSink {
   template <int N>
   struct Fetched {
     Packed weights[N];
+    Packed first[N];
+    Packed second[N];
     float accumulator;
   };
 
-  template <typename Path, int N>
-  __device__ __forceinline__ Fetched<N> Fetch(uint32_t row, Place place) const {
-    Fetched<N> fetched;
-    const void* const weights = WeightsOf(row);
-#pragma unroll
-    for (int q = 0; q < N; ++q) {
-      fetched.weights[q] = LoadPacked<Streamed>(weights, Path::Sums(format_), place, q);
-    }
+  template <typename Path>
+  __device__ __forceinline__ Fetched<Path::kQuads> Fetch(uint32_t row, Place place) const {
+    Fetched<Path::kQuads> fetched;
+    const auto load = [&](const void* from, const RowFormat& format, bool wanted,
+                          Packed(&to)[Path::kQuads]) {
+      LoadRow<typename Path::Cache>(from, format, place.If(wanted), to);
+    };
+    load(WeightsOf(row), Path::Sums(format_), true, fetched.weights);
     fetched.accumulator = IsRowwise() && place.dim != 0 ? __ldcg(state_ + row) : 1;
-    if (!Path::kPlain && HasColumnState() && place.dim != 0) {
-      PrefetchRow(StateOf(state_, row), dim_ * sizeof(float), place);
-      if (rule_.kind == Optimizer::Kind::kAdam) {
-        PrefetchRow(StateOf(second_state_, row), dim_ * sizeof(float), place);
-      }
+    if constexpr (Path::kColumnState) {
+      load(StateOf(state_, row), StateFormat<Path>(), HasColumnState(), fetched.first);
+      load(StateOf(second_state_, row), StateFormat<Path>(), IsAdam(), fetched.second);
     }
     return fetched;
   }
@@ -77,10 +82,15 @@ class UpdateSink {
                                          const Quad (&gradient)[N], Place place,
                                          const RowGroup& group) const {
     const RowFormat format = Path::Sums(format_);
-    Row<N> values{*this, group, row, place, gradient, fetched.accumulator};
+    Row<N> values{group, gradient, fetched.accumulator};
 #pragma unroll
     for (int q = 0; q < N; ++q) values.w[q] = Unpack(format, fetched.weights[q]);
-    if (!Path::kPlain) {
+    if constexpr (Path::kColumnState) {
+#pragma unroll
+      for (int q = 0; q < N; ++q) {
+        values.first[q] = Unpack({}, fetched.first[q]);
+        values.second[q] = Unpack({}, fetched.second[q]);
+      }
       StepRow(rule_, values);
     } else if (IsRowwise()) {
       StepRowwiseAdagrad(rule_, values);
@@ -88,7 +98,7 @@ class UpdateSink {
       StepSgd(rule_, values);
     }
 
-    if (group.Any(place.dim != 0 && !values.InRange())) {
+    if (group.Any(!values.InRange(rule_.largest_weight) & (place.dim != 0))) {
       if (place.lane == 0 && place.dim != 0) Add(non_finite_rows_, 1);
       place = place.If(false);
     }
@@ -96,28 +106,20 @@ class UpdateSink {
     __syncwarp();
     if (place.dim == 0) return;
     if (IsRowwise() && place.lane == 0) __stcg(state_ + row, values.row_state);
-    if (!Path::kPlain && HasColumnState()) values.StoreState(state_, values.first);
-    if (!Path::kPlain && rule_.kind == Optimizer::Kind::kAdam) {
-      values.StoreState(second_state_, values.second);
-    }
-
-    void* const weights = WeightsOf(row);
-    const auto store_rounded = [&]<typename Half>(Half) {
-      const uint64_t key = rule_.RoundingKey(ids_.IdOf(row));
+    const auto store = [&](void* to, const RowFormat& to_format, const Quad(&quads)[N]) {
 #pragma unroll
-      for (int q = 0; q < N; ++q) {
-        StoreHalves(weights, format, place, q, values.w[q], [key](float value, uint32_t column) {
-          return Half::Stochastic(value, RoundingBits(key, column));
-        });
-      }
+      for (int q = 0; q < N; ++q)
+        StoreElements<typename Path::Cache>(to, to_format, place, q, quads[q].values);
     };
+    if constexpr (Path::kColumnState) {
+      if (HasColumnState()) store(StateOf(state_, row), StateFormat<Path>(), values.first);
+      if (IsAdam()) store(StateOf(second_state_, row), StateFormat<Path>(), values.second);
+    }
+    void* const weights = WeightsOf(row);
     if (format.dtype == DType::kFloat32) {
-#pragma unroll
-      for (int q = 0; q < N; ++q) StoreElements(weights, format, place, q, values.w[q].values);
-    } else if (format.dtype == DType::kFloat16) {
-      store_rounded(Float16());
+      store(weights, format, values.w);
     } else {
-      store_rounded(BFloat16());
+      StoreRounded(weights, format, place, values.w, rule_.RoundingKey(ids_.IdOf(row)));
     }
   }
 
@@ -127,13 +129,18 @@ class UpdateSink {
   struct Row {
     template <typename F>
     __device__ __forceinline__ float Sum(F f) const {
-      float sum = 0;
+      float sums[N];
 #pragma unroll
       for (int q = 0; q < N; ++q) {
-        sum += (f(w[q][0], g[q][0]) + f(w[q][1], g[q][1])) +
-               (f(w[q][2], g[q][2]) + f(w[q][3], g[q][3]));
+        sums[q] = (f(w[q][0], g[q][0]) + f(w[q][1], g[q][1])) +
+                  (f(w[q][2], g[q][2]) + f(w[q][3], g[q][3]));
       }
-      return group.Sum(sum);
+#pragma unroll
+      for (int half = N / 2; half > 0; half /= 2) {
+#pragma unroll
+        for (int q = 0; q < half; ++q) sums[q] += sums[q + half];
+      }
+      return group.Sum(sums[0]);
     }
 
     template <typename F>
@@ -147,7 +154,6 @@ class UpdateSink {
 
     template <typename F>
     __device__ __forceinline__ void MapWithState(F f) {
-      LoadState(sink.state_, first);
 #pragma unroll
       for (int q = 0; q < N; ++q) {
 #pragma unroll
@@ -160,8 +166,6 @@ class UpdateSink {
 
     template <typename F>
     __device__ __forceinline__ void MapWithMoments(F f) {
-      LoadState(sink.state_, first);
-      LoadState(sink.second_state_, second);
 #pragma unroll
       for (int q = 0; q < N; ++q) {
 #pragma unroll
@@ -179,8 +183,7 @@ class UpdateSink {
     }
 
     // Whether this thread's share of the row may be stored.
-    __device__ __forceinline__ bool InRange() const {
-      const float limit = sink.rule_.largest_weight;
+    __device__ __forceinline__ bool InRange(float limit) const {
       bool all = finite;
 #pragma unroll
       for (int q = 0; q < N; ++q) {
@@ -190,20 +193,7 @@ class UpdateSink {
       return all;
     }
 
-    __device__ __forceinline__ void LoadState(float* state, Quad (&quads)[N]) const {
-      LoadQuads<Streamed>(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place, quads);
-    }
-    __device__ __forceinline__ void StoreState(float* state, const Quad (&quads)[N]) const {
-#pragma unroll
-      for (int q = 0; q < N; ++q) {
-        StoreQuad(sink.StateOf(state, row), {.aligned = sink.state_aligned_}, place, q, quads[q]);
-      }
-    }
-
-    const UpdateSink& sink;
     const RowGroup& group;
-    uint32_t row;
-    Place place;
     const Quad (&g)[N];
     float row_state;
     bool finite = true;  // Of the state.
@@ -218,13 +208,12 @@ class UpdateSink {
     }
   }
 
-  __device__ static void PrefetchRow(const void* row, uint32_t bytes, Place place) {
-    constexpr uint32_t kFetchBytes = 64;  // What L2 reads from memory at a time.
-    if (place.lane * kFetchBytes >= bytes) return;
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(row) + place.lane * kFetchBytes));
+  template <typename Path>
+  __device__ RowFormat StateFormat() const {
+    return {.aligned = Path::kPlain || state_aligned_};
   }
 
+  __device__ bool IsAdam() const { return rule_.kind == Optimizer::Kind::kAdam; }
   __device__ bool IsRowwise() const { return rule_.kind == Optimizer::Kind::kRowwiseAdagrad; }
   __host__ __device__ bool HasColumnState() const {
     return rule_.kind == Optimizer::Kind::kAdagrad || rule_.kind == Optimizer::Kind::kAdam;
