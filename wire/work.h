@@ -63,9 +63,12 @@ class Work {
   }
 
   absl::Status Read(const Counters& counters) const {
-    ES_RETURN_IF_ERROR(
-        backend().Copy(counters.on_device, counters.values.data(), counters.values.size_bytes()));
+    ES_RETURN_IF_ERROR(StartRead(counters));
     return backend().Wait();
+  }
+  // The values are there after the next wait.
+  absl::Status StartRead(const Counters& counters) const {
+    return backend().Copy(counters.on_device, counters.values.data(), counters.values.size_bytes());
   }
 
  private:

@@ -64,8 +64,7 @@ absl::StatusOr<std::span<const int32_t>> Find(std::span<const TableSearch> searc
     finds.emplace_back(find);
   }
   ES_RETURN_IF_ERROR(work.backend().Run(finds));
-  ES_RETURN_IF_ERROR(work.backend().Copy(counters.on_device, counters.values.data(),
-                                         counters.values.size_bytes()));
+  ES_RETURN_IF_ERROR(work.StartRead(counters));
   return counters.values;
 }
 
