@@ -18,6 +18,14 @@ install(TARGETS ${rooms}
   EXPORT embedshard-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT embedshard-targets NAMESPACE embedshard:: DESTINATION ${package})
 
+# The component `in_process`, which needs the server's libraries too.
+set_target_properties(embedshard_in_process PROPERTIES EXPORT_NAME in_process)
+set(rooms storage engine writers state metrics request checkpoint rpc grpc local host)
+list(TRANSFORM rooms PREPEND embedshard_server_)
+install(TARGETS embedshard_in_process embedshard_base_log embedshard_health ${rooms}
+  EXPORT embedshard-in-process)
+install(EXPORT embedshard-in-process NAMESPACE embedshard:: DESTINATION ${package})
+
 # The public headers, with all that they include. Their includes gain the prefix embedshard/, so that
 # they cannot meet a user's own base/ or table/.
 install(DIRECTORY client/include/embedshard/ DESTINATION ${headers})

@@ -15,6 +15,7 @@
 #include "kernels/buffer.h"
 #include "kernels/check.h"
 #include "kernels/initializer.h"
+#include "kernels/jagged.h"
 #include "kernels/operations.h"
 #include "kernels/region.h"
 #include "kernels/routing.h"
@@ -59,7 +60,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Any thread may call these, as far as CopyNow, at any time.
+  // Any thread may call these, as far as Screen, at any time.
   //
   // "cpu" or "cuda:N", and the hardware's name.
   virtual std::string device() const = 0;
@@ -74,6 +75,10 @@ class Backend {
   virtual Sharing* sharing() { return nullptr; }
   // As Copy, but beside the queue, of memory that no queued work writes. Returns when it is done.
   virtual absl::Status CopyNow(const void* from, void* to, size_t bytes) = 0;
+  // Sets every bit of `alarm`, which makes a float of any type a NaN, if an element of a matrix is
+  // not finite. A GPU only enqueues that, on `stream`, which is as for Follow.
+  virtual absl::Status Screen(std::span<const ConstMatrixView> matrices, std::span<std::byte> alarm,
+                              uintptr_t stream) = 0;
 
   // Copies between any two of host and device memory.
   virtual absl::Status Copy(const void* from, void* to, size_t bytes) = 0;
@@ -81,6 +86,8 @@ class Backend {
   // Makes later work wait for all that is now queued on `stream`, which is another library's
   // cudaStream_t on this device. Does not block. The CPU has no streams, and does nothing.
   virtual absl::Status Follow(uintptr_t stream) = 0;
+  // The reverse: makes later work on `stream` wait for all that is now queued here.
+  virtual absl::Status Lead(uintptr_t stream) = 0;
 
   // Blocks until all queued work is done.
   virtual absl::Status Wait() = 0;
@@ -100,6 +107,9 @@ class Backend {
   // Gives a verdict on each check, and blocks as Wait does. Its arrays may hold any values,
   // but must not change meanwhile.
   virtual absl::StatusOr<std::vector<Verdict>> Check(std::span<const ArrayCheck> checks) = 0;
+  // Likewise, but says only whether all is well. If so, it has filled one summary for each key.
+  virtual absl::StatusOr<bool> CheckJagged(const JaggedCheck& check,
+                                           std::span<KeySummary> summaries) = 0;
 
   // The copies of one call run in any order, so none may touch an element that another writes.
   virtual absl::Status CopyRows(std::span<const RowCopy> copies) = 0;

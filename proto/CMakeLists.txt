@@ -23,7 +23,7 @@ embedshard_room(SOURCES ${messages} PUBLIC protobuf::libprotobuf)
 target_include_directories(embedshard_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 
-# For reflection. Objects, because nothing refers to them and an archive would drop them.
+# For reflection. It is apart, as a client's program may have its own copy.
 embedshard_generate(health grpc/health/v1/health)
-add_library(embedshard_health OBJECT ${health})
+add_library(embedshard_health STATIC ${health})
 target_link_libraries(embedshard_health PUBLIC embedshard_proto)

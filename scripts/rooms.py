@@ -12,6 +12,8 @@ from pathlib import Path, PurePosixPath
 
 # A room may use only its own top folder and those of a lower layer.
 LAYERS = {"base": 0, "kernels": 1, "table": 2, "proto": 2, "wire": 3, "client": 4, "server": 4}
+# These put a server in a trainer's process, and so may use both.
+JOINERS = {"client/in_process", "client/python"}
 SUFFIXES = {".cc", ".h", ".cu", ".cuh"}
 PUBLIC_HEADERS = "client/include"
 
@@ -28,7 +30,7 @@ def layer_faults(rooms: Rooms) -> Iterator[str]:
         top = room.split("/")[0]
         for used in uses:
             other = used.split("/")[0]
-            if other != top and LAYERS[other] >= LAYERS[top]:
+            if other != top and room not in JOINERS and LAYERS[other] >= LAYERS[top]:
                 yield f"{room} may not use {used}: {other}/ does not lie below {top}/"
 
 

@@ -9,10 +9,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "embedshard/v1/tensor.pb.h"
 #include "google/protobuf/message_lite.h"
+#include "wire/door.h"
 #include "wire/payload.h"
 
 namespace embedshard::wire {
@@ -32,6 +34,7 @@ struct RoundTrip {
   uint64_t writer = 0;                // If the calls are parts.
   int64_t request_bytes = 0;          // This and the next sum all the calls' payloads.
   int64_t reply_bytes = 0;
+  bool lends = false;                 // An attempt has a Shortcut with the caller's memory in it.
   std::function<bool()> interrupted;  // Asked on the calling thread during long transfers.
 };
 
@@ -45,6 +48,15 @@ struct Traffic {
   double download_seconds = 0;
 };
 
+// What can spare a shard in the client's process some work. Other carriers ignore it.
+struct Shortcut {
+  // The payload is the caller's own memory. The attempt must not end while the shard may read it.
+  bool payload_is_lent = false;
+  Payload reply_room;               // Likewise. If it is used, it becomes the reply's payload.
+  std::optional<uintptr_t> stream;  // This and the next are as in Handover.
+  std::shared_ptr<const std::vector<kernels::KeySummary>> summaries;
+};
+
 // One try at one call.
 struct Attempt {
   int endpoint = 0;  // An index into the addresses that the carrier was made for.
@@ -52,6 +64,7 @@ struct Attempt {
   google::protobuf::MessageLite* reply = nullptr;
   Payload payload;
   int64_t reply_bytes = 0;  // Of the reply's payload.
+  Shortcut shortcut;
   uint64_t epoch = 0;
   v1::Envelope envelope;  // Carriers add how the payloads travel.
   bool retry = false;  // An earlier attempt has failed, and the shard may still be at work on it.

@@ -17,9 +17,13 @@ namespace embedshard::wire {
 struct Payload {
   std::byte* data() const { return block ? block->data() : nullptr; }
   uint64_t shared_name() const { return block ? block->shared_name : 0; }
+  // True on a shard if its client can still read or write it.
+  bool foreign() const { return handed_over || shared_name() != 0; }
 
   kernels::Loan block;
   int64_t size = 0;
+  bool handed_over = false;  // By a client in the shard's process.
+  bool checked = false;      // Such a client has made the checks of its values that a shard would.
 };
 
 // Bytes in host memory, which are valid while `owner` is held.

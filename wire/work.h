@@ -19,12 +19,21 @@ class Work {
   explicit Work(Pools& pools) : pools_(pools) {}
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
-  ~Work() { backend().Wait().IgnoreError(); }
+  ~Work() {
+    if (!left_running_) backend().Wait().IgnoreError();
+  }
 
   kernels::Backend& backend() const { return pools_.backend(); }
   Pools& pools() const { return pools_; }
 
   void Hold(kernels::Loan loan) { held_.push_back(std::move(loan)); }
+
+  // Lets the turn end before its work has. The caller keeps the result until the queue is empty.
+  [[nodiscard]] std::vector<kernels::Loan> LeaveRunning() {
+    left_running_ = true;
+    return std::move(held_);
+  }
+  bool left_running() const { return left_running_; }
 
   // Gives the arrays device memory. To keep them longer than the work, pass `keeper`.
   absl::Status Borrow(const kernels::Carving& carving,
@@ -74,6 +83,7 @@ class Work {
  private:
   Pools& pools_;
   std::vector<kernels::Loan> held_;
+  bool left_running_ = false;
 };
 
 }  // namespace embedshard::wire

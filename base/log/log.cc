@@ -38,6 +38,8 @@ void SetLogFormat(bool json) {
     Logger().set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%e%z","level":"%l","message":"%v"})");
 }
 
+void QuietenLog() { Logger().set_level(spdlog::level::warn); }
+
 void Log(Level level, const std::string& message, const absl::Status& cause) {
   constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err,
                                   spdlog::level::critical};

@@ -1,22 +1,28 @@
 #include "embedshard/client/fleet.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "client/admin/catalog.h"
 #include "client/admin/coordinator.h"
 #include "client/routing/lookup.h"
+#include "client/routing/packed_lookup.h"
+#include "client/routing/prefetch.h"
 #include "client/transport/discovery.h"
-#include "client/transport/fork.h"
+#include "client/update/packed_update.h"
 #include "client/update/part_sender.h"
+#include "client/update/table_values.h"
 #include "table/checks.h"
 
 namespace embedshard {
 namespace {
 
-using client::Pipeline;
+absl::Status CheckRoom(std::span<const float> result, int64_t ids) {
+  if (std::ssize(result) == ids) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("got room for %d results, want one for each of %d ids", result.size(), ids));
+}
 
 absl::Status WeightGradients(const client::Route& route, const ConstMatrixView& gradient,
                              std::span<float> result, uintptr_t stream) {
@@ -26,11 +32,7 @@ absl::Status WeightGradients(const client::Route& route, const ConstMatrixView& 
   }
   ES_RETURN_IF_ERROR(
       client::CheckMatrix(gradient, route.outputs, route.definition().dim, "the gradient"));
-  if (std::ssize(result) != route.feature.ids.size()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("got room for %d results, want one for each of %d ids", result.size(),
-                        route.feature.ids.size()));
-  }
+  ES_RETURN_IF_ERROR(CheckRoom(result, route.feature.ids.size()));
   if (result.empty()) return absl::OkStatus();
   return route.routing->workspace->Run(stream, [&](wire::Work& work) {
     const kernels::TableView table = route.LocalTable(route.rows);
@@ -38,6 +40,40 @@ absl::Status WeightGradients(const client::Route& route, const ConstMatrixView& 
     return work.backend().IdWeightGradients({{&table, 1}, {&route.feature, 1}}, {&gradient, 1},
                                             {&results, 1});
   });
+}
+
+absl::Status PackedWeightGradients(const client::Route& packed, const ConstMatrixView& gradient,
+                                   std::span<float> result, uintptr_t stream) {
+  const client::CheckedBatch& batch = *packed.batch;
+  ES_RETURN_IF_ERROR(
+      client::CheckMatrix(gradient, batch.rows, batch.packing->width, "the gradient"));
+  ES_RETURN_IF_ERROR(CheckRoom(result, batch.check.ids.size()));
+  const client::Routes members = MembersOf(packed);
+  const std::vector<ConstMatrixView> slices = client::CheckedBatch::Slice(gradient, members);
+  const std::vector<int64_t> starts = StartsOf(batch);
+  for (size_t f = 0; f < members.size(); ++f) {
+    const std::span<float> own =
+        result.subspan(starts[batch.packing->features[f].key], members[f]->feature.ids.size());
+    ES_RETURN_IF_ERROR(
+        InTable(members[f]->table.name(), WeightGradients(*members[f], slices[f], own, stream)));
+  }
+  return absl::OkStatus();
+}
+
+std::vector<DType> TypesOf(std::span<const MatrixView> outputs) {
+  std::vector<DType> dtypes;
+  for (const MatrixView& output : outputs) dtypes.push_back(output.dtype);
+  return dtypes;
+}
+
+absl::Status Complete(client::Session& session, client::PendingLookup& lookup,
+                      std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
+                      uintptr_t stream) {
+  ES_RETURN_IF_ERROR(lookup.CheckOutputs(outputs));
+  ES_RETURN_IF_ERROR(session.CatchUp());
+  ES_RETURN_IF_ERROR(lookup.FetchInto(outputs, stream));
+  if (saved != nullptr) *saved = lookup.saved();
+  return absl::OkStatus();
 }
 
 absl::Status CheckLearningRates(const UpdateOptions& options, const client::TableList& tables) {
@@ -52,32 +88,9 @@ absl::Status CheckLearningRates(const UpdateOptions& options, const client::Tabl
 
 }  // namespace
 
-struct Prefetched::State {
-  ~State() {
-    abandoned = true;
-    if (task) task->result.wait();
-  }
-
-  std::shared_ptr<client::Session> session;
-  std::unique_ptr<client::Lookup> lookup;
-  Pipeline::Handle task;
-  std::atomic<bool> abandoned = false;
-  std::atomic<bool> finished = false;
-};
-
 absl::Status Prefetched::Finish(std::span<const MatrixView> outputs,
                                 std::vector<SavedFeature>* saved, uintptr_t stream) const {
-  ES_RETURN_IF_ERROR(client::CheckNotForked());
-  if (saved != nullptr) saved->clear();
-  ES_RETURN_IF_ERROR(state_->lookup->CheckOutputs(outputs));
-  ES_RETURN_IF_ERROR(Pipeline::Await(*state_->task, state_->session->options().interrupted));
-  ES_RETURN_IF_ERROR(state_->task->result.get());
-  if (state_->finished.exchange(true)) {
-    return absl::FailedPreconditionError("the prefetch has been finished before");
-  }
-  ES_RETURN_IF_ERROR(state_->lookup->Finish(outputs, stream));
-  if (saved != nullptr) *saved = state_->lookup->saved();
-  return absl::OkStatus();
+  return state_->Finish(outputs, saved, stream);
 }
 
 absl::StatusOr<Fleet> Fleet::Connect(const FleetOptions& options) {
@@ -116,30 +129,56 @@ absl::StatusOr<std::vector<TableStatus>> Fleet::ListTables() const {
 absl::Status Fleet::Lookup(std::span<const Feature> features, std::span<const MatrixView> outputs,
                            std::vector<SavedFeature>* saved, Device device) const {
   if (saved != nullptr) saved->clear();
-  std::vector<DType> dtypes;
-  for (const MatrixView& output : outputs) dtypes.push_back(output.dtype);
-  ES_ASSIGN_OR_RETURN(const auto lookup,
-                      client::Lookup::Begin(*session_, features, dtypes, device, saved != nullptr));
-  ES_RETURN_IF_ERROR(lookup->CheckOutputs(outputs));
-  ES_RETURN_IF_ERROR(session_->CatchUp());
-  ES_RETURN_IF_ERROR(lookup->Fetch());
-  ES_RETURN_IF_ERROR(lookup->Finish(outputs, device.stream));
-  if (saved != nullptr) *saved = lookup->saved();
-  return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(
+      const auto lookup,
+      client::Lookup::Begin(*session_, features, TypesOf(outputs), device, saved != nullptr));
+  return Complete(*session_, *lookup, outputs, saved, device.stream);
 }
 
 absl::StatusOr<Prefetched> Fleet::Prefetch(std::span<const Feature> features,
                                            std::span<const DType> dtypes, Device device) const {
   ES_RETURN_IF_ERROR(session_->CheckWhole());
-  const std::shared_ptr<Prefetched::State> state(new Prefetched::State{session_},
-                                                 client::DeleteUnlessForked<Prefetched::State>);
-  ES_ASSIGN_OR_RETURN(state->lookup,
+  ES_ASSIGN_OR_RETURN(auto lookup,
                       client::Lookup::Begin(*session_, features, dtypes, device, true));
-  state->task = session_->pipeline().Start(Pipeline::Kind::kLookup, [raw = state.get()] {
-    const std::function<bool()> abandoned = [raw] { return raw->abandoned.load(); };
-    return raw->lookup->Fetch(&abandoned);
-  });
-  return Prefetched(state);
+  return Prefetched(client::Prefetch::Start(session_, std::move(lookup), /*exact=*/false));
+}
+
+absl::StatusOr<Prefetched> Fleet::PrefetchExact(std::span<const Feature> features,
+                                                std::span<const DType> dtypes,
+                                                Device device) const {
+  ES_RETURN_IF_ERROR(session_->CheckWhole());
+  ES_ASSIGN_OR_RETURN(auto lookup,
+                      client::Lookup::Begin(*session_, features, dtypes, device, true));
+  return Prefetched(client::Prefetch::Start(session_, std::move(lookup), /*exact=*/true));
+}
+
+absl::StatusOr<PackedBatch> Fleet::Pack(const Packing& packing, const Jagged& jagged,
+                                        Device device) const {
+  if (&packing.state_->session() != session_.get()) {
+    return absl::InvalidArgumentError("the packing's tables are from another Fleet");
+  }
+  ES_ASSIGN_OR_RETURN(auto batch, client::CheckedBatch::Make(packing.state_, jagged, device));
+  return PackedBatch(std::move(batch));
+}
+
+absl::Status Fleet::LookupPacked(std::span<const PackedBatch> batches,
+                                 std::span<const MatrixView> outputs,
+                                 std::vector<SavedFeature>* saved, uintptr_t stream) const {
+  if (batches.empty()) return Lookup({}, outputs, saved);
+  if (saved != nullptr) saved->clear();
+  std::vector<std::shared_ptr<const client::CheckedBatch>> checked;
+  for (const PackedBatch& batch : batches) checked.push_back(batch.batch_);
+  ES_ASSIGN_OR_RETURN(const auto lookup,
+                      BeginPackedLookup(*session_, checked, TypesOf(outputs), saved != nullptr));
+  return Complete(*session_, *lookup, outputs, saved, stream);
+}
+
+absl::StatusOr<Prefetched> Fleet::PrefetchPacked(const PackedBatch& batch, DType dtype,
+                                                 bool exact) const {
+  ES_RETURN_IF_ERROR(session_->CheckWhole());
+  ES_ASSIGN_OR_RETURN(auto lookup,
+                      BeginPackedLookup(*session_, {&batch.batch_, 1}, {&dtype, 1}, true));
+  return Prefetched(client::Prefetch::Start(session_, std::move(lookup), exact));
 }
 
 absl::Status Fleet::Update(std::span<const Feature> features,
@@ -157,20 +196,21 @@ absl::Status Fleet::Update(std::span<const SavedFeature> features,
   using client::PartSender;
   ES_RETURN_IF_ERROR(session_->CatchUp());
   client::UpdateMessages update;
-  const absl::Status encoded =
-      EncodeUpdate(*session_, features, gradients, options.streams, 1, update);
+  const absl::Status encoded = EncodeUpdate(*session_, features, gradients,
+                                            {.streams = options.streams, .may_lend = true}, update);
   if (!update.non_finite_table.empty()) {  // For the shards' metrics.
     PartSender::SendAlone(*session_, v1::PartRequest::SKIP,
                           NewParts(*session_, update.non_finite_table))
         .IgnoreError();
   }
   ES_RETURN_IF_ERROR(encoded);
-  ES_RETURN_IF_ERROR(CheckLearningRates(options, update.tables));
+  ES_RETURN_IF_ERROR(CheckLearningRates(options, *update.tables));
+  const client::TableValues values = client::ValuesByName(*update.tables, options.lr, {});
   for (client::Parts::ForShard& part : update.parts.shards) {
-    client::SetValues(options.lr, {}, *part.message.mutable_update());
+    client::SetValues(values.lr, values.scale, *part.message.mutable_update());
   }
   const bool may_refuse = std::ranges::any_of(
-      update.tables.tables(), [](const auto* table) { return table->definition.may_refuse(); });
+      update.tables->tables(), [](const auto* table) { return table->definition.may_refuse(); });
   return PartSender::SendAlone(*session_, v1::PartRequest::APPLY, std::move(update.parts),
                                may_refuse || update.may_lack_room);
 }
@@ -179,6 +219,7 @@ absl::Status Fleet::PerSampleWeightGradients(const SavedFeature& feature,
                                              const ConstMatrixView& gradient,
                                              std::span<float> result, uintptr_t stream) const {
   if (feature == nullptr) return absl::InvalidArgumentError("the feature is not from a lookup");
+  if (feature->batch != nullptr) return PackedWeightGradients(*feature, gradient, result, stream);
   return InTable(feature->table.name(), WeightGradients(*feature, gradient, result, stream));
 }
 

@@ -11,9 +11,9 @@
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "client/transport/fork.h"
+#include "client/update/packed_update.h"
 #include "client/update/part_sender.h"
-#include "client/update/update_messages.h"
-#include "table/checks.h"
+#include "client/update/table_values.h"
 
 namespace embedshard {
 namespace {
@@ -22,7 +22,6 @@ using client::Parts;
 using client::PartSender;
 using client::Pipeline;
 using Kind = v1::PartRequest::Kind;
-using Values = std::map<std::string, float>;  // By table.
 
 v1::PartRequest::Reduction Encode(Reduction reduction) {
   if (reduction == Reduction::kSum) return v1::PartRequest::SUM;
@@ -38,11 +37,10 @@ class Writer::State {
   State(std::shared_ptr<client::Session> session, PartSender sender, const WriterOptions& options)
       : session_(std::move(session)),
         sender_(std::move(sender)),
-        ranks_(options.synchronous ? options.world_size : 1) {
-    for (const Table& table : options.tables) {
-      instances_[table.name()] = table.state().instance;
-      may_refuse_ |= table.definition().may_refuse();
-    }
+        ranks_(options.synchronous ? options.world_size : 1),
+        lone_rank_(options.world_size == 1),
+        tables_(options.tables) {
+    for (const Table& table : options.tables) may_refuse_ |= table.definition().may_refuse();
   }
 
   ~State() {
@@ -71,21 +69,25 @@ class Writer::State {
                                     const StepOptions& options) {
     ES_RETURN_IF_ERROR(sender_.end());
     client::UpdateMessages update;
-    absl::Status status =
-        EncodeUpdate(*session_, features, gradients, options.streams, ranks_, update);
-    const auto finite = [](const auto& entry) { return std::isfinite(entry.second); };
-    if (options.skip_non_finite && (!update.non_finite_table.empty() ||
-                                    !std::ranges::all_of(options.gradient_scale, finite))) {
+    // With other ranks, a part may wait for long, and the caller must be free to give up.
+    const bool may_lend = lone_rank_ && mode != Mode::kBeginStep;
+    const absl::Status encoded =
+        EncodeUpdate(*session_, features, gradients,
+                     {options.streams, ranks_, options.known_finite, may_lend}, update);
+    const auto finite = [](float scale) { return std::isfinite(scale); };
+    if (options.skip_non_finite &&
+        (!update.non_finite_table.empty() ||
+         !std::ranges::all_of(options.gradient_scale, finite,
+                              [](const auto& entry) { return entry.second; }) ||
+         !std::ranges::all_of(options.gradient_scale_by_place, finite))) {
       return Skip(update.non_finite_table);
     }
-    status.Update(CheckValues(options.lr, options.gradient_scale));
-    for (const client::TableState* table : update.tables.tables()) {
-      status.Update(CheckOwn(table->definition.name, table->instance));
-    }
-    if (!status.ok()) return Refuse(status, update.non_finite_table);
+    const absl::StatusOr<client::TableValues> values =
+        encoded.ok() ? tables_.Resolve(update.tables, options) : encoded;
+    if (!values.ok()) return Refuse(values.status(), update.non_finite_table);
 
     for (Parts::ForShard& part : update.parts.shards) {
-      client::SetValues(options.lr, options.gradient_scale, *part.message.mutable_update());
+      client::SetValues(values->lr, values->scale, *part.message.mutable_update());
       part.message.set_reduction(Encode(options.reduction));
       part.message.set_want_norms(mode == Mode::kStage);
       part.message.set_may_stage(mode != Mode::kStage && sender_.may_stage());
@@ -95,12 +97,12 @@ class Writer::State {
     if (mode == Mode::kStage) return Send(v1::PartRequest::STAGE, std::move(update.parts));
     if (mode == Mode::kBeginStep) return Begin(std::move(update.parts), stage);
     ES_RETURN_IF_ERROR(AwaitPrefetches());
-    return Note(sender_.Apply(std::move(update.parts), stage));
+    return Stepped(Note(sender_.Apply(std::move(update.parts), stage)));
   }
 
   absl::StatusOr<StepResult> Commit(const CommitOptions& options) {
     ES_RETURN_IF_ERROR(sender_.end());
-    const absl::Status status = CheckValues(options.lr, options.gradient_scale);
+    const absl::Status status = tables_.Check(options.lr, options.gradient_scale);
     if (!status.ok()) return Refuse(status);
     v1::UpdateRequest update;
     for (const auto& [name, norm] : last_.squared_norms) {
@@ -142,7 +144,12 @@ class Writer::State {
 
   absl::StatusOr<StepResult> Send(Kind kind, Parts parts) {
     ES_RETURN_IF_ERROR(AwaitPrefetches());
-    return Note(sender_.Send(kind, std::move(parts)));
+    return Stepped(Note(sender_.Send(kind, std::move(parts))));
+  }
+
+  absl::StatusOr<StepResult> Stepped(absl::StatusOr<StepResult> result) const {
+    if (!staged_) session_->NoteStep();
+    return result;
   }
 
   StepResult Begin(Parts parts, bool stage) {
@@ -154,6 +161,7 @@ class Writer::State {
       sender_.set_interrupted(nullptr);
       return status;
     });
+    session_->NoteStep();
     return {};
   }
 
@@ -163,33 +171,13 @@ class Writer::State {
     return error;
   }
 
-  // An `instance` of 0 matches any.
-  absl::Status CheckOwn(const std::string& name, uint64_t instance) const {
-    const auto own = instances_.find(name);
-    if (own != instances_.end() && (instance == 0 || instance == own->second)) {
-      return absl::OkStatus();
-    }
-    return InTable(name, absl::InvalidArgumentError("the writer was not opened on it"));
-  }
-
-  absl::Status CheckValues(const Values& learning_rates, const Values& scales) const {
-    for (const auto& [name, lr] : learning_rates) {
-      ES_RETURN_IF_ERROR(CheckOwn(name, 0));
-      ES_RETURN_IF_ERROR(InTable(name, CheckLearningRate(lr)));
-    }
-    for (const auto& [name, scale] : scales) {
-      ES_RETURN_IF_ERROR(CheckOwn(name, 0));
-      ES_RETURN_IF_ERROR(InTable(name, CheckGradientScale(scale)));
-    }
-    return absl::OkStatus();
-  }
-
   const std::shared_ptr<client::Session> session_;
   PartSender sender_;
   const int ranks_;  // Whose parts make one update.
+  const bool lone_rank_;
+  client::OwnTables tables_;
   bool may_refuse_ = false;
-  Pipeline::Handle begun_;                     // While it runs, it alone uses the sender.
-  std::map<std::string, uint64_t> instances_;  // Of the writer's tables.
+  Pipeline::Handle begun_;  // While it runs, it alone uses the sender.
   StepResult last_;
   std::atomic<bool> staged_ = false;
   std::atomic<bool> busy_ = false;

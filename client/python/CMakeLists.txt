@@ -1,6 +1,7 @@
 # The room's own target is the file that knows no Python, so that a C++ test can hold it to a GPU's
 # rules.
-embedshard_room(NAME embedshard_host_mirror SOURCES host_mirror.cc USES client/api)
+embedshard_room(NAME embedshard_host_mirror SOURCES host_mirror.cc
+  USES client/api client/in_process server/flags)
 
 if(NOT EMBEDSHARD_PYTHON)
   return()

@@ -42,6 +42,11 @@ DType ToDType(nb::handle value, absl::string_view name) {
       {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}});
 }
 
+Pooling ToPooling(nb::handle value) {
+  return ToChoice<Pooling>(
+      value, "pooling", {{"sum", Pooling::kSum}, {"mean", Pooling::kMean}, {"max", Pooling::kMax}});
+}
+
 std::map<std::string, float> ToFloatsByTable(nb::handle mapping, absl::string_view name) {
   std::map<std::string, float> result;
   if (mapping.is_none()) return result;

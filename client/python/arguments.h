@@ -25,6 +25,7 @@ std::string ToString(nanobind::handle value, absl::string_view name);
 float ToFloat(nanobind::handle value, absl::string_view name);
 std::chrono::milliseconds ToDuration(nanobind::handle seconds, absl::string_view name);
 DType ToDType(nanobind::handle value, absl::string_view name);
+Pooling ToPooling(nanobind::handle value);
 // From a mapping of table names to numbers, or from None.
 std::map<std::string, float> ToFloatsByTable(nanobind::handle mapping, absl::string_view name);
 // The items of a list, a tuple or any other iterable that is not an array.

@@ -79,9 +79,16 @@ bool NeedsConverting(const Tensor& tensor) {
   return integers && tensor.ndim == 1 && LayoutOf(tensor).row_stride != 1;
 }
 
+// It is kept for good: an import, even of a module that is loaded, takes microseconds.
+nb::handle ArraysModule() {
+  static nb::handle module;
+  if (!module.is_valid()) module = nb::module_::import_("embedshard._arrays").release();
+  return module;
+}
+
 }  // namespace
 
-Arrays::Arrays() : module_(nb::module_::import_("embedshard._arrays")) {}
+Arrays::Arrays() : module_(ArraysModule()) {}
 
 Tensor Arrays::Export(nb::handle array, const char* what, bool is_output) {
   const std::optional<Tensor> borrowed = exchange_.Borrow(array);
@@ -156,7 +163,7 @@ Array Arrays::ImportOutput(nb::handle array, const char* what) {
 }
 
 int Arrays::BestGpu() const {
-  const int gpu = only_gpu_.value_or(kHost);
+  const int gpu = OnlyGpu();
   if (gpu == kHost) return kHost;
   return bytes_ > nb::cast<int64_t>(module_.attr("MIRRORED_BYTES")) ? gpu : kHost;
 }

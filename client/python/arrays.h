@@ -41,12 +41,13 @@ class Arrays {
   Array ImportInput(nanobind::handle array, const char* what);
   Array ImportOutput(nanobind::handle array, const char* what);
 
-  // The GPU that has all of those, if the client can use them as they are and they are large
-  // enough to repay its launches. Otherwise kHost.
+  // The GPU that has all of those, if the client can use them as they are. Otherwise kHost.
+  int OnlyGpu() const { return only_gpu_.value_or(kHost); }
+  // The same, but only if they are large enough to repay the launches for separate features.
   int BestGpu() const;
   Device DeviceOf(int gpu);  // With the caller's current stream.
 
-  // `gpu` is kHost or BestGpu().
+  // `gpu` is kHost or OnlyGpu().
   IndexView Indices(const Array& array, int gpu);
   std::span<const float> Floats(const Array& array, int gpu);
   // On any device. An array that is elsewhere gets a stand-in.
@@ -67,7 +68,7 @@ class Arrays {
   template <typename T>
   IndexView IndicesOf(const Array& array, int gpu);
 
-  const nanobind::object module_;
+  const nanobind::handle module_;
   TensorExchange exchange_;
   std::deque<nanobind::ndarray<nanobind::ro>> exported_;
 

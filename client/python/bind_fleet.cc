@@ -96,6 +96,7 @@ void BindFleet(nb::module_& module) {
       .def("list_tables", ListTables)
       .def("statistics", GetStatistics);
   BindRows(module, fleet);
+  BindPacked(module, fleet);
   BindFiles(fleet);
   module.def("connect", Connect);
 }

@@ -1,5 +1,4 @@
 // The calls that carry arrays.
-#include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -9,6 +8,7 @@
 #include "client/python/bindings.h"
 #include "client/python/features.h"
 #include "client/python/gil.h"
+#include "client/python/prefetch.h"
 #include "embedshard/client/fleet.h"
 #include "table/checks.h"
 
@@ -16,20 +16,6 @@ namespace embedshard::python {
 namespace {
 
 namespace nb = nanobind;
-
-// A lookup that is under way, and what its second half needs.
-struct Pending {
-  Pending(Prefetched begun, std::vector<Table> its_tables, int its_gpu)
-      : lookup(std::make_shared<Prefetched>(std::move(begun))),
-        tables(std::move(its_tables)),
-        gpu(its_gpu) {}
-  Pending(Pending&&) = default;
-  ~Pending() { DropWithoutGil(std::move(lookup)); }
-
-  std::shared_ptr<Prefetched> lookup;
-  std::vector<Table> tables;
-  int gpu;
-};
 
 nb::list Lookup(const Fleet& fleet, nb::handle features, nb::handle outputs, bool save) {
   Arrays arrays;
@@ -44,12 +30,13 @@ nb::list Lookup(const Fleet& fleet, nb::handle features, nb::handle outputs, boo
   return result;
 }
 
-Pending Prefetch(const Fleet& fleet, nb::handle features, nb::handle outputs) {
+Prefetch Begin(const Fleet& fleet, nb::handle features, nb::handle outputs, bool exact) {
   Arrays arrays;
   const Batch<DType> batch = ToPrefetch(ToItems(features, "features"), outputs, arrays);
   absl::StatusOr<Prefetched> begun;
   Check(arrays.Run([&] {
-    begun = fleet.Prefetch(batch.features, batch.matrices, batch.device);
+    begun = exact ? fleet.PrefetchExact(batch.features, batch.matrices, batch.device)
+                  : fleet.Prefetch(batch.features, batch.matrices, batch.device);
     return begun.status();
   }));
   std::vector<Table> tables;
@@ -58,7 +45,7 @@ Pending Prefetch(const Fleet& fleet, nb::handle features, nb::handle outputs) {
   return {*std::move(begun), std::move(tables), batch.device.gpu};
 }
 
-nb::list Finish(const Pending& pending, nb::handle output_list) {
+nb::list Finish(const Prefetch& pending, nb::handle output_list) {
   Arrays arrays;
   const std::vector<MatrixView> outputs =
       ToOutputs(pending.tables, output_list, pending.gpu, arrays);
@@ -151,9 +138,9 @@ void BindRows(nb::module_& module, nb::class_<Fleet>& fleet) {
   const nb::class_<Saved> saved(
       module, "SavedFeature", nb::is_final(), nb::is_weak_referenceable(),
       "What a lookup keeps of one feature for its update. It never changes.");
-  nb::class_<Pending>(module, "Prefetched", nb::is_final()).def("finish", Finish, Any());
+  nb::class_<Prefetch>(module, "Prefetched", nb::is_final()).def("finish", Finish, Any());
   fleet.def("lookup", Lookup, Any(), Any(), nb::arg())
-      .def("prefetch", Prefetch, Any(), Any())
+      .def("prefetch", Begin, Any(), Any(), nb::arg())
       .def("update", Update, Any(), Any(), Any())
       .def("per_sample_weight_gradients", PerSampleWeightGradients, Any(), Any(), Any())
       .def("read", Read, nb::arg(), Any(), nb::arg())

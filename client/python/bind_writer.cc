@@ -1,7 +1,9 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
+#include <map>
 #include <string>
+#include <vector>
 
 #include "client/python/arguments.h"
 #include "client/python/bindings.h"
@@ -53,18 +55,29 @@ nb::tuple OrFailStep(const Writer& writer, Call call) {
 
 enum class Verb : uint8_t { kStep, kBeginStep, kStage };
 
+// A tuple has a value for each of the writer's tables, in their order.
+void SetValues(nb::handle given, const char* name, std::map<std::string, float>& by_name,
+               std::vector<float>& by_place) {
+  if (!nb::isinstance<nb::tuple>(given)) {
+    by_name = ToFloatsByTable(given, name);
+    return;
+  }
+  for (const nb::handle value : given) by_place.push_back(ToFloat(value, name));
+}
+
 template <Verb kVerb>
 nb::tuple Send(const Writer& writer, nb::handle features, nb::handle gradients, nb::handle lr,
-               nb::handle scale, nb::handle reduction, bool skip_non_finite) {
+               nb::handle scale, nb::handle reduction, bool skip_non_finite, bool known_finite) {
   return OrFailStep(writer, [&] {
     StepOptions options{
-        .lr = ToFloatsByTable(lr, "lr"),
-        .gradient_scale = ToFloatsByTable(scale, "gradient_scale"),
         .reduction = ToChoice<Reduction>(reduction, "reduction",
                                          {{"mean", Reduction::kMean},
                                           {"mean_of_active", Reduction::kMeanOfActive},
                                           {"sum", Reduction::kSum}}),
-        .skip_non_finite = skip_non_finite};
+        .skip_non_finite = skip_non_finite,
+        .known_finite = known_finite};
+    SetValues(lr, "lr", options.lr, options.lr_by_place);
+    SetValues(scale, "gradient_scale", options.gradient_scale, options.gradient_scale_by_place);
     Arrays arrays;
     const SavedGradients part = ToSavedGradients(ToItems(features, "features"), gradients, arrays);
     options.streams = part.streams;
@@ -115,9 +128,10 @@ void Close(const Writer& writer) {
 
 void BindWriter(nb::module_& module) {
   nb::class_<Writer>(module, "Writer", nb::is_final())
-      .def("step", Send<Verb::kStep>, Any(), Any(), Any(), Any(), Any(), nb::arg())
-      .def("begin_step", Send<Verb::kBeginStep>, Any(), Any(), Any(), Any(), Any(), nb::arg())
-      .def("stage", Send<Verb::kStage>, Any(), Any(), Any(), Any(), Any(), nb::arg())
+      .def("step", Send<Verb::kStep>, Any(), Any(), Any(), Any(), Any(), nb::arg(), nb::arg())
+      .def("begin_step", Send<Verb::kBeginStep>, Any(), Any(), Any(), Any(), Any(), nb::arg(),
+           nb::arg())
+      .def("stage", Send<Verb::kStage>, Any(), Any(), Any(), Any(), Any(), nb::arg(), nb::arg())
       .def("wait", Wait)
       .def("commit", Commit, Any(), Any())
       .def("skip", Skip)

@@ -9,9 +9,11 @@ namespace embedshard::python {
 
 void BindFleet(nanobind::module_& module);
 void BindWriter(nanobind::module_& module);
+void BindInProcess(nanobind::module_& module);
 
 // BindFleet calls these.
 void BindRows(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
+void BindPacked(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 void BindFiles(nanobind::class_<Fleet>& fleet);
 
 // Lets None reach a function, which then refuses it by name as it does any other wrong value.

@@ -42,15 +42,10 @@ Imported ImportFeature(nb::handle feature, Arrays& arrays) {
   }
   if (!Get(feature, kOffsets).is_none()) {
     result.offsets = arrays.ImportIndices(Get(feature, kOffsets), "offsets");
-    input.pooling = ToChoice<Pooling>(
-        Get(feature, kPooling), "pooling",
-        {{"sum", Pooling::kSum}, {"mean", Pooling::kMean}, {"max", Pooling::kMax}});
+    input.pooling = ToPooling(Get(feature, kPooling));
   }
-  if (Get(feature, kWeights).is_none()) return result;
-  result.weights = arrays.ImportFloats(Get(feature, kWeights), "per_sample_weights");
-  if (result.weights.empty() && !result.ids.empty()) {  // The client would see none.
-    throw BadInput(absl::StrFormat("got 0 per_sample_weights, want one for each of %d ids",
-                                   result.ids.matrix.rows));
+  if (!Get(feature, kWeights).is_none()) {
+    result.weights = ImportWeights(Get(feature, kWeights), result.ids, arrays);
   }
   return result;
 }
@@ -119,6 +114,15 @@ Saved ToSaved(nb::handle feature) {
     throw Unwanted(feature, "a feature", "a SavedFeature from Fleet.lookup");
   }
   return nb::cast<Saved>(feature);
+}
+
+Array ImportWeights(nb::handle array, const Array& ids, Arrays& arrays) {
+  const Array weights = arrays.ImportFloats(array, "per_sample_weights");
+  if (weights.empty() && !ids.empty()) {  // The client would see none.
+    throw BadInput(
+        absl::StrFormat("got 0 per_sample_weights, want one for each of %d ids", ids.matrix.rows));
+  }
+  return weights;
 }
 
 Batch<MatrixView> ToLookup(std::span<const nb::object> features, nb::handle outputs,

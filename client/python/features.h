@@ -34,6 +34,7 @@ struct SavedGradients {
 };
 
 Saved ToSaved(nanobind::handle feature);
+Array ImportWeights(nanobind::handle array, const Array& ids, Arrays& arrays);
 
 // From a list of embedshard.Feature.
 Batch<MatrixView> ToLookup(std::span<const nanobind::object> features, nanobind::handle outputs,

@@ -5,6 +5,7 @@
 #include "client/python/bindings.h"
 #include "client/python/errors.h"
 #include "client/python/gpus.h"
+#include "client/python/screen.h"
 
 // NOLINTNEXTLINE: the macro's own code.
 NB_MODULE(_core, module) {
@@ -17,5 +18,7 @@ NB_MODULE(_core, module) {
   es::RegisterErrors();
   es::BindFleet(module);
   es::BindWriter(module);
+  es::BindInProcess(module);
+  module.def("screen", es::Screen);
   module.def("empty_on_gpu", es::EmptyOnGpu);
 }

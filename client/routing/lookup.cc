@@ -1,7 +1,6 @@
 #include "client/routing/lookup.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -13,16 +12,6 @@
 
 namespace embedshard::client {
 namespace {
-
-absl::Status CheckOutput(const Route& route, const MatrixView& output) {
-  ES_RETURN_IF_ERROR(CheckMatrix(output, route.outputs, route.definition().dim, "the output"));
-  if (output.col_stride != 1 || (output.rows > 1 && std::abs(output.row_stride) < output.cols)) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the output has strides %d and %d, want at least %d and exactly 1",
-                        output.row_stride, output.col_stride, output.cols));
-  }
-  return absl::OkStatus();
-}
 
 // The narrowest type in which a share's output can travel without changing the result.
 DType ExactType(const Route& route, DType wanted) {
@@ -44,12 +33,31 @@ absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Session& session,
   Statistics statistics;
   ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
     const Stopwatch routing(statistics.route_seconds);
-    ES_ASSIGN_OR_RETURN(lookup->routes_, MakeRoutes(session, features, dtypes, *workspace, work));
-    ES_RETURN_IF_ERROR(lookup->Encode(dtypes, save, work));
-    return work.backend().Wait();
+    ES_ASSIGN_OR_RETURN(lookup->routes_, CheckFeatures(session, features, *workspace, work));
+    return lookup->Prepare(dtypes, save, work);
   }));
   session.transport().Count(statistics);
   return lookup;
+}
+
+absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Session& session, Routes routes,
+                                                      std::span<const DType> dtypes, bool save) {
+  ES_RETURN_IF_ERROR(CheckCounts(routes.size(), dtypes.size(), "outputs"));
+  std::unique_ptr<Lookup> lookup(new Lookup(session, *routes[0]->routing->workspace));
+  lookup->routes_ = std::move(routes);
+  Statistics statistics;
+  ES_RETURN_IF_ERROR(lookup->workspace_.Run(std::nullopt, [&](wire::Work& work) {
+    const Stopwatch routing(statistics.route_seconds);
+    return lookup->Prepare(dtypes, save, work);
+  }));
+  session.transport().Count(statistics);
+  return lookup;
+}
+
+absl::Status Lookup::Prepare(std::span<const DType> dtypes, bool save, wire::Work& work) {
+  ES_RETURN_IF_ERROR(ChooseRoutes(session_, routes_, dtypes, work));
+  ES_RETURN_IF_ERROR(Encode(dtypes, save, work));
+  return work.backend().Wait();
 }
 
 absl::Status Lookup::Encode(std::span<const DType> dtypes, bool save, wire::Work& work) {
@@ -81,12 +89,12 @@ absl::Status Lookup::Encode(std::span<const DType> dtypes, bool save, wire::Work
     }
   }
 
+  if (save) session_.WantTickets(requests_);
   std::vector<kernels::BlockCopy> copies;
   for (int shard = 0; shard < shards; ++shard) {
     v1::LookupRequest& request = requests_[shard];
     if (request.features().empty()) continue;
     for (const TableState* table : tables.tables()) *request.add_tables() = RefOf(*table);
-    request.set_want_ticket(save);
     ShardCall& call = calls_[shard];
     call.request = &request;
     call.reply = &replies_[shard];
@@ -101,7 +109,8 @@ absl::Status Lookup::CheckOutputs(std::span<const MatrixView> outputs) const {
   ES_RETURN_IF_ERROR(CheckCounts(routes_.size(), outputs.size(), "outputs"));
   for (size_t i = 0; i < routes_.size(); ++i) {
     ES_RETURN_IF_ERROR(
-        InFeature(routes_[i]->table.name(), i, CheckOutput(*routes_[i], outputs[i])));
+        InFeature(routes_[i]->table.name(), i,
+                  CheckOutput(outputs[i], routes_[i]->outputs, routes_[i]->definition().dim)));
   }
   return absl::OkStatus();
 }
@@ -112,7 +121,6 @@ absl::Status Lookup::Fetch(const std::function<bool()>* interrupted) {
   session_.transport().Exchange(options, calls_);
   ES_RETURN_IF_ERROR(FirstError(calls_));
   for (int shard = 0; shard < session_.shard_count(); ++shard) {
-    calls_[shard].payload = {};
     if (!routes_.empty()) routes_[0]->routing->tickets[shard] = replies_[shard].ticket();
     if (replies_[shard].outputs_size() == requests_[shard].features_size()) continue;
     return absl::InternalError(
@@ -229,8 +237,8 @@ absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
   const std::vector<DType> dtypes(features.size(), DType::kFloat32);
   Routes routes;
   ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
-    ES_ASSIGN_OR_RETURN(routes, MakeRoutes(session, features, dtypes, *workspace, work));
-    return absl::OkStatus();
+    ES_ASSIGN_OR_RETURN(routes, CheckFeatures(session, features, *workspace, work));
+    return ChooseRoutes(session, routes, dtypes, work);
   }));
 
   std::vector<SavedFeature> saved(routes.begin(), routes.end());
@@ -242,8 +250,7 @@ absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
     ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(workspace->pools().device()));
     ES_ASSIGN_OR_RETURN(const auto lookup, Lookup::Begin(session, features.subspan(i, 1),
                                                          {&unused.dtype, 1}, device, false));
-    ES_RETURN_IF_ERROR(lookup->Fetch());
-    ES_RETURN_IF_ERROR(lookup->Finish({&unused, 1}, device.stream));
+    ES_RETURN_IF_ERROR(lookup->FetchInto({&unused, 1}, device.stream));
     saved[i] = lookup->saved()[0];
   }
   return saved;

@@ -6,31 +6,35 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/routing/pending_lookup.h"
 #include "client/routing/route.h"
 #include "client/session/session.h"
 #include "embedshard/v1/shard.pb.h"
 
 namespace embedshard::client {
 
-// One lookup, in three stages, so that the second can go on in the background.
-class Lookup {
+// A lookup of separate features, each of which goes its own way to the shards that hold its ids.
+class Lookup final : public PendingLookup {
  public:
   // Routes the features, and copies all that it needs of them. With `save`, an update will follow.
   static absl::StatusOr<std::unique_ptr<Lookup>> Begin(Session& session,
                                                        std::span<const Feature> features,
                                                        std::span<const DType> dtypes, Device device,
                                                        bool save);
-  absl::Status CheckOutputs(std::span<const MatrixView> outputs) const;
-  // `interrupted` is as in CallOptions.
-  absl::Status Fetch(const std::function<bool()>* interrupted = nullptr);
-  // The outputs have passed CheckOutputs.
-  absl::Status Finish(std::span<const MatrixView> outputs, uintptr_t stream);
+  // The same for routes that CheckFeatures, or a packed batch, has begun.
+  static absl::StatusOr<std::unique_ptr<Lookup>> Begin(Session& session, Routes routes,
+                                                       std::span<const DType> dtypes, bool save);
 
-  std::vector<SavedFeature> saved() const { return {routes_.begin(), routes_.end()}; }
+  absl::Status CheckOutputs(std::span<const MatrixView> outputs) const override;
+  absl::Status Fetch(const std::function<bool()>* interrupted) override;
+  absl::Status Finish(std::span<const MatrixView> outputs, uintptr_t stream) override;
+  std::vector<SavedFeature> saved() const override { return {routes_.begin(), routes_.end()}; }
+  Workspace& workspace() const override { return workspace_; }
 
  private:
   Lookup(Session& session, Workspace& workspace) : session_(session), workspace_(workspace) {}
 
+  absl::Status Prepare(std::span<const DType> dtypes, bool save, wire::Work& work);
   absl::Status Encode(std::span<const DType> dtypes, bool save, wire::Work& work);
   absl::StatusOr<ConstMatrixView> Received(const Route& route, int shard) const;
   absl::Status Combine(std::span<MatrixView> targets, wire::Work& work);

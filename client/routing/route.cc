@@ -1,6 +1,7 @@
 #include "client/routing/route.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -116,25 +117,26 @@ int64_t BytesByRows(const Route& route, IndexView distinct, const FleetOptions& 
 }
 
 // Sends by rows the features that must go that way, and those for which it is cheaper.
-absl::Status ChooseWays(Session& session, std::span<const Feature> features,
-                        std::span<const DType> dtypes, const Routes& routes, wire::Work& work) {
+absl::Status ChooseWays(Session& session, std::span<const DType> dtypes, const Routes& routes,
+                        wire::Work& work) {
   std::vector<int64_t> pooled_bytes;
-  int64_t total = 0;
+  std::vector<int64_t> totals(routes.back()->call + 1);
   for (size_t i = 0; i < routes.size(); ++i) {
-    total += pooled_bytes.emplace_back(PooledBytes(*routes[i], dtypes[i], session.options()));
+    totals[routes[i]->call] +=
+        pooled_bytes.emplace_back(PooledBytes(*routes[i], dtypes[i], session.options()));
   }
   Routing& routing = *routes[0]->routing;
-  const bool worth_looking =
-      total >= kLeastBytesToSave && !session.transport().SharesDevice(*routing.workspace);
+  const bool bytes_cost = !session.transport().SharesDevice(*routing.workspace);
 
   std::vector<size_t> chosen;
   std::vector<kernels::Deduplication> lists;
   for (size_t i = 0; i < routes.size(); ++i) {
-    const Input& input = features[i].input;
     Route& route = *routes[i];
-    route.keeps_rows = input.by_rows == true;
-    route.by_rows = route.keeps_rows || input.scale_grad_by_freq || input.pooling == Pooling::kMax;
-    if (!route.by_rows && (input.by_rows == false || !worth_looking)) continue;
+    route.keeps_rows = route.asked_by_rows == true;
+    route.by_rows =
+        route.keeps_rows || route.scale_grad_by_freq || route.feature.pooling == Pooling::kMax;
+    const bool worth_looking = bytes_cost && totals[route.call] >= kLeastBytesToSave;
+    if (!route.by_rows && (route.asked_by_rows == false || !worth_looking)) continue;
     chosen.push_back(i);
     lists.push_back({.ids = route.feature.ids,
                      .unique = {nullptr, route.feature.ids.wide()},
@@ -150,8 +152,7 @@ absl::Status ChooseWays(Session& session, std::span<const Feature> features,
     list.result = &results[n];
     carving.Add(list.unique, list.ids.size());
     carving.Add(list.inverse, list.ids.size());
-    if (features[chosen[n]].input.scale_grad_by_freq)
-      carving.Add(list.frequencies, list.ids.size());
+    if (route.scale_grad_by_freq) carving.Add(list.frequencies, list.ids.size());
     if (route.feature.pooling == Pooling::kMax) {
       carving.Add(route.feature.argmax, route.outputs * route.definition().dim);
     }
@@ -176,28 +177,40 @@ absl::Status ChooseWays(Session& session, std::span<const Feature> features,
 
 }  // namespace
 
-absl::StatusOr<Routes> MakeRoutes(Session& session, std::span<const Feature> features,
-                                  std::span<const DType> dtypes, Workspace& workspace,
-                                  wire::Work& work) {
+std::shared_ptr<Routing> NewRouting(const Session& session, Workspace& workspace) {
+  std::shared_ptr<Routing> routing(new Routing{&workspace}, DeleteUnlessForked<Routing>);
+  routing->tickets.resize(session.shard_count());
+  return routing;
+}
+
+absl::StatusOr<Routes> CheckFeatures(const Session& session, std::span<const Feature> features,
+                                     Workspace& workspace, wire::Work& work) {
   Routes routes;
   if (features.empty()) return routes;
-  const std::shared_ptr<Routing> routing(new Routing{&workspace}, DeleteUnlessForked<Routing>);
-  routing->tickets.resize(session.shard_count());
+  const std::shared_ptr<Routing> routing = NewRouting(session, workspace);
   for (const auto& [table, input] : features) {
     ES_RETURN_IF_ERROR(InFeature(table.name(), routes.size(), CheckShape(input)));
-    routes.push_back(std::make_shared<Route>(Route{table, routing}));
+    routes.push_back(
+        std::make_shared<Route>(Route{.table = table,
+                                      .routing = routing,
+                                      .asked_by_rows = input.by_rows,
+                                      .scale_grad_by_freq = input.scale_grad_by_freq}));
   }
   ES_RETURN_IF_ERROR(CopyAndCheck(features, routes, work));
-  ES_RETURN_IF_ERROR(ChooseWays(session, features, dtypes, routes, work));
+  return routes;
+}
 
+absl::Status ChooseRoutes(Session& session, const Routes& routes, std::span<const DType> dtypes,
+                          wire::Work& work) {
+  if (routes.empty()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(ChooseWays(session, dtypes, routes, work));
   std::vector<Divisible> lists;
   for (const std::shared_ptr<Route>& route : routes) {
     lists.push_back({&route->table.state(),
                      route->by_rows ? kernels::Feature{.ids = route->distinct} : route->feature,
                      &route->split});
   }
-  ES_RETURN_IF_ERROR(Divide(lists, work, routing->memory));
-  return routes;
+  return Divide(lists, work, routes[0]->routing->memory);
 }
 
 DType OnTheWire(DType dtype, const FleetOptions& options) {
@@ -214,6 +227,16 @@ absl::Status CheckMatrix(const ConstMatrixView& matrix, int64_t rows, int64_t co
   if (rows > 0 && (address == 0 || address % SizeOf(matrix.dtype) != 0)) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s is at address %#x, want memory aligned to one element", what, address));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOutput(const MatrixView& output, int64_t rows, int64_t cols) {
+  ES_RETURN_IF_ERROR(CheckMatrix(output, rows, cols, "the output"));
+  if (output.col_stride != 1 || (output.rows > 1 && std::abs(output.row_stride) < output.cols)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the output has strides %d and %d, want at least %d and exactly 1",
+                        output.row_stride, output.col_stride, output.cols));
   }
   return absl::OkStatus();
 }

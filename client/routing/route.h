@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,6 +14,10 @@
 #include "embedshard/client/fleet.h"
 
 namespace embedshard::client {
+
+struct CheckedBatch;
+struct Route;
+using Routes = std::vector<std::shared_ptr<Route>>;
 
 // What the routes of one call have in common.
 struct Routing {
@@ -34,7 +39,11 @@ struct Route {
   std::shared_ptr<Routing> routing;
   // A checked copy. By rows, its ids are places among the distinct ones.
   kernels::Feature feature;
-  int64_t outputs = 0;  // The rows of its output, and of its gradient.
+  int64_t outputs = 0;                // The rows of its output, and of its gradient.
+  std::optional<bool> asked_by_rows;  // These two are from its Input.
+  bool scale_grad_by_freq = false;
+  // Calls that share a round trip are numbered, and each goes the way that it would go alone.
+  int call = 0;
 
   bool by_rows = false;
   bool keeps_rows = false;  // The caller has asked for that way, and may want weights' gradients.
@@ -43,14 +52,21 @@ struct Route {
   MatrixView rows;  // As of the lookup, if they are kept.
 
   Split split;  // Of the distinct ids if it goes by rows.
+
+  // Set if it stands for all the features of a packed batch. Of the above, it then has only the
+  // first one's table, and the routing. It has no members if the batch went to the shard as it is.
+  std::shared_ptr<const CheckedBatch> batch;
+  Routes members;
 };
 
-using Routes = std::vector<std::shared_ptr<Route>>;
+std::shared_ptr<Routing> NewRouting(const Session& session, Workspace& workspace);
 
-// `dtypes` are those of the features' outputs, on which the cheaper way depends.
-absl::StatusOr<Routes> MakeRoutes(Session& session, std::span<const Feature> features,
-                                  std::span<const DType> dtypes, Workspace& workspace,
-                                  wire::Work& work);
+// Begins each feature's route with a checked copy of its input.
+absl::StatusOr<Routes> CheckFeatures(const Session& session, std::span<const Feature> features,
+                                     Workspace& workspace, wire::Work& work);
+// Completes such routes. `dtypes` are those of their outputs, on which the cheaper way depends.
+absl::Status ChooseRoutes(Session& session, const Routes& routes, std::span<const DType> dtypes,
+                          wire::Work& work);
 
 // The type in which values of type `dtype` travel.
 DType OnTheWire(DType dtype, const FleetOptions& options);
@@ -58,5 +74,7 @@ DType OnTheWire(DType dtype, const FleetOptions& options);
 // INVALID_ARGUMENT unless the matrix is rows x cols, with data that is aligned to an element.
 absl::Status CheckMatrix(const ConstMatrixView& matrix, int64_t rows, int64_t cols,
                          const char* what);
+// That, and its rows are contiguous and apart.
+absl::Status CheckOutput(const MatrixView& output, int64_t rows, int64_t cols);
 
 }  // namespace embedshard::client

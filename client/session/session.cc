@@ -23,24 +23,27 @@ v1::TableRef RefOf(const TableState& table) {
   return ref;
 }
 
+Session::Session(FleetOptions options) : options_(std::move(options)), source_(NewRandomName()) {}
+
 absl::StatusOr<std::shared_ptr<Session>> Session::Open(const FleetOptions& options) {
   if (options.tune_allocator) KeepFreedMemory();
   ES_ASSIGN_OR_RETURN(std::unique_ptr<Transport> transport, OpenTransport(options, /*wait=*/true));
+  std::vector<SharingOffer> offers;
   std::vector<ShardStatus> shards =
-      AskShards(*transport, options.connect_timeout, options.connect_timeout);
+      AskShards(*transport, options.connect_timeout, options.connect_timeout, &offers);
   for (const ShardStatus& shard : shards) ES_RETURN_IF_ERROR(CheckAnswered(shard, options));
   ES_RETURN_IF_ERROR(CheckFleet(shards));
 
   std::shared_ptr<Session> session(new Session(options), DeleteUnlessForked<Session>);
   std::vector<int> indices;
   for (const auto& [address, info] : shards) {
-    if (options.share_memory)
-      transport->Share(std::ssize(indices), info->sharing_socket, info->gpu_uuid);
+    if (options.share_memory) transport->Share(std::ssize(indices), offers[indices.size()]);
     indices.push_back(info->index);
     session->max_message_bytes_ = std::min(session->max_message_bytes_, info->max_message_bytes);
     session->max_update_ = {std::min(session->max_update_.bytes, info->max_update_bytes),
                             std::min(session->max_update_.ids, info->max_update_ids)};
   }
+  session->takes_packed_ = offers[0].takes_packed;
   transport->Reorder(indices);
   session->transport_ = std::move(transport);
   session->TakeUp(shards, session->transport_->expectations(), /*restores=*/true);
@@ -84,6 +87,7 @@ void Session::TakeUp(const std::vector<ShardStatus>& shards, std::span<const Exp
     }
   }
   transport_->Expect(std::move(expected));
+  NoteChange();
 }
 
 absl::Status Session::JoinFleet(const std::vector<ShardStatus>& shards) const {
@@ -135,6 +139,37 @@ absl::Status Session::CatchUp() {
 
 absl::Status Session::CheckNotInterrupted() const {
   return options_.interrupted && options_.interrupted() ? Interrupted() : absl::OkStatus();
+}
+
+// With several shards, or across a network, each feature has to be divided or go its cheaper way.
+bool Session::SendsPacked(Workspace& workspace) const {
+  return shard_count() == 1 && takes_packed_ && !options_.wire_dtype &&
+         transport_->SharesDevice(workspace);
+}
+
+void Session::WantTickets(std::span<v1::LookupRequest> requests) {
+  const int64_t sequence = ++lookups_;
+  for (v1::LookupRequest& request : requests) {
+    request.set_want_ticket(true);
+    request.set_source(source_);
+    request.set_sequence(sequence);
+  }
+}
+
+void Session::AfterNextStep(std::weak_ptr<const std::function<void()>> then) {
+  const MutexLock lock(mutex_);
+  std::erase_if(after_step_, [](const auto& other) { return other.expired(); });
+  after_step_.push_back(std::move(then));
+}
+
+void Session::NoteStep() {
+  NoteChange();
+  MutexLock lock(mutex_);
+  const auto due = std::exchange(after_step_, {});
+  lock.unlock();
+  for (const auto& weak : due) {
+    if (const auto then = weak.lock()) (*then)();
+  }
 }
 
 Session::LoneWriter Session::TakeLoneWriter() {

@@ -1,7 +1,9 @@
 // What a Fleet and its Tables share.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -18,6 +20,10 @@
 #include "embedshard/client/shard_status.h"
 #include "embedshard/v1/table.pb.h"
 #include "wire/limits.h"
+
+namespace embedshard::v1 {
+class LookupRequest;
+}  // namespace embedshard::v1
 
 namespace embedshard::client {
 
@@ -59,6 +65,18 @@ class Session {
   // For work in pieces, between two of them: CANCELLED if the caller wants it to end.
   absl::Status CheckNotInterrupted() const;
 
+  // True if a packed batch in this workspace can go to the shard as it is.
+  bool SendsPacked(Workspace& workspace) const;
+  // Says in the requests of one lookup that an update will follow, and numbers the lookup.
+  void WantTickets(std::span<v1::LookupRequest> requests);
+
+  // Counts what may have changed rows. Note a change once later lookups are sure to see it.
+  int64_t changes() const { return changes_; }
+  void NoteChange() { ++changes_; }
+  // Has `then` called once, if it is still there, by the thread that next ends or begins a step.
+  void AfterNextStep(std::weak_ptr<const std::function<void()>> then);
+  void NoteStep();
+
   LoneWriter TakeLoneWriter();
   void ReturnLoneWriter(LoneWriter writer);
 
@@ -85,7 +103,7 @@ class Session {
   }
 
  private:
-  explicit Session(FleetOptions options) : options_(std::move(options)) {}
+  explicit Session(FleetOptions options);
   // `before` is what the client expected when it asked the shards.
   void TakeUp(const std::vector<ShardStatus>& shards, std::span<const Expectation> before,
               bool restores);
@@ -94,11 +112,16 @@ class Session {
   const FleetOptions options_;
   int64_t max_message_bytes_ = INT64_MAX;
   wire::UpdateSize max_update_{INT64_MAX, INT64_MAX};
+  bool takes_packed_ = false;
+  const uint64_t source_;
+  std::atomic<int64_t> lookups_ = 0;
+  std::atomic<int64_t> changes_ = 0;
 
   mutable Mutex mutex_;
   std::map<int, std::unique_ptr<Workspace>> workspaces_ ABSL_GUARDED_BY(mutex_);
   absl::Status whole_ ABSL_GUARDED_BY(mutex_);
   std::vector<LoneWriter> lone_writers_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<const std::function<void()>>> after_step_ ABSL_GUARDED_BY(mutex_);
 
   std::unique_ptr<Transport> transport_;
   Pipeline pipeline_;

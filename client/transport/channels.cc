@@ -5,15 +5,14 @@
 #include <grpcpp/security/tls_credentials_options.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "absl/base/internal/sysinfo.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
-#include "kernels/cpu/runtime/host_limits.h"
 #include "wire/limits.h"
 #include "wire/pem_mirror.h"
+#include "wire/spin.h"
 
 namespace embedshard::client {
 namespace {
@@ -22,7 +21,6 @@ namespace {
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(1);
 
 constexpr std::chrono::seconds kRedial(2);
-constexpr int kCoresToSpin = 8;
 constexpr std::chrono::nanoseconds kLongestSpin = std::chrono::milliseconds(1);
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(const Credentials& given) {
@@ -65,16 +63,13 @@ void* ReplyQueue::Next(std::chrono::nanoseconds patience) {
 }
 
 void* ReplyQueue::NextEagerly(std::chrono::nanoseconds patience) {
-  static const bool spare_cores = kernels::cpu::UsableCores() >= kCoresToSpin;
-  const auto end = std::chrono::steady_clock::now() + std::min(patience, kLongestSpin);
-  while (spare_cores && std::chrono::steady_clock::now() < end) {
-    void* tag = nullptr;
+  void* tag = nullptr;
+  const auto ended = [&] {
     bool ok = false;
-    const auto event = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
-    if (event == grpc::CompletionQueue::GOT_EVENT) return tag;
-    std::this_thread::yield();
-  }
-  return Next(patience);
+    return queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+           grpc::CompletionQueue::GOT_EVENT;
+  };
+  return wire::Spin(std::min(patience, kLongestSpin), ended) ? tag : Next(patience);
 }
 
 absl::StatusOr<std::shared_ptr<Dialer>> Dialer::Make(const FleetOptions& options) {
@@ -119,9 +114,12 @@ std::shared_ptr<grpc::Channel> Dialer::Dial(const std::string& address) const {
   return grpc::CreateCustomChannel(address, credentials_, arguments_);
 }
 
+std::string Dialer::authorization() const {
+  return token_ == nullptr ? "" : "Bearer " + token_->tokens()->front();
+}
+
 void Dialer::Authorize(grpc::ClientContext& context) const {
-  if (token_ != nullptr)
-    context.AddMetadata("authorization", "Bearer " + token_->tokens()->front());
+  if (token_ != nullptr) context.AddMetadata("authorization", authorization());
 }
 
 // After a name has failed to resolve, gRPC waits for up to two minutes before it looks again, and

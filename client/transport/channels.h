@@ -48,6 +48,7 @@ class Dialer {
   // INVALID_ARGUMENT if a token would go to this address in the clear.
   absl::Status CheckAddress(const std::string& address) const;
   std::shared_ptr<grpc::Channel> Dial(const std::string& address) const;
+  std::string authorization() const;  // The header's value, or empty.
   void Authorize(grpc::ClientContext& context) const;
 
  private:

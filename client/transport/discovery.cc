@@ -94,7 +94,7 @@ absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& opt
 }
 
 std::vector<ShardStatus> AskShards(Transport& transport, milliseconds timeout,
-                                   milliseconds retry_timeout) {
+                                   milliseconds retry_timeout, std::vector<SharingOffer>* offers) {
   const v1::GetShardInfoRequest request;
   const auto replies =
       transport.Ask<v1::ShardInfo>({"/embedshard.v1.Shard/GetShardInfo", timeout, retry_timeout},
@@ -102,6 +102,7 @@ std::vector<ShardStatus> AskShards(Transport& transport, milliseconds timeout,
   std::vector<ShardStatus> shards;
   for (int i = 0; i < transport.size(); ++i) {
     shards.push_back({transport.address(i), InfoOf(replies[i])});
+    if (offers != nullptr && replies[i].ok()) offers->push_back(OfferOf(*replies[i]));
   }
   return shards;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/transport/sharing_offer.h"
 #include "embedshard/client/shard_status.h"
 
 namespace embedshard::client {
@@ -17,9 +18,10 @@ class Transport;
 // With `wait`, a shard that has to be asked for the fleet's size may still be starting.
 absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& options, bool wait);
 
-// Asks every shard to describe itself.
+// Asks every shard to describe itself. `offers` gets one for each that answers.
 std::vector<ShardStatus> AskShards(Transport& transport, std::chrono::milliseconds timeout,
-                                   std::chrono::milliseconds retry_timeout);
+                                   std::chrono::milliseconds retry_timeout,
+                                   std::vector<SharingOffer>* offers = nullptr);
 
 // For a shard that has been asked while connecting: its failure, with what to look at.
 absl::Status CheckAnswered(const ShardStatus& shard, const FleetOptions& options);

@@ -5,9 +5,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/random_name.h"
+#include "client/transport/direct_carrier.h"
 #include "client/transport/fork.h"
 #include "client/transport/interruption.h"
-#include "client/transport/shared_memory_carrier.h"
 #include "client/transport/transport.h"
 #include "wire/carrier.h"
 
@@ -52,6 +52,8 @@ class Transport::FanOut {
       tries_[shard].state = State::kDue;
       round_trip.request_bytes += calls_[shard].payload.size;
       round_trip.reply_bytes += calls_[shard].reply_bytes;
+      const wire::Shortcut& shortcut = calls_[shard].shortcut;
+      round_trip.lends |= shortcut.payload_is_lent || shortcut.reply_room.block != nullptr;
     }
     wire::Traffic traffic;
     const std::unique_ptr<wire::Flight> flight = transport_.carrier_->Begin(round_trip, traffic);
@@ -91,6 +93,7 @@ class Transport::FanOut {
                                                    .reply = call.reply,
                                                    .payload = call.payload,
                                                    .reply_bytes = call.reply_bytes,
+                                                   .shortcut = call.shortcut,
                                                    .epoch = expected_[shard].epoch,
                                                    .retry = tries.failures > 0};
       attempt.envelope.set_size(call.payload.size);
@@ -117,8 +120,8 @@ class Transport::FanOut {
     call.reply_payload = attempt.reply_payload;
     if (attempt.reply_envelope) NoteReply(shard, *attempt.reply_envelope);
     if (attempt.status.ok()) return Finish(shard, attempt.status);
-    if (absl::IsOutOfRange(attempt.status) && call.without_tickets) {
-      std::exchange(call.without_tickets, nullptr)(call);
+    if (absl::IsOutOfRange(attempt.status) && call.if_forgotten) {
+      std::exchange(call.if_forgotten, nullptr)(call);
       tries_[shard].state = State::kDue;
     } else if (interrupted_.happened()) {
       Finish(shard, Interrupted());

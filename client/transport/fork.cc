@@ -1,5 +1,6 @@
 #include "client/transport/fork.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -9,26 +10,25 @@
 namespace embedshard::client {
 namespace {
 
-std::atomic<pid_t>& Owner() {
-  static constinit std::atomic<pid_t> owner = 0;
-  return owner;
-}
+constinit std::atomic<pid_t> owner = 0;
+constinit std::atomic<bool> forked = false;  // A step asks several times, and getpid is not free.
 
 }  // namespace
 
 absl::Status ClaimProcess() {
   pid_t none = 0;
-  Owner().compare_exchange_strong(none, getpid());
+  if (owner.compare_exchange_strong(none, getpid())) {
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  }
   return CheckNotForked();
 }
 
 absl::Status CheckNotForked() {
-  const pid_t owner = Owner();
-  if (owner == 0 || owner == getpid()) return absl::OkStatus();
+  if (!forked) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
       "this process was forked from process %d after that had connected to a fleet, and a client "
       "does not survive fork; use it only in the parent, or start the child with spawn",
-      owner));
+      owner.load()));
 }
 
 }  // namespace embedshard::client

@@ -7,6 +7,7 @@
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "client/transport/channels.h"
+#include "client/transport/frames.h"
 #include "client/transport/interruption.h"
 #include "client/transport/stripes.h"
 #include "wire/shortage.h"
@@ -111,15 +112,12 @@ class GrpcFlight final : public wire::Flight {
   }
 
   absl::Status Send(Attempt& attempt) {
-    std::string message = attempt.request->SerializeAsString();
+    std::string message = FrameOf(attempt, round_trip_);
     wire::HostBytes payload;
-    if (round_trip_.pools != nullptr) {
-      wire::AppendEpoch(attempt.epoch, message);
-      wire::AppendEnvelope(attempt.envelope.SerializeAsString(), message);
-      if (attempt.envelope.transfer() == 0 && attempt.envelope.buffer() == 0) {
-        ES_ASSIGN_OR_RETURN(payload,
-                            round_trip_.pools->Read(attempt.payload, 0, attempt.payload.size));
-      }
+    if (round_trip_.pools != nullptr && attempt.envelope.transfer() == 0 &&
+        attempt.envelope.buffer() == 0) {
+      ES_ASSIGN_OR_RETURN(payload,
+                          round_trip_.pools->Read(attempt.payload, 0, attempt.payload.size));
     }
     Call& call = calls_.emplace_back();
     call.attempt = &attempt;
@@ -132,20 +130,10 @@ class GrpcFlight final : public wire::Flight {
   absl::Status Receive(const RawCall& raw, Attempt& attempt) {
     ES_RETURN_IF_ERROR(FromGrpc(raw.status));
     const wire::Pieces pieces(raw.reply);
-    const absl::StatusOr<wire::Frame> frame = wire::SplitFrame(pieces.views());
     const bool shared = attempt.envelope.has_reply_buffer();
-    v1::Envelope envelope;
-    if (!frame.ok() || !attempt.reply->ParseFromString(frame->body) ||
-        !envelope.ParseFromString(frame->envelope) || envelope.size() != attempt.reply_bytes ||
-        (envelope.transfer() == 0 && !shared &&
-         wire::TotalBytes(frame->payload) != attempt.reply_bytes)) {
-      return absl::InternalError("its reply is not what was asked for");
-    }
-    attempt.reply_envelope = envelope;
-    if (shared || attempt.reply_bytes == 0) return absl::OkStatus();
-    traffic_.received_bytes += attempt.reply_bytes;
-    if (envelope.transfer() != 0) return absl::OkStatus();
-    return round_trip_.pools->Write(attempt.reply_payload, 0, frame->payload);
+    ES_RETURN_IF_ERROR(ReadReply(pieces.views(), shared, round_trip_, attempt));
+    if (!shared) traffic_.received_bytes += attempt.reply_bytes;
+    return absl::OkStatus();
   }
 
   void AwaitReply(std::chrono::nanoseconds patience) {
@@ -153,8 +141,7 @@ class GrpcFlight final : public wire::Flight {
     const auto* const call = static_cast<Call*>(queue_.NextEagerly(patience));
     if (call == nullptr) return;
     Attempt& attempt = *call->attempt;
-    attempt.status = Receive(call->raw, attempt);
-    attempt.uncertain = wire::IsTransient(attempt.status) || absl::IsInternal(attempt.status);
+    Conclude(attempt, Receive(call->raw, attempt));
     calls_.remove_if([&](const Call& other) { return &other == call; });
     const bool more =
         attempt.status.ok() && attempt.reply_envelope->transfer() != 0 && attempt.reply_bytes > 0;
@@ -193,15 +180,16 @@ class GrpcCarrier final : public wire::Carrier {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<wire::Carrier>> NewGrpcCarrier(
-    const std::vector<std::string>& addresses, const FleetOptions& options) {
+absl::StatusOr<GrpcWay> NewGrpcCarrier(const std::vector<std::string>& addresses,
+                                       const FleetOptions& options) {
   ES_ASSIGN_OR_RETURN(const std::shared_ptr<const Dialer> dialer, Dialer::Make(options));
   std::deque<Channels> shards;
   for (const std::string& address : addresses) {
     ES_RETURN_IF_ERROR(dialer->CheckAddress(address));
     shards.emplace_back(dialer, address, options.connections);
   }
-  return std::make_unique<GrpcCarrier>(std::move(shards), options);
+  return GrpcWay{std::make_unique<GrpcCarrier>(std::move(shards), options),
+                 [dialer] { return dialer->authorization(); }};
 }
 
 }  // namespace embedshard::client

@@ -1,6 +1,10 @@
 #include "client/transport/shared_memory_carrier.h"
 
 #include <algorithm>
+#include <map>
+
+#include "base/status_macros.h"
+#include "client/transport/mailbox_calls.h"
 
 namespace embedshard::client {
 namespace {
@@ -9,61 +13,118 @@ namespace {
 constexpr int64_t kLargestUnshared = int64_t{64} << 10;
 constexpr std::chrono::seconds kBetweenQuestions(2);
 
+// How long a flight that waits on both mailboxes and the other carrier stays with one of them.
+constexpr std::chrono::nanoseconds kTurn = std::chrono::milliseconds(1);
+
+// Null unless a payload of this size is to be shared.
+kernels::Loan Borrow(SharedLink& link, wire::Pools& pools, int64_t size) {
+  return size > kLargestUnshared ? link.Borrow(pools.backend(), size) : nullptr;
+}
+
+// False for a GPU that is not the shard's. Its payloads are copied to and from pinned buffers.
+bool WorksInPlace(const SharedLink& link, wire::Pools& pools) {
+  return pools.backend().is_host() || link.SameDevice(pools.backend());
+}
+
 }  // namespace
 
 class SharedMemoryCarrier::Flight final : public wire::Flight {
  public:
   Flight(SharedMemoryCarrier& carrier, const wire::RoundTrip& round_trip, wire::Traffic& traffic)
-      : carrier_(carrier),
-        pools_(round_trip.pools),
-        traffic_(traffic),
-        other_(carrier.other_->Begin(round_trip, traffic)) {}
+      : carrier_(carrier), round_trip_(round_trip), traffic_(traffic), mail_(round_trip, traffic) {}
 
   void Start(std::span<wire::Attempt* const> attempts) override {
+    std::vector<wire::Attempt*> others;
     for (wire::Attempt* attempt : attempts) {
       // After a failure a shard may still use a shared buffer, or may not know it any more.
-      if (pools_ != nullptr && !attempt->retry) NameBuffers(*attempt);
+      const std::shared_ptr<SharedLink> link = round_trip_.pools != nullptr && !attempt->retry
+                                                   ? carrier_.LinkOf(attempt->endpoint)
+                                                   : nullptr;
+      if (link != nullptr) NameBuffers(*attempt, *link);
+      if (link == nullptr || !mail_.Start(*attempt, link, carrier_.authorization_())) {
+        others.push_back(attempt);
+      }
     }
-    other_->Start(attempts);
+    if (others.empty()) return;
+    if (other_ == nullptr) other_ = carrier_.other_->Begin(round_trip_, traffic_);
+    others_ += others.size();
+    other_->Start(others);
   }
 
   wire::Attempt* Await(std::chrono::nanoseconds patience) override {
-    wire::Attempt* const attempt = other_->Await(patience);
-    if (attempt == nullptr) return nullptr;
-    if (attempt->status.ok() && attempt->envelope.has_reply_buffer()) {
-      traffic_.shared_bytes += attempt->reply_bytes;
+    wire::Attempt* attempt =
+        mail_.empty() ? nullptr : mail_.Await(others_ > 0 ? 0 * kTurn : patience);
+    if (attempt == nullptr && (others_ > 0 || mail_.empty())) {
+      if (other_ == nullptr) other_ = carrier_.other_->Begin(round_trip_, traffic_);
+      attempt = other_->Await(mail_.empty() ? patience : std::min(patience, kTurn));
+      others_ -= attempt != nullptr ? 1 : 0;
     }
-    if (!wire::IsTransient(attempt->status)) return attempt;
-    for (const wire::Payload* payload : {&attempt->payload, &attempt->reply_payload}) {
-      if (payload->shared_name() != 0) payload->block->spoiled = true;
-    }
+    if (attempt != nullptr) Settle(*attempt);
     return attempt;
   }
 
-  void Cancel() override { other_->Cancel(); }
+  void Cancel() override {
+    mail_.Cancel();
+    if (other_ != nullptr) other_->Cancel();
+  }
 
  private:
-  void NameBuffers(wire::Attempt& attempt) {
-    if (attempt.payload.shared_name() != 0) {
-      attempt.envelope.set_buffer(attempt.payload.shared_name());
-      traffic_.shared_bytes += attempt.payload.size;
+  void NameBuffers(wire::Attempt& attempt, SharedLink& link) {
+    wire::Pools& pools = *round_trip_.pools;
+    const wire::Payload& payload = attempt.payload;
+    kernels::Loan shared = payload.shared_name() != 0 ? payload.block : nullptr;
+    if (shared == nullptr && !WorksInPlace(link, pools)) {
+      const Stopwatch copying(traffic_.upload_seconds);
+      shared = Borrow(link, pools, payload.size);
+      if (shared && !pools.backend().CopyNow(payload.data(), shared->data(), payload.size).ok()) {
+        shared = nullptr;
+      }
     }
-    if (kernels::Loan buffer = carrier_.Borrow(attempt.endpoint, *pools_, attempt.reply_bytes)) {
+    if (shared != nullptr) {
+      attempt.envelope.set_buffer(shared->shared_name);
+      traffic_.shared_bytes += payload.size;
+      requests_[&attempt] = std::move(shared);
+    }
+    if (kernels::Loan buffer = Borrow(link, pools, attempt.reply_bytes)) {
       attempt.envelope.set_reply_buffer(buffer->shared_name);
       attempt.reply_payload = {std::move(buffer), attempt.reply_bytes};
     }
   }
 
+  absl::Status BringToDevice(wire::Payload& payload) const {
+    wire::Pools& pools = *round_trip_.pools;
+    if (payload.block->on_host == pools.backend().is_host()) return absl::OkStatus();
+    const Stopwatch copying(traffic_.download_seconds);
+    ES_ASSIGN_OR_RETURN(const wire::Payload own, pools.NewPayload(payload.size));
+    ES_RETURN_IF_ERROR(pools.backend().CopyNow(payload.data(), own.data(), payload.size));
+    payload = own;
+    return absl::OkStatus();
+  }
+
+  void Settle(wire::Attempt& attempt) {
+    const auto request = requests_.extract(&attempt);
+    if (attempt.status.ok() && attempt.envelope.has_reply_buffer()) {
+      traffic_.shared_bytes += attempt.reply_bytes;
+      attempt.status = BringToDevice(attempt.reply_payload);
+    }
+    if (!wire::IsTransient(attempt.status)) return;
+    if (request) request.mapped()->spoiled = true;
+    if (attempt.reply_payload.shared_name() != 0) attempt.reply_payload.block->spoiled = true;
+  }
+
   SharedMemoryCarrier& carrier_;
-  wire::Pools* const pools_;
+  const wire::RoundTrip& round_trip_;
   wire::Traffic& traffic_;
-  const std::unique_ptr<wire::Flight> other_;
+  MailboxCalls mail_;
+  std::unique_ptr<wire::Flight> other_;                     // Begun when it is first needed.
+  size_t others_ = 0;                                       // Its attempts that have not ended.
+  std::map<const wire::Attempt*, kernels::Loan> requests_;  // The buffers that they have named.
 };
 
 void SharedMemoryCarrier::Accept(int endpoint, const SharingOffer& offer) {
   Peer& peer = peers_[endpoint];
   const MutexLock lock(peer.mutex);
-  peer.link = peer.first_link = SharedLink::Connect(offer.socket, offer.gpu_uuid);
+  peer.link = peer.first_link = SharedLink::Connect(offer);
 }
 
 std::shared_ptr<SharedLink> SharedMemoryCarrier::LinkOf(int endpoint) {
@@ -75,20 +136,18 @@ std::shared_ptr<SharedLink> SharedMemoryCarrier::LinkOf(int endpoint) {
   peer.link = nullptr;
   if (Clock::now() < peer.ask_again) return nullptr;
   if (const std::optional<SharingOffer> offer = ask_(endpoint)) {
-    peer.link = SharedLink::Connect(offer->socket, offer->gpu_uuid);
+    peer.link = SharedLink::Connect(*offer);
   }
   peer.ask_again = Clock::now() + kBetweenQuestions;
   return peer.link;
 }
 
-kernels::Loan SharedMemoryCarrier::Borrow(int endpoint, wire::Pools& pools, int64_t size) {
-  const std::shared_ptr<SharedLink> link = size > kLargestUnshared ? LinkOf(endpoint) : nullptr;
-  return link != nullptr ? link->Borrow(pools.backend(), size) : nullptr;
-}
-
 absl::StatusOr<wire::Payload> SharedMemoryCarrier::NewPayload(int endpoint, wire::Pools& pools,
                                                               int64_t size) {
-  if (kernels::Loan buffer = Borrow(endpoint, pools, size)) return wire::Payload{buffer, size};
+  const std::shared_ptr<SharedLink> link = size > kLargestUnshared ? LinkOf(endpoint) : nullptr;
+  if (link != nullptr && WorksInPlace(*link, pools)) {
+    if (kernels::Loan buffer = Borrow(*link, pools, size)) return wire::Payload{buffer, size};
+  }
   return other_->NewPayload(endpoint, pools, size);
 }
 

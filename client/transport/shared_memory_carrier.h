@@ -15,21 +15,20 @@
 
 namespace embedshard::client {
 
-// How a shard offers to share buffers. shard.proto's ShardInfo says more.
-struct SharingOffer {
-  std::string socket;
-  std::string gpu_uuid;
-};
-
-// Puts payloads in buffers that shards on this host share with it. Another carrier takes the
-// messages, and every payload that is small, is for another host, or belongs to a retry.
+// Takes calls to shards on this host through mailboxes, and their payloads through shared buffers.
+// Another carrier takes plain messages, retries, and all that is for another host or is refused
+// here.
 class SharedMemoryCarrier final : public wire::Carrier {
  public:
   // Gets a shard's new offer after its restart. It may make plain calls through this carrier.
   using Ask = std::function<std::optional<SharingOffer>(int endpoint)>;
 
-  SharedMemoryCarrier(std::unique_ptr<wire::Carrier> other, int endpoints, Ask ask)
-      : other_(std::move(other)), ask_(std::move(ask)), peers_(endpoints) {}
+  SharedMemoryCarrier(std::unique_ptr<wire::Carrier> other, int endpoints, Ask ask,
+                      std::function<std::string()> authorization)
+      : other_(std::move(other)),
+        ask_(std::move(ask)),
+        authorization_(std::move(authorization)),
+        peers_(endpoints) {}
 
   // Does nothing if the shard is on another host. Call it before any other thread has the carrier.
   void Accept(int endpoint, const SharingOffer& offer);
@@ -52,11 +51,10 @@ class SharedMemoryCarrier final : public wire::Carrier {
 
   // Null unless the shard shares memory now.
   std::shared_ptr<SharedLink> LinkOf(int endpoint);
-  // Null unless a payload of this size is to be shared.
-  kernels::Loan Borrow(int endpoint, wire::Pools& pools, int64_t size);
 
   const std::unique_ptr<wire::Carrier> other_;
   const Ask ask_;
+  const std::function<std::string()> authorization_;
   std::vector<Peer> peers_;
 };
 

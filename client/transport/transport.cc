@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/transport/direct_carrier.h"
 #include "client/transport/grpc_carrier.h"
 #include "client/transport/shared_memory_carrier.h"
 #include "embedshard/v1/shard.pb.h"
@@ -39,11 +40,13 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Open(
     const auto peer = std::ranges::find(self->peers_, endpoint, &Peer::endpoint);
     const auto info = AskOne(*self, static_cast<int>(peer - self->peers_.begin()));
     if (!info.ok()) return std::nullopt;
-    return SharingOffer{info->sharing_socket(), info->gpu_uuid()};
+    return OfferOf(*info);
   };
-  ES_ASSIGN_OR_RETURN(std::unique_ptr<wire::Carrier> grpc, NewGrpcCarrier(addresses, options));
+  ES_ASSIGN_OR_RETURN(GrpcWay grpc, NewGrpcCarrier(addresses, options));
+  transport->shared_ = std::make_unique<SharedMemoryCarrier>(
+      std::move(grpc.carrier), transport->size(), ask, grpc.authorization);
   transport->carrier_ =
-      std::make_unique<SharedMemoryCarrier>(std::move(grpc), transport->size(), ask);
+      std::make_unique<DirectCarrier>(*transport->shared_, transport->size(), grpc.authorization);
   transport->Expect(std::vector<Expectation>(addresses.size()));
   return transport;
 }
@@ -79,8 +82,13 @@ void Transport::Reorder(std::span<const int> indices) {
   peers_ = std::move(ordered);
 }
 
-void Transport::Share(int shard, const std::string& socket, const std::string& gpu_uuid) {
-  carrier_->Accept(peers_[shard].endpoint, {socket, gpu_uuid});
+void Transport::Share(int shard, const SharingOffer& offer) {
+  shared_->Accept(peers_[shard].endpoint, offer);
+  carrier_->Accept(peers_[shard].endpoint, offer.local_key);
+}
+
+bool Transport::HandsOver(Workspace& workspace) const {
+  return carrier_->HandsOver(workspace.pools());
 }
 
 bool Transport::SharesDevice(Workspace& workspace) const {

@@ -16,11 +16,14 @@
 #include "embedshard/client/options.h"
 #include "embedshard/client/statistics.h"
 #include "google/protobuf/message_lite.h"
+#include "wire/carrier.h"
 #include "wire/lineage.h"
 
 namespace embedshard::client {
 
+class DirectCarrier;
 class SharedMemoryCarrier;
+struct SharingOffer;
 
 // One request for each shard, in their order. Null skips the shard.
 using Requests = std::vector<const google::protobuf::MessageLite*>;
@@ -32,7 +35,8 @@ struct ShardCall {
   wire::Payload payload;
   int64_t reply_bytes = 0;  // Of the reply's payload.
   // If set, it is called on OUT_OF_RANGE to change the request and the payload for another attempt.
-  std::function<void(ShardCall&)> without_tickets;
+  std::function<void(ShardCall&)> if_forgotten;
+  wire::Shortcut shortcut;  // Lend memory only if Transport::HandsOver.
 
   absl::Status status;  // A failure names its shard.
   wire::Payload reply_payload;
@@ -80,8 +84,10 @@ class Transport {
   // trips.
   absl::Status CheckStillExpects(std::span<const Expectation> earlier) const;
 
-  // Takes up a shard's offer of shared buffers. Call it before any other thread has the transport.
-  void Share(int shard, const std::string& socket, const std::string& gpu_uuid);
+  // Takes up a shard's offer. Call it before any other thread has the transport.
+  void Share(int shard, const SharingOffer& offer);
+  // True if the shards are in this process, and on the workspace's device.
+  bool HandsOver(Workspace& workspace) const;
   // True if every shard shared the workspace's own memory at that time.
   bool SharesDevice(Workspace& workspace) const;
   // Room for a payload to or from a shard: in a shared buffer, where that helps.
@@ -127,7 +133,8 @@ class Transport {
   mutable Mutex mutex_;
   std::vector<Expectation> expectations_ ABSL_GUARDED_BY(mutex_);
   Statistics statistics_ ABSL_GUARDED_BY(mutex_);
-  std::unique_ptr<SharedMemoryCarrier> carrier_;  // Over the gRPC one.
+  std::unique_ptr<SharedMemoryCarrier> shared_;  // Over the gRPC one.
+  std::unique_ptr<DirectCarrier> carrier_;       // Over that.
 };
 
 template <typename Reply>

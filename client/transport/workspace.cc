@@ -18,11 +18,12 @@ absl::StatusOr<std::unique_ptr<Workspace>> Workspace::Open(
   return workspace;
 }
 
-absl::Status Workspace::Run(uintptr_t stream, absl::FunctionRef<absl::Status(wire::Work&)> use) {
+absl::Status Workspace::Run(std::optional<uintptr_t> stream,
+                            absl::FunctionRef<absl::Status(wire::Work&)> use) {
   ES_RETURN_IF_ERROR(CheckNotForked());
   const MutexLock lock(mutex_);
   wire::Work work(pools_);
-  ES_RETURN_IF_ERROR(backend_->Follow(stream));
+  if (stream) ES_RETURN_IF_ERROR(backend_->Follow(*stream));
   absl::Status status = use(work);
   status.Update(backend_->Wait());
   return status;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -22,9 +23,10 @@ class Workspace {
   int gpu() const { return gpu_; }
   wire::Pools& pools() { return pools_; }
 
-  // Callers take turns. The work follows what is queued on the caller's `stream`, and is done when
-  // this returns.
-  absl::Status Run(uintptr_t stream, absl::FunctionRef<absl::Status(wire::Work&)> use);
+  // Callers take turns. The work follows what is queued on the caller's `stream`, if it has one,
+  // and is done when this returns.
+  absl::Status Run(std::optional<uintptr_t> stream,
+                   absl::FunctionRef<absl::Status(wire::Work&)> use);
 
   // These are for use within Run.
   kernels::Plan& plan() { return *plan_; }

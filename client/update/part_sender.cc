@@ -35,6 +35,22 @@ absl::Status CheckHistories(const Session& session, const v1::OpenWriterRequest&
   return absl::OkStatus();
 }
 
+// Makes the call one that sends the part's ids.
+void DropTickets(const Parts& parts, Parts::ForShard& part, ShardCall& call) {
+  if (const absl::Status status = parts.unpack ? parts.unpack(part) : absl::OkStatus();
+      !status.ok()) {
+    // The number must still take its turn.
+    part.message.set_kind(v1::PartRequest::FAIL);
+    part.message.set_failure(std::string(status.message().substr(0, wire::kMaxFailureBytes)));
+    part.message.clear_update();
+    part.payload = {};
+    part.full_size = 0;
+  }
+  for (auto& feature : *part.message.mutable_update()->mutable_features()) feature.clear_ticket();
+  call.payload = {part.payload.block, part.full_size};
+  call.shortcut = {};
+}
+
 }  // namespace
 
 absl::StatusOr<PartSender> PartSender::Open(Session& session, const WriterOptions& options) {
@@ -82,6 +98,7 @@ absl::Status PartSender::SendAlone(Session& session, Kind kind, Parts parts, boo
   const absl::Status status = kind == v1::PartRequest::APPLY
                                   ? sender.Apply(std::move(parts), may_refuse).status()
                                   : sender.Send(kind, std::move(parts)).status();
+  kind == v1::PartRequest::APPLY ? session.NoteStep() : session.NoteChange();
   if (sender.end_.ok()) session.ReturnLoneWriter({writer.id, sender.number_});
   return status;
 }
@@ -107,12 +124,12 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
     part.message.set_number(number_);
     part.message.set_alone(alone_);
     part.message.set_kind(kind);
-    const auto without_tickets = [&part](ShardCall& call) {
-      for (auto& feature : *part.message.mutable_update()->mutable_features())
-        feature.clear_ticket();
-      call.payload.size = part.full_size;
-    };
-    calls.push_back({&part.message, &replies[calls.size()], part.payload, 0, without_tickets});
+    calls.push_back({&part.message,
+                     &replies[calls.size()],
+                     part.payload,
+                     0,
+                     [&](ShardCall& call) { DropTickets(parts, part, call); },
+                     {.payload_is_lent = parts.lent}});
   }
   // The shards time the wait for other ranks, because only they can say who is missing.
   CallOptions options = session_->OptionsFor("Shard/SendPart", parts.workspace);

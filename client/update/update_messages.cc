@@ -31,8 +31,12 @@ struct Group {
 
 class Encoder {
  public:
-  Encoder(Session& session, UpdateMessages& update)
-      : session_(session), update_(update), shards_(update.parts.shards) {
+  Encoder(Session& session, bool known_finite, UpdateMessages& update)
+      : session_(session),
+        known_finite_(known_finite),
+        update_(update),
+        shards_(update.parts.shards) {
+    update.tables = list_;
     shards_.resize(session.shard_count());
   }
 
@@ -42,7 +46,7 @@ class Encoder {
       return absl::InvalidArgumentError(absl::StrFormat("feature %d is not from a lookup", index));
     }
     const Route& route = *feature;
-    ES_ASSIGN_OR_RETURN(const uint32_t table, update_.tables.Add(session_, route.table.state()));
+    ES_ASSIGN_OR_RETURN(const uint32_t table, list_->Add(session_, route.table.state()));
     ES_RETURN_IF_ERROR(
         InFeature(route.table.name(), index,
                   CheckMatrix(gradient, route.outputs, route.definition().dim, "the gradient")));
@@ -94,7 +98,7 @@ class Encoder {
     Parts::ForShard& part = shards_[shard];
     v1::UpdateRequest& message = *part.message.mutable_update();
     // Every shard hears of every table, so that they all count the step.
-    for (const TableState* table : update_.tables.tables()) {
+    for (const TableState* table : list_->tables()) {
       *message.add_tables()->mutable_table() = RefOf(*table);
     }
     wire::PayloadLayout layout;
@@ -191,6 +195,7 @@ class Encoder {
                         SumByRows(workspace, group, bases, work));
 
     // A sum or a rounding can overflow, and then one shard would refuse what the others apply.
+    const bool trusted = known_finite_ && shards_.size() == 1;
     std::vector<kernels::RowCopy> gathers;
     std::vector<kernels::BlockCopy> written;
     std::vector<kernels::ArrayCheck> checks;
@@ -198,7 +203,7 @@ class Encoder {
     for (size_t i = 0; i < sums.size(); ++i) {
       const Item& item = *group.items[i];
       const bool by_rows = item.route->by_rows;
-      checks.emplace_back(kernels::FiniteCheck{item.gradient, "gradient"});
+      if (!trusted) checks.emplace_back(kernels::FiniteCheck{item.gradient, "gradient"});
       if (by_rows) checks.emplace_back(kernels::FiniteCheck{sums[i], "summed gradient"});
       for (int shard = 0; shard < std::ssize(shards_); ++shard) {
         const Share& share = item.route->split.shares[shard];
@@ -238,7 +243,9 @@ class Encoder {
   }
 
   Session& session_;
+  const bool known_finite_;
   UpdateMessages& update_;
+  const std::shared_ptr<TableList> list_ = std::make_shared<TableList>();
   std::vector<Parts::ForShard>& shards_;
   std::vector<Item> items_;
   std::vector<uint32_t> tables_;  // Of each.
@@ -247,19 +254,19 @@ class Encoder {
 
 }  // namespace
 
-absl::Status EncodeUpdate(Session& session, std::span<const SavedFeature> features,
-                          std::span<const ConstMatrixView> gradients, const Streams& streams,
-                          int ranks, UpdateMessages& update) {
+absl::Status EncodeFeatures(Session& session, std::span<const SavedFeature> features,
+                            std::span<const ConstMatrixView> gradients,
+                            const EncodeOptions& options, UpdateMessages& update) {
   ES_RETURN_IF_ERROR(CheckCounts(features.size(), gradients.size(), "gradients"));
   Statistics statistics;
   {
     const Stopwatch routing(statistics.route_seconds);
-    Encoder encoder(session, update);
+    Encoder encoder(session, options.known_finite, update);
     for (size_t i = 0; i < features.size(); ++i) {
       ES_RETURN_IF_ERROR(encoder.Add(features[i], gradients[i]));
     }
-    ES_RETURN_IF_ERROR(encoder.LayOut(ranks));
-    ES_RETURN_IF_ERROR(encoder.Fill(streams));
+    ES_RETURN_IF_ERROR(encoder.LayOut(options.ranks));
+    ES_RETURN_IF_ERROR(encoder.Fill(options.streams));
   }
   session.transport().Count(statistics);
   return absl::OkStatus();
@@ -273,6 +280,17 @@ void SetValues(const std::map<std::string, float>& lr, const std::map<std::strin
     if (const auto found = scale.find(name); found != scale.end()) {
       step.set_gradient_scale(found->second);
     }
+  }
+}
+
+void SetValues(std::span<const float> lr, std::span<const float> scale, v1::UpdateRequest& update) {
+  if (update.has_packed()) {
+    update.mutable_packed()->mutable_lr()->Add(lr.begin(), lr.end());
+    update.mutable_packed()->mutable_gradient_scale()->Add(scale.begin(), scale.end());
+  }
+  for (int i = 0; i < update.tables_size(); ++i) {
+    update.mutable_tables(i)->set_lr(lr[i]);
+    update.mutable_tables(i)->set_gradient_scale(scale[i]);
   }
 }
 

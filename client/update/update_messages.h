@@ -1,7 +1,9 @@
 // What plain updates and writers' parts have in common.
 #pragma once
 
+#include <functional>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,23 +25,35 @@ struct Parts {
 
   std::vector<ForShard> shards;
   Workspace* workspace = nullptr;  // That the payloads are in, if there are any.
+  bool lent = false;               // The one payload is the caller's memory after all.
+  // Set for a packed update: makes its part one of separate features, with their ids.
+  std::function<absl::Status(ForShard&)> unpack;
 };
 
 struct UpdateMessages {
   Parts parts;  // Each lists all of `tables`, with no lr or scale.
-  TableList tables;
-  std::string non_finite_table;  // Set if encoding failed on a NaN or an infinity.
-  bool may_lack_room = false;    // A table could have to grow, and no lookup has seen to that.
+  std::shared_ptr<const TableList> tables =
+      std::make_shared<TableList>();  // The same object for all updates of one packing.
+  std::string non_finite_table;       // Set if encoding failed on a NaN or an infinity.
+  bool may_lack_room = false;         // A table could have to grow, and no lookup has seen to that.
 };
 
-// Checks the gradients, and gathers each shard's straight into its payload. `ranks` is how many
-// parts make the update.
-absl::Status EncodeUpdate(Session& session, std::span<const SavedFeature> features,
-                          std::span<const ConstMatrixView> gradients, const Streams& streams,
-                          int ranks, UpdateMessages& update);
+struct EncodeOptions {
+  Streams streams;
+  int ranks = 1;              // Whose parts make the update.
+  bool known_finite = false;  // As in StepOptions.
+  bool may_lend = false;      // The parts will have been answered before the caller's call returns.
+};
+
+// Checks the gradients, and gathers each shard's straight into its payload.
+absl::Status EncodeFeatures(Session& session, std::span<const SavedFeature> features,
+                            std::span<const ConstMatrixView> gradients,
+                            const EncodeOptions& options, UpdateMessages& update);
 
 // Sets the tables' learning rates and scales, by name.
 void SetValues(const std::map<std::string, float>& lr, const std::map<std::string, float>& scale,
                v1::UpdateRequest& update);
+// The same with one value for each of the update's tables, in order.
+void SetValues(std::span<const float> lr, std::span<const float> scale, v1::UpdateRequest& update);
 
 }  // namespace embedshard::client

@@ -1,5 +1,6 @@
 set(sources
   arrays/check.cc
+  arrays/check_jagged.cc
   arrays/copy_rows.cc
   arrays/deduplicate.cc
   arrays/initialize.cc

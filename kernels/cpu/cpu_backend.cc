@@ -1,5 +1,6 @@
 #include "kernels/cpu/cpu_backend.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <new>
@@ -64,7 +65,15 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  absl::Status Screen(std::span<const ConstMatrixView> matrices, std::span<std::byte> alarm,
+                      uintptr_t /*stream*/) override {
+    const auto finite = [](const ConstMatrixView& matrix) { return CheckFinite(matrix, "").ok(); };
+    if (!std::ranges::all_of(matrices, finite)) std::ranges::fill(alarm, std::byte{0xFF});
+    return absl::OkStatus();
+  }
+
   absl::Status Follow(uintptr_t /*stream*/) override { return absl::OkStatus(); }
+  absl::Status Lead(uintptr_t /*stream*/) override { return absl::OkStatus(); }
   absl::Status Wait() override { return absl::OkStatus(); }
 
   absl::Status Mark() override {
@@ -88,6 +97,13 @@ class CpuBackend final : public Backend {
     std::vector<Verdict> verdicts;
     ES_RETURN_IF_ERROR(Guarded([&] { verdicts = cpu::Check(checks, workspace_); }));
     return verdicts;
+  }
+
+  absl::StatusOr<bool> CheckJagged(const JaggedCheck& check,
+                                   std::span<KeySummary> summaries) override {
+    bool passed = false;
+    ES_RETURN_IF_ERROR(Guarded([&] { passed = cpu::CheckJagged(check, summaries, workspace_); }));
+    return passed;
   }
 
   absl::Status CopyBlocks(std::span<const BlockCopy> copies) override {

@@ -2,9 +2,11 @@ target_sources(embedshard_kernels PRIVATE
   arrays/checker.cu
   arrays/copies.cu
   arrays/deduplicate.cu
+  arrays/jagged_checker.cu
   arrays/operations.cu
   arrays/partition.cu
   arrays/rows.cu
+  arrays/screen.cu
   cuda_backend.cc
   lookup/pool_by_max.cu
   lookup/pool_long_bags.cu

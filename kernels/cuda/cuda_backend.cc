@@ -13,9 +13,11 @@
 #include "kernels/cuda/arrays/checker.h"
 #include "kernels/cuda/arrays/copies.h"
 #include "kernels/cuda/arrays/deduplicate.h"
+#include "kernels/cuda/arrays/jagged_checker.h"
 #include "kernels/cuda/arrays/operations.h"
 #include "kernels/cuda/arrays/partition.h"
 #include "kernels/cuda/arrays/rows.h"
+#include "kernels/cuda/arrays/screen.h"
 #include "kernels/cuda/lookup/lookup.h"
 #include "kernels/cuda/runtime/code_version.h"
 #include "kernels/cuda/runtime/device_scope.h"
@@ -30,6 +32,10 @@
 
 namespace embedshard::kernels::cuda {
 namespace {
+
+cudaStream_t ToStream(uintptr_t stream) {
+  return reinterpret_cast<cudaStream_t>(stream);  // NOLINT(*-no-int-to-ptr)
+}
 
 class CudaBackend final : public Backend {
  public:
@@ -70,6 +76,12 @@ class CudaBackend final : public Backend {
     return cuda::CopyNow(from, to, bytes);
   }
 
+  absl::Status Screen(std::span<const ConstMatrixView> matrices, std::span<std::byte> alarm,
+                      uintptr_t stream) override {
+    const DeviceScope scope(index_);
+    return cuda::Screen(matrices, alarm, ToStream(stream));
+  }
+
   absl::Status Copy(const void* from, void* to, size_t bytes) override {
     if (bytes == 0) return absl::OkStatus();
     const DeviceScope scope(index_);
@@ -83,15 +95,9 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Follow(uintptr_t stream) override {
-    constexpr const char* kDoing = "waiting for the caller's stream";
-    const DeviceScope scope(index_);
-    if (!followed_) {
-      ES_ASSIGN_OR_RETURN(followed_, NewEvent(cudaEventDisableTiming));
-    }
-    auto* const leader = reinterpret_cast<cudaStream_t>(stream);  // NOLINT(*-no-int-to-ptr)
-    ES_RETURN_IF_ERROR(ToStatus(cudaEventRecord(followed_.get(), leader), kDoing));
-    return ToStatus(cudaStreamWaitEvent(queue_->stream(), followed_.get(), 0), kDoing);
+    return Order(ToStream(stream), queue_->stream());
   }
+  absl::Status Lead(uintptr_t stream) override { return Order(queue_->stream(), ToStream(stream)); }
 
   absl::Status Mark() override {
     const DeviceScope scope(index_);
@@ -134,10 +140,17 @@ class CudaBackend final : public Backend {
     return checker_.Check(checks, *queue_);
   }
 
+  absl::StatusOr<bool> CheckJagged(const JaggedCheck& check,
+                                   std::span<KeySummary> summaries) override {
+    const DeviceScope scope(index_);
+    return jagged_checker_.Check(check, summaries, *queue_);
+  }
+
   absl::Status Lookup(const Batch& batch, std::span<const MatrixView> outputs) override {
     std::vector<FeatureLookup> short_bags;
     std::vector<FeatureLookup> long_bags;
     std::vector<FeatureLookup> by_max;
+    short_bags.reserve(batch.features.size());
     for (size_t f = 0; f < batch.features.size(); ++f) {
       const Feature& feature = batch.features[f];
       if (feature.outputs() <= 0) continue;
@@ -196,6 +209,16 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  absl::Status Order(cudaStream_t leader, cudaStream_t follower) {
+    constexpr const char* kDoing = "keeping order with the caller's stream";
+    const DeviceScope scope(index_);
+    if (!order_) {
+      ES_ASSIGN_OR_RETURN(order_, NewEvent(cudaEventDisableTiming));
+    }
+    ES_RETURN_IF_ERROR(ToStatus(cudaEventRecord(order_.get(), leader), kDoing));
+    return ToStatus(cudaStreamWaitEvent(follower, order_.get(), 0), kDoing);
+  }
+
   template <typename Launch>
   absl::Status Enqueue(Launch launch) {
     const DeviceScope scope(index_);
@@ -209,7 +232,8 @@ class CudaBackend final : public Backend {
   const std::unique_ptr<Queue> queue_;
   Scratch long_bag_scratch_{queue_->scratch_bytes()};
   Checker checker_;
-  Event followed_;
+  JaggedChecker jagged_checker_;
+  Event order_;
   std::vector<Event> events_;
   size_t marks_ = 0;
 };

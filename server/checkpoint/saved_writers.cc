@@ -26,6 +26,24 @@ absl::Status CopyOut(IndexView view, Shard& shard, v1::Tensor& tensor) {
   return CopyOut(view.data(), view.bytes(), view.wide() ? v1::INT64 : v1::INT32, shard, tensor);
 }
 
+// A packed update's gradients have gaps between their rows.
+absl::Status CopyOut(const ConstMatrixView& matrix, Shard& shard, v1::Tensor& tensor) {
+  MatrixView dense{nullptr, matrix.dtype, matrix.rows, matrix.cols};
+  kernels::Carving carving;
+  carving.Add(dense);
+  Timing timing;
+  return shard.Hold({}, timing, [&](wire::Work& work) {
+    const void* from = matrix.data;
+    if (matrix.rows > 1 && matrix.row_stride != matrix.cols) {
+      ES_RETURN_IF_ERROR(work.Borrow(carving));
+      ES_RETURN_IF_ERROR(work.backend().CopyRows({{{matrix, dense}}}));
+      ES_RETURN_IF_ERROR(work.backend().Wait());
+      from = dense.data;
+    }
+    return CopyOut(from, matrix.bytes(), wire::Encode(matrix.dtype), shard, tensor);
+  });
+}
+
 absl::Status EncodeFeature(const kernels::Feature& feature, const TablePartition& table,
                            Shard& shard, v1::Feature& message) {
   message.set_table(feature.table);
@@ -58,11 +76,9 @@ absl::Status EncodeUpdate(const UpdateOp& op, Shard& shard, v1::UpdateRequest& r
   }
   for (size_t i = 0; i < op.features.size(); ++i) {
     const kernels::Feature& feature = op.features[i];
-    const ConstMatrixView& gradient = op.gradients[i];
     ES_RETURN_IF_ERROR(
         EncodeFeature(feature, *op.tables[feature.table], shard, *request.add_features()));
-    ES_RETURN_IF_ERROR(CopyOut(gradient.data, gradient.bytes(), wire::Encode(gradient.dtype), shard,
-                               *request.add_gradients()));
+    ES_RETURN_IF_ERROR(CopyOut(op.gradients[i], shard, *request.add_gradients()));
   }
   return absl::OkStatus();
 }

@@ -62,6 +62,10 @@ class Batch {
   // Those of the op that have outputs. Their `table` is an index into members().
   std::span<const kernels::Feature> features() const { return features_; }
 
+  std::span<const int32_t> origins() const { return origins_; }
+  std::span<const kernels::Loan> memory() const { return memory_; }
+  bool sorted() const { return plan_ != nullptr; }
+
   // Picks the matrices of features() from those of the op's features.
   template <typename View>
   std::vector<View> Pick(const std::vector<View>& matrices) const {

@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
@@ -24,13 +23,12 @@ Batch& BatchOf(Op& op) {
 
 // Each member's place among the op's tables. A ticket's batch comes from another op.
 std::vector<size_t> PlacesOfMembers(const Op& op) {
-  absl::flat_hash_map<const TablePartition*, size_t> places;
-  for (size_t i = 0; i < op.tables.size(); ++i) places[op.tables[i].get()] = i;
-  std::vector<size_t> result;
-  for (const Batch::Member& member : op.batch->members()) {
-    result.push_back(places.at(member.table.get()));
+  const Batch& batch = *op.batch;
+  std::vector<size_t> places(batch.members().size());
+  for (size_t f = 0; f < batch.features().size(); ++f) {
+    places[batch.features()[f].table] = op.features[batch.origins()[f]].table;
   }
-  return result;
+  return places;
 }
 
 absl::StatusOr<Batch::Sortable> Locate(Slots& slots) {
@@ -119,6 +117,7 @@ absl::Status ApplyGradients(UpdateOp& op, PlanPool& plans, wire::Work& work) {
   const std::vector<size_t> places = PlacesOfMembers(op);
   ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(4 * places.size()));
   std::vector<kernels::TableStep> steps;
+  steps.reserve(places.size());
   for (const size_t place : places) {
     uint64_t* const counts = reinterpret_cast<uint64_t*>(counters.on_device) + 2 * steps.size();
     steps.push_back({.lr = op.learning_rates[place],
@@ -167,7 +166,7 @@ absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, wire::Work& work) {
   }
   ES_RETURN_IF_ERROR(applied);
   for (const std::shared_ptr<TablePartition>& table : op.tables) {
-    table->counters().changed = true;
+    if (!table->counters().changed) table->counters().changed = true;  // A store costs far more.
     op.steps.push_back(++table->counters().step);
   }
   return Trim(op, work);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "base/stopwatch.h"
 #include "wire/limits.h"
 
@@ -25,6 +26,13 @@ struct Limits {
 
 inline absl::Status CheckShare(const Limits& limits, int ranks, int64_t bytes, int64_t ids) {
   return wire::CheckShare({limits.update_bytes, limits.update_ids}, ranks, {bytes, ids});
+}
+
+inline absl::Status CheckReplyBytes(const Limits& limits, int64_t bytes) {
+  if (bytes <= limits.message_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the reply would be ", bytes,
+                                                   " bytes, want at most ", limits.message_bytes,
+                                                   " (--max_message_bytes); ask for fewer rows"));
 }
 
 }  // namespace embedshard::server

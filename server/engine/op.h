@@ -2,6 +2,7 @@
 // device can reach, and ids have become this shard's rows, unless their table is keyed.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -26,6 +27,22 @@ struct Timing {
   double kernel = 0;  // In the back end's other operations.
 };
 
+// What a client calls one of its lookups: shard.proto's `source` and `sequence`.
+struct LookupName {
+  auto operator<=>(const LookupName&) const = default;
+
+  uint64_t source = 0;  // 0: it has no name.
+  int64_t sequence = 0;
+};
+
+// Consecutive features of an update that are consecutive features of one lookup.
+struct FeatureRun {
+  LookupName name;
+  std::shared_ptr<Batch> lookup;
+  int32_t first = 0;  // In the lookup.
+  int32_t count = 0;
+};
+
 struct Op {
   std::vector<std::shared_ptr<TablePartition>> tables;  // Distinct.
   std::vector<kernels::Feature> features;
@@ -33,6 +50,10 @@ struct Op {
   // What the device has worked out from exactly these features, if it has met them before.
   std::shared_ptr<Batch> batch;
   std::vector<std::shared_ptr<Promise>> promises;  // Of room for an update of these features.
+  LookupName name;                                 // Of a lookup.
+  // Set for a lookup whose features share one output: Shard::drops, as of when its tables were
+  // found.
+  std::optional<int64_t> packed;
 
   int64_t id_count() const {
     int64_t count = 0;
@@ -44,6 +65,9 @@ struct Op {
 struct LookupOp : Op {
   std::vector<MatrixView> outputs;  // One for each feature.
   bool will_update = false;         // So keep room and sort the ids. Cleared if there is none.
+  // Sorts before the reply, because the client would wait for the same GPU meanwhile.
+  bool sort_at_once = false;
+  std::optional<uintptr_t> stream;  // As in wire::Handover.
 };
 
 struct UpdateOp : Op {
@@ -57,6 +81,7 @@ struct UpdateOp : Op {
   bool staged = false;  // Room for its new rows has been set aside.
   // Those reservations, and its share of the bytes in flight.
   std::vector<std::shared_ptr<void>> claims;
+  std::vector<FeatureRun> runs;  // Of those features that have come by ticket.
 };
 
 // Reads or writes rows of one table, which its one feature names.

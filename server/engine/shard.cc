@@ -20,6 +20,13 @@ namespace {
 // Fewer ids than this are sorted in about the time that it takes to hand them to another thread.
 constexpr int64_t kIdsWorthSortingEarly = 8192;
 
+std::shared_ptr<Batch> IfWorthSorting(std::shared_ptr<Batch> batch) {
+  if (batch == nullptr) return nullptr;
+  int64_t ids = 0;
+  for (const Batch::Member& member : batch->members()) ids += member.id_count;
+  return ids >= kIdsWorthSortingEarly ? std::move(batch) : nullptr;
+}
+
 }  // namespace
 
 Shard::Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits& limits,
@@ -32,6 +39,11 @@ Shard::Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits
       standings_{{kDefaultNamespace, {.epoch = NewRandomName()}}},
       runs_{NewRandomName()} {
   MeasureUsage();
+}
+
+Shard::~Shard() {
+  const MutexLock lock(device_);
+  if (!running_.empty()) backend_->Wait().IgnoreError();
 }
 
 absl::Status Shard::health() const {
@@ -145,12 +157,17 @@ absl::Status Shard::Hold(std::span<const std::shared_ptr<TablePartition>> tables
   const MutexLock lock(device_);
   waiting.reset();
   ES_RETURN_IF_ERROR(health());
+  if (!running_.empty()) {
+    ES_RETURN_IF_ERROR(Watch(Fatal(backend_->Wait())));
+    running_.clear();
+  }
   for (const std::shared_ptr<TablePartition>& table : tables) {
     if (!table->allocated()) return InTable(table->name(), absl::NotFoundError("it was dropped"));
   }
   const Stopwatch working(timing.kernel);
   wire::Work work(pools_);
   const absl::Status status = use(work);
+  if (work.left_running()) return status;
   // Whatever happened, the op's memory must be out of use before the caller frees it.
   ES_RETURN_IF_ERROR(Watch(Fatal(backend_->Wait())));
   for (const std::shared_ptr<TablePartition>& table : tables) table->Publish();
@@ -203,6 +220,7 @@ absl::Status Shard::Drop(const std::string& name, uint64_t instance, bool only_i
     table->Free();
     const MutexLock lock(mutex_);
     tables_.erase(table->key());
+    ++drops_;
     return absl::OkStatus();
   }));
   MeasureUsage();
@@ -222,38 +240,68 @@ absl::StatusOr<std::vector<kernels::Verdict>> Shard::Check(
   return verdicts;
 }
 
-void Shard::FollowUp(const Op& op, bool sort) {
+absl::Status Shard::SortAhead(Batch& batch, wire::Work& work) {
+  const auto allocated = [](const Batch::Member& member) { return member.table->allocated(); };
+  if (!std::ranges::all_of(batch.members(), allocated)) return absl::OkStatus();
+  absl::Status status = batch.Number(/*all=*/false, work);
+  if (status.ok()) status = batch.Sort(plans_, *backend_).status();
+  // Any other failure only leaves the work to the update.
+  return absl::IsInternal(status) ? status : absl::OkStatus();
+}
+
+void Shard::FollowUp(const Op& op, const std::shared_ptr<Batch>& unsorted) {
   std::vector<std::shared_ptr<TablePartition>> cached;
   std::ranges::copy_if(op.tables, std::back_inserter(cached), &TablePartition::cached);
-  if (!sort && cached.empty()) return;
-  // A failure here only leaves the work to the next op, unless the device has failed.
-  follower_.Post([this, cached, weak = sort ? std::weak_ptr(op.batch) : std::weak_ptr<Batch>()] {
+  if (unsorted == nullptr && cached.empty()) return;
+  follower_.Post([this, cached, weak = std::weak_ptr(unsorted)] {
     const std::shared_ptr<Batch> batch = weak.lock();
     Timing ignored;
     Hold({}, ignored, [&](wire::Work& work) {
-      const auto allocated = [](const Batch::Member& member) { return member.table->allocated(); };
-      if (batch != nullptr && std::ranges::all_of(batch->members(), allocated)) {
-        ES_RETURN_IF_ERROR(batch->Sort(plans_, *backend_).status());
-      }
+      if (batch != nullptr) ES_RETURN_IF_ERROR(SortAhead(*batch, work));
       return TrimCaches(cached, work);
     }).IgnoreError();
   });
 }
 
 absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
-  ES_RETURN_IF_ERROR(
-      Hold(op.tables, timing, [&](wire::Work& work) { return RunLookup(op, work); }));
-  FollowUp(op, op.will_update && op.id_count() >= kIdsWorthSortingEarly);
+  std::shared_ptr<Batch> unsorted;
+  const bool at_once = op.sort_at_once || op.stream;
+  ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) {
+    if (op.stream) ES_RETURN_IF_ERROR(backend_->Follow(*op.stream));
+    ES_RETURN_IF_ERROR(RunLookup(op, work));
+    if (op.stream) ES_RETURN_IF_ERROR(backend_->Lead(*op.stream));
+    if (op.will_update && !op.batch->members().empty()) unsorted = forecasts_.NoteLookup(op);
+    if (unsorted != nullptr && at_once) ES_RETURN_IF_ERROR(SortAhead(*unsorted, work));
+    if (!op.stream || std::ranges::any_of(op.batch->members(), &Batch::Member::mapped)) {
+      return absl::OkStatus();
+    }
+    running_ = {op.batch, unsorted};
+    std::ranges::move(work.LeaveRunning(), std::back_inserter(running_));
+    return absl::OkStatus();
+  }));
+  FollowUp(op, at_once ? nullptr : IfWorthSorting(unsorted));
   return absl::OkStatus();
 }
 
 absl::Status Shard::Update(UpdateOp& op, Timing& timing) {
-  return Hold(op.tables, timing, [&](wire::Work& work) { return RunUpdate(op, plans_, work); });
+  std::shared_ptr<Batch> next;
+  ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) {
+    forecasts_.Match(op);
+    const bool early = op.batch != nullptr && op.batch->sorted();
+    ES_RETURN_IF_ERROR(RunUpdate(op, plans_, work));
+    if (!op.features.empty()) ++(early ? sorted_early_ : sorted_late_);
+    next = IfWorthSorting(forecasts_.NoteUpdate(op));
+    return absl::OkStatus();
+  }));
+  if (next != nullptr) FollowUp({}, next);
+  return absl::OkStatus();
 }
 
 absl::Status Shard::Stage(UpdateOp& op, std::vector<double>* squared_norms, Timing& timing) {
-  return Hold(op.tables, timing,
-              [&](wire::Work& work) { return RunStage(op, squared_norms, plans_, work); });
+  return Hold(op.tables, timing, [&](wire::Work& work) {
+    forecasts_.Match(op);
+    return RunStage(op, squared_norms, plans_, work);
+  });
 }
 
 absl::Status Shard::Read(RowsOp& op, Timing& timing) {
@@ -277,9 +325,11 @@ void Shard::MeasureUsage() {
 }
 
 void Shard::Housekeep(std::chrono::seconds idle) {
+  forecasts_.Sweep(Clock::now());
   pools_.Trim(idle);
   if (Clock::now() - last_used_.load() >= idle) {
     const MutexLock lock(device_);
+    if (!running_.empty() && Watch(Fatal(backend_->Wait())).ok()) running_.clear();
     plans_.Clear();
   }
   MeasureUsage();

@@ -15,6 +15,7 @@
 #include "base/task_queue.h"
 #include "kernels/backend.h"
 #include "server/engine/batch.h"
+#include "server/engine/forecasts.h"
 #include "server/engine/limits.h"
 #include "server/engine/op.h"
 #include "server/storage/table_partition.h"
@@ -41,6 +42,7 @@ class Shard {
   // `on_failure` is called once if the device fails.
   Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits& limits,
         std::function<void(const absl::Status&)> on_failure);
+  ~Shard();
 
   ShardId id() const { return id_; }
   const Limits& limits() const { return limits_; }
@@ -72,6 +74,9 @@ class Shard {
       const std::string& name, uint64_t instance, const Namespace& space = kDefaultNamespace) const;
   bool Has(const TablePartition& table) const;                  // False once it has been dropped.
   std::vector<std::shared_ptr<TablePartition>> Tables() const;  // Sorted by key.
+  int64_t drops() const {
+    return drops_;
+  }  // While this stays the same, what Find gave still holds.
 
   absl::StatusOr<std::vector<kernels::Verdict>> Check(std::span<const kernels::ArrayCheck> checks,
                                                       Timing& timing);
@@ -100,6 +105,10 @@ class Shard {
   absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
                     absl::FunctionRef<absl::Status(wire::Work&)> use);
 
+  // How many updates have found their ids sorted, and how many have not.
+  int64_t sorted_early() const { return sorted_early_; }
+  int64_t sorted_late() const { return sorted_late_; }
+
   // As of the last Housekeep, or of the last change to the list of tables.
   kernels::MemoryUsage usage() const;
   // Frees the memory that has lain idle for this long. May wait for the device.
@@ -107,7 +116,8 @@ class Shard {
 
  private:
   // Does what an op has left that no reply need wait for: sorting, and trimming caches.
-  void FollowUp(const Op& op, bool sort);
+  void FollowUp(const Op& op, const std::shared_ptr<Batch>& unsorted);
+  absl::Status SortAhead(Batch& batch, wire::Work& work);
   void MeasureUsage();
 
   const ShardId id_;
@@ -117,10 +127,16 @@ class Shard {
   const std::function<void(const absl::Status&)> on_failure_;
   wire::Pools pools_;
   PlanPool plans_;
+  Forecasts forecasts_;
 
   Mutex device_ ABSL_ACQUIRED_BEFORE(mutex_);
   std::atomic<int> users_ = 0;  // That hold the device, or wait to.
   std::atomic<Clock::time_point> last_used_;
+  // For the holder of the device: what is in use by a lookup that has been left running.
+  std::vector<std::shared_ptr<const void>> running_;
+  std::atomic<int64_t> drops_ = 0;
+  std::atomic<int64_t> sorted_early_ = 0;
+  std::atomic<int64_t> sorted_late_ = 0;
 
   // Never held while the device works.
   mutable Mutex mutex_;

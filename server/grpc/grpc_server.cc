@@ -261,4 +261,8 @@ void GrpcServer::Stop() {
 
 int GrpcServer::port() const { return state_->port; }
 
+Access GrpcServer::AccessOf(std::string_view authorization) const {
+  return state_->doorkeeper.AccessOf(authorization);
+}
+
 }  // namespace embedshard::server

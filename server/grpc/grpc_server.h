@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "prometheus/registry.h"
@@ -33,6 +34,8 @@ class GrpcServer {
   void Stop();
 
   int port() const;
+  // What a call with this header may do.
+  Access AccessOf(std::string_view authorization) const;
 
  private:
   struct State;

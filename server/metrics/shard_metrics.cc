@@ -162,6 +162,12 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
   samples.Gauge("embedshard_damaged_checkpoints",
                 "Checkpoints that are known to be damaged. Shard 0 counts for the fleet.", {},
                 load.damaged_checkpoints);
+  for (const auto& [when, updates] :
+       {std::pair{"early", shard_.sorted_early()}, {"late", shard_.sorted_late()}}) {
+    samples.Counter("embedshard_sorts_total",
+                    "Updates, by whether their ids were sorted before their gradients came.",
+                    {{"when", when}}, updates);
+  }
   CollectMemory(shard_, samples);
   CollectLoad(load, samples);
   for (const std::shared_ptr<TablePartition>& table : shard_.Tables())

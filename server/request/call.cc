@@ -51,7 +51,11 @@ absl::Status Call::Fetch(google::protobuf::Message& request, uint64_t writer) {
     if (payload.ok()) request_.payload = *payload;
     return RetryIfShort(payload.status(), writer);
   };
-  if (envelope_.transfer() != 0) {
+  if (exchange_.handover) {
+    request_.payload = std::exchange(exchange_.handover->request, {});
+    request_.payload.handed_over = true;
+    ES_ASSIGN_OR_RETURN(request_.charge, resources_.budget.Admit(writer, 0));
+  } else if (envelope_.transfer() != 0) {
     ES_ASSIGN_OR_RETURN(request_, resources_.transfers.Take(envelope_.transfer()));
   } else if (envelope_.buffer() != 0) {
     ES_ASSIGN_OR_RETURN(request_.payload.block, FindBuffer(envelope_.buffer(), size));
@@ -86,6 +90,7 @@ void Call::Discard() {
   frame_.payload.clear();
   exchange_.request.clear();
   exchange_.request_owner.reset();
+  if (exchange_.handover) exchange_.handover->request = {};
 }
 
 absl::Status Call::PlaceReply(std::span<MatrixView* const> matrices,
@@ -97,7 +102,12 @@ absl::Status Call::PlaceReply(std::span<MatrixView* const> matrices,
     ES_ASSIGN_OR_RETURN(reply_buffer_, FindBuffer(envelope_.reply_buffer(), layout.size()));
   }
   const bool in_place = reply_buffer_ && reply_buffer_->on_host == shard.backend().is_host();
-  if (in_place) {
+  if (exchange_.handover) {
+    reply_.payload = exchange_.handover->reply;
+    if (reply_.payload.size != layout.size()) {
+      return absl::InvalidArgumentError("the room that was handed over is not of the reply's size");
+    }
+  } else if (in_place) {
     reply_.payload = {reply_buffer_, layout.size()};
   } else {
     const int64_t own = std::max({request_.payload.size, received_bytes_, Budget::kLeastCharge});
@@ -108,6 +118,7 @@ absl::Status Call::PlaceReply(std::span<MatrixView* const> matrices,
   for (size_t i = 0; i < matrices.size(); ++i) {
     if (tensors[i]->size() == 0) continue;
     matrices[i]->data = reply_.payload.data() + tensors[i]->offset();
+    if (exchange_.handover) continue;
     // What the block held before may have been another client's.
     static constexpr std::array<char, wire::kTensorAlignment> kZeros{};
     const int64_t end = tensors[i]->offset() + tensors[i]->size();
@@ -121,7 +132,7 @@ absl::Status Call::Deliver(google::protobuf::Message& reply, v1::Envelope& envel
   Shard& shard = resources_.shard;
   const wire::Payload payload = reply_.payload;
   envelope.set_size(payload.size);
-  if (payload.size == 0) return absl::OkStatus();
+  if (payload.size == 0 || exchange_.handover) return absl::OkStatus();
   const Stopwatch copying(timing_.copy);
   if (!frame_.has_envelope) return wire::Unpack(payload, shard.pools(), reply);
   if (reply_buffer_ != nullptr) {
@@ -167,6 +178,7 @@ void Call::Fail(const absl::Status& error) {
 void Call::End(const absl::Status& status, std::string message, int64_t sent_bytes) {
   Discard();
   request_ = reply_ = {};
+  exchange_.handover.reset();
   metrics_.Record(status.code(), std::chrono::duration<double>(Clock::now() - start_).count(),
                   received_bytes_, sent_bytes);
   exchange_.finish(status, std::move(message), std::move(reply_bytes_));

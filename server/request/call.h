@@ -30,6 +30,9 @@ class Call {
 
   Access access() const { return exchange_.access; }
   bool cancelled() const { return exchange_.cancelled(); }
+  const std::optional<wire::Handover>& handover() const { return exchange_.handover; }
+  // After PlaceReply: true if the client is another process on the shard's GPU.
+  bool shares_gpu() const { return reply_buffer_ && !reply_buffer_->on_host; }
   Timing& timing() { return timing_; }
 
   // All of the request but its payload.

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "server/request/packed.h"
 #include "server/request/validator.h"
 #include "table/checks.h"
 #include "wire/limits.h"
@@ -48,13 +49,6 @@ absl::Status CheckTables(const google::protobuf::RepeatedPtrField<v1::Feature>& 
   return absl::OkStatus();
 }
 
-absl::Status CheckReplyBytes(int64_t bytes, const Shard& shard) {
-  if (bytes <= shard.limits().message_bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "the reply would be %d bytes, want at most %d (--max_message_bytes); ask for fewer rows",
-      bytes, shard.limits().message_bytes));
-}
-
 // The tickets of one update.
 class Redeemed {
  public:
@@ -79,6 +73,7 @@ class Redeemed {
     if (lookup.tables[feature.table] != op_.tables[message.table()]) {
       return absl::OutOfRangeError("its ticket is of another table; send its ids instead");
     }
+    NoteRun(lookup, static_cast<int32_t>(index));
     in_order_ += index == op_.features.size() ? 1 : 0;
     feature.table = static_cast<int32_t>(message.table());
     op_.features.push_back(feature);
@@ -93,6 +88,15 @@ class Redeemed {
   }
 
  private:
+  void NoteRun(const Op& lookup, int32_t index) const {
+    std::vector<FeatureRun>& runs = op_.runs;
+    if (runs.empty() || runs.back().lookup != lookup.batch ||
+        runs.back().first + runs.back().count != index) {
+      runs.push_back({lookup.name, lookup.batch, index});
+    }
+    ++runs.back().count;
+  }
+
   Tickets& tickets_;
   UpdateOp& op_;
   std::map<uint64_t, Op> taken_;
@@ -139,7 +143,7 @@ absl::Status ViewRead(const v1::ReadRowsRequest& request, const Shard& shard, Va
   for (const RowsOp::Field& field : op.fields) {
     bytes += field.values.bytes() + wire::kTensorOverheadBytes;
   }
-  return CheckReplyBytes(bytes, shard);
+  return CheckReplyBytes(shard.limits(), bytes);
 }
 
 // Writes are rare, so their own checks read a copy on the host.
@@ -201,7 +205,7 @@ absl::StatusOr<LookupOp> Decode(const v1::LookupRequest& request, const wire::Pa
       const MatrixView output{nullptr, *dtype, op.features.back().outputs(),
                               table.definition().dim};
       reply_bytes += output.bytes() + wire::kTensorOverheadBytes;
-      status = CheckReplyBytes(reply_bytes, shard);
+      status = CheckReplyBytes(shard.limits(), reply_bytes);
       if (status.ok()) op.outputs.push_back(output);
     }
     ES_RETURN_IF_ERROR(InFeature(table.name(), op.outputs.size(), status));
@@ -212,6 +216,7 @@ absl::StatusOr<LookupOp> Decode(const v1::LookupRequest& request, const wire::Pa
 
 absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Payload& payload,
                                 Tickets& tickets, Shard& shard, Timing& timing) {
+  if (request.has_packed()) return DecodePacked(request, payload, tickets, shard, timing);
   ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
   UpdateOp op;
   for (const v1::TableStep& step : request.tables()) {
@@ -265,7 +270,7 @@ absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::P
 }
 
 absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing) {
-  if (payload.shared_name() == 0) return payload;
+  if (!payload.foreign()) return payload;
   const Stopwatch copying(timing.copy);
   ES_ASSIGN_OR_RETURN(wire::Payload copy, shard.pools().NewPayload(payload.size));
   ES_RETURN_IF_ERROR(

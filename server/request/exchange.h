@@ -3,12 +3,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "wire/payload.h"
+#include "wire/door.h"
 
 namespace embedshard::server {
 
@@ -21,8 +22,8 @@ struct Exchange {
   std::shared_ptr<const void> request_owner;  // Dropped once they have been read.
   Access access = Access::kAll;
   std::function<bool()> cancelled = [] { return false; };
-  // Called once, on any thread, with the serialized reply and its payload field. It must be quick.
-  std::function<void(const absl::Status&, std::string, wire::HostBytes)> finish;
+  wire::Finish finish;
+  std::optional<wire::Handover> handover;
 };
 
 }  // namespace embedshard::server

@@ -10,14 +10,6 @@
 namespace embedshard::server {
 namespace {
 
-absl::StatusOr<Pooling> DecodePooling(v1::Feature::Pooling pooling) {
-  if (pooling == v1::Feature::NONE) return Pooling::kNone;
-  if (pooling == v1::Feature::SUM) return Pooling::kSum;
-  if (pooling == v1::Feature::MEAN) return Pooling::kMean;
-  return absl::InvalidArgumentError(
-      absl::StrFormat("pooling is %d, want NONE, SUM or MEAN", static_cast<int>(pooling)));
-}
-
 absl::Status ViewFactors(const v1::Feature& message, wire::PayloadReader& reader,
                          kernels::Feature& feature) {
   if (message.has_id_weights()) {
@@ -58,6 +50,24 @@ void MoveArrays(kernels::Feature& feature, Move move) {
 
 }  // namespace
 
+absl::StatusOr<Pooling> DecodePooling(v1::Feature::Pooling pooling) {
+  if (pooling == v1::Feature::NONE) return Pooling::kNone;
+  if (pooling == v1::Feature::SUM) return Pooling::kSum;
+  if (pooling == v1::Feature::MEAN) return Pooling::kMean;
+  return absl::InvalidArgumentError(
+      absl::StrFormat("pooling is %d, want NONE, SUM or MEAN", static_cast<int>(pooling)));
+}
+
+absl::StatusOr<std::vector<kernels::Verdict>> RunChecks(std::span<const kernels::ArrayCheck> checks,
+                                                        const wire::Payload& payload, Shard& shard,
+                                                        Timing& timing) {
+  if (payload.size > 0 && !payload.block->on_host) return shard.Check(checks, timing);
+  const Stopwatch checking(timing.check);
+  std::vector<kernels::Verdict> verdicts;
+  for (const kernels::ArrayCheck& check : checks) verdicts.push_back(kernels::CheckOnHost(check));
+  return verdicts;
+}
+
 absl::Status Validator::AddFeature(const v1::Feature& message) {
   kernels::Feature feature{.table = static_cast<int32_t>(message.table())};
   ES_ASSIGN_OR_RETURN(feature.pooling, DecodePooling(message.pooling()));
@@ -70,6 +80,10 @@ absl::Status Validator::AddFeature(const v1::Feature& message) {
     return kernels::CheckOffsets(feature.offsets, feature.ids.size()).status();
   }
   ES_RETURN_IF_ERROR(ViewFactors(message, reader_, feature));
+  return AddFeature(feature);
+}
+
+absl::Status Validator::AddFeature(const kernels::Feature& feature) {
   ES_RETURN_IF_ERROR(RefuseStrayIds(feature));
   added_.push_back(op_.features.size());
   op_.features.push_back(feature);
@@ -124,7 +138,7 @@ absl::Status Validator::CopyOutIndices(Timing& timing) {
 
 absl::Status Validator::Finish(bool name_features, Timing& timing) {
   ES_RETURN_IF_ERROR(reader_.CheckDisjoint());
-  const bool shared = payload_.shared_name() != 0;
+  const bool shared = payload_.foreign();
   if (shared) ES_RETURN_IF_ERROR(CopyOutIndices(timing));
   if (!shared || !gradients_.empty()) op_.memory.push_back(payload_.block);
 
@@ -157,13 +171,7 @@ absl::Status Validator::Finish(bool name_features, Timing& timing) {
     features.push_back(f);
   }
 
-  std::vector<kernels::Verdict> verdicts;
-  if (payload_.size == 0 || payload_.block->on_host) {
-    const Stopwatch checking(timing.check);
-    for (const kernels::ArrayCheck& check : checks) verdicts.push_back(kernels::CheckOnHost(check));
-  } else {
-    ES_ASSIGN_OR_RETURN(verdicts, shard_.Check(checks, timing));
-  }
+  ES_ASSIGN_OR_RETURN(const auto verdicts, RunChecks(checks, payload_, shard_, timing));
   for (size_t i = 0; i < checks.size(); ++i) {
     kernels::Feature& feature = op_.features[features[i]];
     if (std::holds_alternative<kernels::OffsetCheck>(checks[i])) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -10,6 +11,13 @@
 #include "wire/tensor_codec.h"
 
 namespace embedshard::server {
+
+absl::StatusOr<Pooling> DecodePooling(v1::Feature::Pooling pooling);
+
+// Makes checks of arrays in the payload: on the host if it lies there, and otherwise on the device.
+absl::StatusOr<std::vector<kernels::Verdict>> RunChecks(std::span<const kernels::ArrayCheck> checks,
+                                                        const wire::Payload& payload, Shard& shard,
+                                                        Timing& timing);
 
 // Validates the features of one request: their shapes as they are added, and all their values in
 // one pass at the end. The op, whose tables are set, and the payload must outlive it.
@@ -22,6 +30,8 @@ class Validator {
 
   // Adds a feature to the op. Its table is in range.
   absl::Status AddFeature(const v1::Feature& message);
+  // The same for one whose arrays are known to be of the right sizes, and to lie in the payload.
+  absl::Status AddFeature(const kernels::Feature& feature);
   // Views the gradient of the op's last feature.
   absl::StatusOr<ConstMatrixView> AddGradient(const v1::Tensor& tensor);
 

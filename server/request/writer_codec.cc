@@ -25,7 +25,7 @@ absl::Status CheckRange(const char* field, int64_t value, int64_t lowest, int64_
 }
 
 absl::StatusOr<std::vector<Part::Revision>> DecodeRevisions(const v1::UpdateRequest& request) {
-  if (!request.features().empty() || !request.gradients().empty()) {
+  if (!request.features().empty() || !request.gradients().empty() || request.has_packed()) {
     return absl::InvalidArgumentError("got features with COMMIT, want only tables");
   }
   std::vector<Part::Revision> revisions;

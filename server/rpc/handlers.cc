@@ -7,6 +7,7 @@
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "server/request/decode.h"
+#include "server/request/packed.h"
 #include "server/request/writer_codec.h"
 #include "server/storage/growth.h"
 #include "server/storage/listing.h"
@@ -61,6 +62,9 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInf
   if (resources_.shared_buffers != nullptr) {
     reply.set_sharing_socket(resources_.shared_buffers->socket_name());
   }
+  reply.set_takes_packed(true);
+  reply.set_mailbox_socket(local_.mailbox_socket);
+  reply.set_local_key(local_.key);
   if (const kernels::Sharing* gpu = shard_.backend().sharing()) reply.set_gpu_uuid(gpu->uuid());
   return absl::OkStatus();
 }
@@ -110,7 +114,12 @@ absl::Status Handlers::Handle(v1::DropTableRequest& request, v1::DropTableRespon
 
 absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& reply, Call& call) {
   ES_RETURN_IF_ERROR(call.Receive(request));
-  ES_ASSIGN_OR_RETURN(LookupOp op, Decode(request, call.payload().payload, shard_, call.timing()));
+  const wire::Payload& payload = call.payload().payload;
+  const wire::Handover* const handover = call.handover() ? &*call.handover() : nullptr;
+  ES_ASSIGN_OR_RETURN(
+      LookupOp op, request.has_packed()
+                       ? DecodePacked(request, payload, handover, packings_, shard_, call.timing())
+                       : Decode(request, payload, shard_, call.timing()));
   std::vector<MatrixView*> outputs;
   std::vector<v1::Tensor*> tensors;
   for (MatrixView& output : op.outputs) {
@@ -118,6 +127,10 @@ absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& re
     tensors.push_back(reply.add_outputs());
   }
   ES_RETURN_IF_ERROR(call.PlaceReply(outputs, tensors));
+  if (op.packed) UnpackOutput(op);
+  op.name = {request.source(), request.sequence()};
+  op.sort_at_once = call.shares_gpu();
+  if (handover != nullptr) op.stream = handover->stream;
   op.will_update = request.want_ticket() && call.access() == Access::kAll;
   ES_RETURN_IF_ERROR(shard_.Lookup(op, call.timing()));
   if (op.will_update) reply.set_ticket(tickets_.Add(std::move(op)));
@@ -162,6 +175,10 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
   if (state_.writers().Wants(address)) {
     ES_RETURN_IF_ERROR(call->Receive(request, request.writer()));
     auto [payload, charge] = std::move(call->payload());
+    // Its client cannot give up while the shard has its memory, and a pause may be long.
+    if (payload.handed_over && checkpointer_.paused()) {
+      ES_ASSIGN_OR_RETURN(payload, Unshared(payload, shard_, call->timing()));
+    }
     part = Decode(request, payload, tickets_, shard_, call->timing());
     if (absl::IsOutOfRange(part.status()) || absl::IsInternal(part.status())) return part.status();
     if (absl::IsResourceExhausted(part.status())) return RetryIfShort(part.status());

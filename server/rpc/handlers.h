@@ -3,26 +3,36 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "embedshard/v1/shard.pb.h"
 #include "server/checkpoint/checkpointer.h"
 #include "server/request/call.h"
+#include "server/request/packings.h"
 #include "server/request/tickets.h"
 #include "server/state/shard_state.h"
 
 namespace embedshard::server {
 
+// How to reach the shard without gRPC. shard.proto's ShardInfo says more.
+struct LocalWays {
+  std::string mailbox_socket;
+  uint64_t key = 0;
+};
+
 // What each RPC of the Shard service does. Any thread may call it. None waits for a trainer.
 class Handlers {
  public:
   Handlers(const CallResources& resources, Tickets& tickets, ShardState& state,
-           Checkpointer& checkpointer)
+           Checkpointer& checkpointer, LocalWays local)
       : resources_(resources),
         shard_(resources.shard),
         tickets_(tickets),
         state_(state),
-        checkpointer_(checkpointer) {}
+        checkpointer_(checkpointer),
+        local_(std::move(local)) {}
 
   absl::Status Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& reply, Call& call);
   absl::Status Handle(v1::JoinFleetRequest& request, v1::JoinFleetResponse& reply, Call& call);
@@ -50,6 +60,8 @@ class Handlers {
   Tickets& tickets_;
   ShardState& state_;
   Checkpointer& checkpointer_;
+  const LocalWays local_;
+  Packings packings_{shard_};
   std::atomic<int64_t> waiting_parts_ = 0;
 };
 

@@ -57,7 +57,8 @@ class Service::State {
         tickets(shard.limits().ticket_bytes),
         shard_state(shard, options.on_change),
         checkpointer(options.checkpoint_dir, *options.files, shard_state, gate),
-        handlers(resources, tickets, shard_state, checkpointer),
+        handlers(resources, tickets, shard_state, checkpointer,
+                 {options.mailbox_socket, options.local_key}),
         registry_(registry),
         threads_(options.request_threads) {
     AddShardMethods();

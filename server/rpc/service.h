@@ -21,6 +21,8 @@ struct ServiceOptions {
   std::string checkpoint_dir;  // Empty: there are no checkpoints, and no state outlasts a restart.
   FileSystem* files = &RealFileSystem();
   ShardState::Observer on_change;
+  std::string mailbox_socket;  // These two are only passed on, in ShardInfo.
+  uint64_t local_key = 0;
 };
 
 // All of a shard's RPCs, from bytes to bytes. It knows no gRPC. Any thread may call it.

@@ -66,9 +66,8 @@ absl::Status CheckSize(const UpdateOp& op) {
 }
 
 // One op with the features of all the parts, whose memory it shares.
-absl::StatusOr<UpdateOp> Merge(std::span<const Part> parts, size_t divisor) {
+absl::StatusOr<UpdateOp> Join(std::span<const Part> parts) {
   UpdateOp merged;
-  if (parts.size() == 1) merged.batch = parts[0].op.batch;
   std::map<const TablePartition*, int32_t> slots;
   std::vector<int> first_ranks;  // For each table, the rank that brought it.
   for (const Part& part : parts) {
@@ -93,12 +92,20 @@ absl::StatusOr<UpdateOp> Merge(std::span<const Part> parts, size_t divisor) {
       merged.features.push_back(feature);
     }
     merged.gradients.insert(merged.gradients.end(), op.gradients.begin(), op.gradients.end());
+    merged.runs.insert(merged.runs.end(), op.runs.begin(), op.runs.end());
     merged.memory.insert(merged.memory.end(), op.memory.begin(), op.memory.end());
     merged.claims.insert(merged.claims.end(), op.claims.begin(), op.claims.end());
     merged.promises.insert(merged.promises.end(), op.promises.begin(), op.promises.end());
   }
-  ES_RETURN_IF_ERROR(CheckSize(merged));
-  for (float& scale : merged.gradient_scales) scale /= static_cast<float>(divisor);
+  return merged;
+}
+
+// Uses up the parts' ops.
+absl::StatusOr<UpdateOp> Merge(std::span<Part> parts, size_t divisor) {
+  absl::StatusOr<UpdateOp> merged = parts.size() == 1 ? std::move(parts[0].op) : Join(parts);
+  ES_RETURN_IF_ERROR(merged.status());
+  ES_RETURN_IF_ERROR(CheckSize(*merged));
+  for (float& scale : merged->gradient_scales) scale /= static_cast<float>(divisor);
   return merged;
 }
 
@@ -170,7 +177,7 @@ absl::StatusOr<Outcome> Decide(ReadyUpdate& update, Shard& shard, Timing& timing
     return RetryIfShort(status);
   }
   ES_RETURN_IF_ERROR(status);
-  update.changed = op->tables;
+  update.changed = std::move(op->tables);
   return Outcome{.kind = Outcome::Kind::kApplied};
 }
 

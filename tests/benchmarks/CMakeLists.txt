@@ -18,3 +18,7 @@ add_executable(eviction_benchmark eviction_benchmark.cc)
 target_link_libraries(eviction_benchmark PRIVATE embedshard_server_engine absl::flags absl::flags_parse)
 add_test(NAME EvictionBenchmark.FullTablesDropARowForEachNewId
   COMMAND eviction_benchmark --device=cpu --rows=100000 --steps=40)
+
+if(EMBEDSHARD_WITH_CUDA)
+  add_executable(transfer_floor transfer_floor.cu)
+endif()

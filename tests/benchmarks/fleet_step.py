@@ -17,21 +17,9 @@ import embedshard as es
 import embedshard.torch
 import raw_tcp
 import torch
-from problem import SETS, Problem, create_tables, scaled
+from floors import FBGEMM_STEP_MS
+from problem import SETS, Problem, create_tables, modules_of, scaled
 from workloads import WORKLOADS
-
-# FBGEMM 1.6.0's in-process step on an H100.
-FBGEMM_MS = {
-    "sequence": 0.268,
-    "mortgage": 0.807,
-    "group55": 0.254,
-    "tbe": 0.415,
-    "criteo-1hot": 0.369,
-    "dlrm-v2": 1.038,
-    "dlrm-v2-half": 1.004,
-    "uniform": 2.637,
-    "hot-row": 0.282,
-}
 
 
 def timed(step, args):
@@ -47,13 +35,7 @@ def timed(step, args):
 
 
 def through_torch(problem, args):
-    pooling = problem.workload.pooling
-    modules = {
-        table.name: es.torch.Embedding(table)
-        if pooling == "none"
-        else es.torch.EmbeddingBag(table, pooling, include_last_offset=True)
-        for table in problem.tables
-    }
+    modules = modules_of(problem.workload, problem.tables)
     bags = es.torch.EmbeddingBagCollection(modules).to(args.device, problem.outputs[0].dtype)
     sparse = es.torch.Optimizer(bags)
     inputs = [
@@ -142,7 +124,7 @@ def main():
             workload = scaled(WORKLOADS[name], args.scale, args.scale)
             tables = create_tables(shared, workload)
             for path, fleet in {"tcp": tcp, "shared": shared}.items():
-                line = {"FBGEMM": FBGEMM_MS[name], **measure(fleet, workload, args)}
+                line = {"FBGEMM": FBGEMM_STEP_MS[name], **measure(fleet, workload, args)}
                 if (name, path) == (args.workloads[0], "tcp"):
                     print(" " * 20, *(f"{heading:>8}" for heading in line))
                 print(f"{name:13} {path:6}", *(f"{x:8.2f}" for x in line.values()), flush=True)

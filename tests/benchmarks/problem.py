@@ -1,9 +1,11 @@
 """A workload as tables on a fleet and tensors on a device."""
 
+import contextlib
 import dataclasses
 import functools
 
 import embedshard as es
+import embedshard.torch
 import torch
 from workloads import ids
 
@@ -39,6 +41,33 @@ def drawn(workload, step, device):
         torch.from_numpy(ids(workload, index, step)).to(device).view(-1)
         for index in range(len(workload.tables))
     ]
+
+
+def modules_of(workload, tables):
+    """Returns a module for each table, by name. A bag takes its offsets with the last."""
+    return {
+        table.name: es.torch.Embedding(table)
+        if workload.pooling == "none"
+        else es.torch.EmbeddingBag(table, workload.pooling, include_last_offset=True)
+        for table in tables
+    }
+
+
+def jagged(workload, step, device):
+    """Returns all of one step's ids, under the names that `create_tables` gives."""
+    lengths = torch.tensor([table.bag for table in workload.tables], device=device)
+    offsets = torch.nn.functional.pad(lengths.repeat_interleave(workload.batch).cumsum(0), (1, 0))
+    keys = [f"t{index}" for index in range(len(workload.tables))]
+    return es.torch.Jagged(keys, torch.cat(drawn(workload, step, device)), offsets)
+
+
+@contextlib.contextmanager
+def tables_of(fleet, workload):
+    """Creates the tables, and drops them afterwards."""
+    tables = create_tables(fleet, workload)
+    yield tables
+    for table in tables:
+        fleet.drop(table.name)
 
 
 class Problem:

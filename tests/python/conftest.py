@@ -1,5 +1,8 @@
 """Fleets that tests share, and the rule that a test with "cuda" in its name needs a GPU."""
 
+import contextlib
+import functools
+
 import embedshard as es
 import pytest
 
@@ -52,6 +55,31 @@ def fleet(shared_cpu_fleet):
 def cuda_fleet(shared_gpu_fleet):
     """Two GPU shards with no tables."""
     yield from emptied(shared_gpu_fleet)
+
+
+@pytest.fixture(scope="session")
+def lone_shards():
+    """Returns a function that starts a fleet of one shard, once for each device and way."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(device, way):
+            options = {"in_process": way == "in-process", "share_memory": way != "tcp"}
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("EMBEDSHARD_SHARE_GPU_MEMORY", "0" if way == "other-gpu" else "1")
+                place = "cuda:0" if device == "cuda" else "cpu"
+                return stack.enter_context(es.local_fleet(1, place, cpu_threads=2, **options))
+
+        yield start
+
+
+@pytest.fixture
+def way_fleet(request, lone_shards, device, way):
+    """A fleet with no tables, for a test that has the parameters of `twins.on_every_way`."""
+    if way == "two-shards":
+        yield request.getfixturevalue("cuda_fleet" if device == "cuda" else "fleet")
+    else:
+        yield from emptied(lone_shards(device, way))
 
 
 @pytest.fixture(scope="session")

@@ -190,6 +190,25 @@ absl::StatusOr<std::vector<Verdict>> DeferredBackend::Check(std::span<const Arra
   return verdicts;
 }
 
+absl::Status DeferredBackend::Screen(std::span<const ConstMatrixView> matrices,
+                                     std::span<std::byte> alarm, uintptr_t stream) {
+  return Enqueue([=, this, all = CopyOf(matrices)] { return cpu_->Screen(all, alarm, stream); });
+}
+
+absl::StatusOr<bool> DeferredBackend::CheckJagged(const JaggedCheck& check,
+                                                  std::span<KeySummary> summaries) {
+  for (const void* data : std::initializer_list<const void*>{
+           check.ids.data(), check.offsets.data(), check.id_weights, check.id_limits,
+           check.ids_copy.data(), check.offsets_copy, check.weights_copy}) {
+    ExpectOnDevice(data);
+  }
+  absl::StatusOr<bool> passed;
+  ES_RETURN_IF_ERROR(
+      Enqueue([&] { return (passed = cpu_->CheckJagged(check, summaries)).status(); }));
+  ES_RETURN_IF_ERROR(Wait());
+  return passed;
+}
+
 absl::Status DeferredBackend::Lookup(const Batch& batch, std::span<const MatrixView> outputs) {
   for (const MatrixView& output : outputs) ExpectOnDevice(output.data);
   return Enqueue([this, batch = Keep(batch), outputs = CopyOf(outputs)] {

@@ -36,6 +36,11 @@ class DeferredBackend final : public Backend {
   absl::Status Follow(uintptr_t stream) override {
     return Enqueue([this, stream] { return run_stream ? run_stream(stream) : absl::OkStatus(); });
   }
+  absl::Status Lead(uintptr_t /*stream*/) override { return absl::OkStatus(); }
+  absl::Status Screen(std::span<const ConstMatrixView> matrices, std::span<std::byte> alarm,
+                      uintptr_t stream) override;
+  absl::StatusOr<bool> CheckJagged(const JaggedCheck& check,
+                                   std::span<KeySummary> summaries) override;
   absl::Status Wait() override;
   absl::Status Mark() override;
   absl::StatusOr<std::vector<double>> TakeIntervals() override;

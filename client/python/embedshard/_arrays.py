@@ -27,6 +27,8 @@ def export(array: Array, is_output: bool) -> object:
     """Returns an object that the bindings can view. Only an input may be a converted copy."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
+        if hasattr(array, "_fetched"):  # The output of a deferred lookup.
+            array = array._fetched()
         if array.numel() > 0 and array.data_ptr() == array.storage_offset() * array.element_size():
             raise ValueError(f"the {type(array).__name__} has no memory of its own")
         if array.is_neg():  # DLPack would drop the sign.
@@ -69,7 +71,7 @@ def stream(gpu: int) -> int:
     """Returns the CUDA stream on which exported arrays of this GPU become ready."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
-        return int(torch.cuda.current_stream(gpu).cuda_stream) or _LEGACY_STREAM
+        return int(torch._C._cuda_getCurrentRawStream(gpu)) or _LEGACY_STREAM
     return _LEGACY_STREAM
 
 

@@ -12,6 +12,11 @@ __version__: str
 
 _Checkpoint: TypeAlias = tuple[str, int, int, int, int, int, dict[str, int], str]
 
+# By name, or one for each of the writer's tables in their order.
+_ByTable: TypeAlias = Mapping[str, float] | tuple[float, ...] | None
+# A table, its key, its pooling, scale_grad_by_freq, and whether it is frozen.
+_PackedFeature: TypeAlias = tuple[object, int, str | None, bool, bool]
+
 @final
 class SavedFeature:
     """What a lookup keeps of one feature for its update. It never changes."""
@@ -25,6 +30,21 @@ class Prefetched:
     def finish(self, outputs: Sequence[Array], /) -> list[SavedFeature]: ...
 
 @final
+class Packing: ...
+
+@final
+class PackedBatch:
+    def gpu(self) -> int: ...
+    def rows(self) -> int: ...
+    def id_counts(self) -> list[int]: ...
+
+@final
+class InProcessShard:
+    def address(self) -> str: ...
+    def metrics_address(self) -> str: ...
+    def stop(self) -> None: ...
+
+@final
 class Fleet:
     def addresses(self) -> list[str]: ...
     def create_table(self, definition: TableDefinition, /) -> Table: ...
@@ -34,7 +54,22 @@ class Fleet:
     def lookup(
         self, features: Sequence[Feature], outputs: Sequence[Array], save: bool, /
     ) -> list[SavedFeature]: ...
-    def prefetch(self, features: Sequence[Feature], outputs: Sequence[Array], /) -> Prefetched: ...
+    def prefetch(
+        self, features: Sequence[Feature], outputs: Sequence[Array], exact: bool, /
+    ) -> Prefetched: ...
+    def pack(
+        self,
+        packing: Packing,
+        ids: Array,
+        offsets: Array | None,
+        weights: Array | None,
+        by_rows: bool,
+        /,
+    ) -> PackedBatch: ...
+    def lookup_packed(
+        self, batches: Sequence[PackedBatch], outputs: Sequence[Array], save: bool, /
+    ) -> list[SavedFeature]: ...
+    def prefetch_packed(self, batch: PackedBatch, dtype: str, exact: bool, /) -> Prefetched: ...
     def update(
         self,
         features: Sequence[SavedFeature] | Sequence[Feature],
@@ -69,30 +104,33 @@ class Writer:
         self,
         features: Sequence[SavedFeature],
         gradients: Sequence[Array],
-        lr: Mapping[str, float] | None,
-        gradient_scale: Mapping[str, float] | None,
+        lr: _ByTable,
+        gradient_scale: _ByTable,
         reduction: str,
         skip_non_finite: bool,
+        known_finite: bool,
         /,
     ) -> tuple[bool, dict[str, float]]: ...
     def begin_step(
         self,
         features: Sequence[SavedFeature],
         gradients: Sequence[Array],
-        lr: Mapping[str, float] | None,
-        gradient_scale: Mapping[str, float] | None,
+        lr: _ByTable,
+        gradient_scale: _ByTable,
         reduction: str,
         skip_non_finite: bool,
+        known_finite: bool,
         /,
     ) -> tuple[bool, dict[str, float]]: ...
     def stage(
         self,
         features: Sequence[SavedFeature],
         gradients: Sequence[Array],
-        lr: Mapping[str, float] | None,
-        gradient_scale: Mapping[str, float] | None,
+        lr: _ByTable,
+        gradient_scale: _ByTable,
         reduction: str,
         skip_non_finite: bool,
+        known_finite: bool,
         /,
     ) -> tuple[bool, dict[str, float]]: ...
     def wait(self) -> None: ...
@@ -109,3 +147,6 @@ def new_writer_id() -> int: ...
 def open_writer(fleet: Fleet, options: dict[str, object], /) -> Writer: ...
 def connect(options: dict[str, object], /) -> Fleet: ...
 def empty_on_gpu(gpu: int, shape: Sequence[int], /) -> Array: ...
+def make_packing(features: list[_PackedFeature], keys: int, /) -> Packing: ...
+def screen(matrices: Sequence[Array], alarm: Array, /) -> None: ...
+def start_in_process(flags: Sequence[str], /) -> InProcessShard: ...

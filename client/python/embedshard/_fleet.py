@@ -8,6 +8,7 @@ from embedshard import _core
 from embedshard._arrays import Array
 from embedshard._core import SavedFeature
 from embedshard._credentials import Credentials
+from embedshard._deferred import DeferredQueue
 from embedshard._definition import (
     DEFAULT_INIT,
     DType,
@@ -47,6 +48,7 @@ class Fleet:
 
     def __init__(self, client: _core.Fleet) -> None:
         self._open_client: _core.Fleet | None = client
+        self._deferred = DeferredQueue(client)
         self.addresses = ",".join(client.addresses())
         self.shard_count = len(client.addresses())
 
@@ -66,12 +68,19 @@ class Fleet:
     def close(self) -> None:
         """Makes further calls fail, on its tables too. The shards keep their rows."""
         self._open_client = None
+        self._deferred.close()
 
     @property
     def _client(self) -> _core.Fleet:
         if (client := self._open_client) is None:
             raise Error(f"the connection to {self.addresses} has been closed")
         return client
+
+    @property
+    def _changing(self) -> _core.Fleet:
+        """For a call that may change rows, which the deferred lookups must not see."""
+        self._deferred.fetch()
+        return self._client
 
     def table(
         self,
@@ -126,7 +135,7 @@ class Fleet:
 
     def drop(self, name: str) -> None:
         """Deletes a table. Handles to it fail from then on, even if its name is used again."""
-        self._client.drop_table(name)
+        self._changing.drop_table(name)
 
     def lookup(
         self, features: Sequence[Feature], outputs: Sequence[Array], *, save: bool = False
@@ -139,12 +148,16 @@ class Fleet:
         """
         return self._client.lookup(features, outputs, bool(save))
 
-    def prefetch(self, features: Sequence[Feature], outputs: Sequence[Array]) -> Prefetched:
+    def prefetch(
+        self, features: Sequence[Feature], outputs: Sequence[Array], *, exact: bool = False
+    ) -> Prefetched:
         """Begins such a lookup, and returns once the ids are copied. `finish` writes the outputs.
 
-        The rows have exactly those of this connection's updates that were begun before this call.
+        The rows have exactly those of this connection's updates that were begun before this call
+        or, with `exact`, before `finish`.
         """
-        return Prefetched(self, self._client.prefetch(features, outputs), list(outputs))
+        handle = self._client.prefetch(features, outputs, bool(exact))
+        return Prefetched(self, handle, list(outputs))
 
     def update(
         self,
@@ -158,7 +171,7 @@ class Fleet:
         Gradients have any float type and strides. `lr` gives this step's learning rates by table
         name; other tables use their optimizer's. No retry applies the update twice.
         """
-        self._client.update(features, gradients, lr)
+        self._changing.update(features, gradients, lr)
 
     def per_sample_weight_gradients(
         self, feature: SavedFeature, gradient: Array, output: Array
@@ -195,6 +208,7 @@ class Fleet:
         Nothing changes unless it is whole and fits. Every writer ends. Handles to tables whose
         definitions are as saved stay good, but other connections must call `refresh`.
         """
+        self._deferred.settle()
         return Checkpoint(*self._client.restore(name, progress))
 
     def checkpoints(self) -> list[Checkpoint]:
@@ -214,10 +228,12 @@ class Fleet:
 
     def refresh(self) -> None:
         """Accepts the rows that the shards have now, after another client's restore."""
+        self._deferred.settle()
         self._client.refresh()
 
     def reset(self) -> None:
         """Deletes all tables. Use it when a shard has lost data and there is no checkpoint."""
+        self._deferred.settle()
         self._client.reset()
 
     def statistics(self) -> Statistics:

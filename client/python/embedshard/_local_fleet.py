@@ -1,13 +1,13 @@
-"""A fleet of real server processes on this host."""
+"""A fleet whose servers this process starts, and stops."""
 
 import os
 import subprocess
 import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
-from embedshard import _programs
+from embedshard import _core, _programs
 from embedshard._credentials import Credentials
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._fleet import Fleet, connect
@@ -26,9 +26,6 @@ class _Server:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # `_stop` closes it.
         command = [
             str(_programs.find("embedshard-server")),
-            "--listen=127.0.0.1:0",
-            "--metrics_listen=127.0.0.1:0",
-            "--share_memory",
             f"--parent_pid={os.getpid()}",
             f"--shard_index={index}",
             *flags,
@@ -58,6 +55,9 @@ class _Server:
         file = self._log.fileno()
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
+    def begin_stop(self) -> None:
+        self.process.terminate()
+
     def reap(self) -> None:
         try:
             self.process.communicate(timeout=self._seconds_to_stop)
@@ -67,11 +67,33 @@ class _Server:
         self._log.close()
 
 
-def _stop(servers: Sequence[_Server], owner: int) -> None:
+class _InProcessServer:
+    """A shard that runs on threads of this process."""
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        self._shard = _core.start_in_process(flags)
+
+    def await_ready(self) -> dict[str, str]:
+        return {"listen": self._shard.address(), "metrics_listen": self._shard.metrics_address()}
+
+    def log(self) -> str:
+        raise Error("a shard in this process keeps no log; its warnings go to standard error")
+
+    def begin_stop(self) -> None:
+        self._shard.stop()
+
+    def reap(self) -> None:
+        """Nothing is left to wait for."""
+
+
+_AnyServer: TypeAlias = _Server | _InProcessServer
+
+
+def _stop(servers: Sequence[_AnyServer], owner: int) -> None:
     if os.getpid() != owner:  # A forked child leaves its parent's servers alone.
         return
     for server in servers:
-        server.process.terminate()
+        server.begin_stop()
     for server in servers:
         server.reap()
 
@@ -81,15 +103,15 @@ class LocalFleet(Fleet):
 
     Attributes:
         metrics_urls: Where each shard serves its Prometheus metrics.
-        processes: Each shard's process.
+        processes: Each shard's process. A shard in this process has none.
     """
 
-    def __init__(self, servers: Sequence[_Server], options: dict[str, Any]) -> None:
+    def __init__(self, servers: Sequence[_AnyServer], options: dict[str, Any]) -> None:
         ready = [server.await_ready() for server in servers]
         addresses = ",".join(fields["listen"] for fields in ready)
         super().__init__(connect(addresses, **options)._client)
         self.metrics_urls = [f"http://{fields['metrics_listen']}/metrics" for fields in ready]
-        self.processes = [server.process for server in servers]
+        self.processes = [server.process for server in servers if isinstance(server, _Server)]
         self._servers = servers
         self._stop = weakref.finalize(self, _stop, servers, os.getpid())
 
@@ -110,6 +132,7 @@ def local_fleet(
     device: str = "auto",
     checkpoint_dir: Path | None = None,
     *,
+    in_process: bool = False,
     retry_timeout: float = 2.0,
     cpu_threads: int = 0,
     server_flags: Sequence[str] = (),
@@ -124,6 +147,8 @@ def local_fleet(
         device: Where they keep their tables: "cpu", "cuda:N", or "auto" for a GPU if there is one.
         checkpoint_dir: Where `save` writes; it is made if need be. The servers also save there as
             they stop, and a later fleet of as many shards starts with those tables.
+        in_process: Runs the one shard on threads of this process, whose calls reach it with no
+            copy. Other processes can still connect to it.
         retry_timeout: As for `connect`, but short: nothing restarts these servers.
         cpu_threads: Of each server, and of the client. 0 means one for each core.
         server_flags: More arguments for `embedshard-server`.
@@ -134,17 +159,23 @@ def local_fleet(
     kind, colon, index = str(device).partition(":")
     if not (kind == "cuda" and index.isdigit() if colon else kind in ("auto", "cpu", "cuda")):
         raise InvalidArgumentError(f"device is {device!r}, want 'auto', 'cpu' or 'cuda:N'")
-    flags = [f"--shard_count={shards}", f"--device={device}", f"--cpu_threads={cpu_threads}"]
+    if in_process and shards != 1:
+        raise InvalidArgumentError(f"shards is {shards}, but in_process=True needs shards=1")
+    flags = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--share_memory"]
+    flags += [f"--shard_count={shards}", f"--device={device}", f"--cpu_threads={cpu_threads}"]
     seconds_to_stop = _SECONDS_TO_STOP
     if checkpoint_dir is not None:
         flags.append(f"--checkpoint_dir={text_of(checkpoint_dir, 'checkpoint_dir')}")
         seconds_to_stop = _SECONDS_TO_SAVE_AND_STOP
     options.setdefault("credentials", Credentials())  # The environment's are another fleet's.
     options |= {"retry_timeout": retry_timeout, "cpu_threads": cpu_threads}
-    servers: list[_Server] = []
+    flags += server_flags
+    servers: list[_AnyServer] = []
     try:
         for shard in range(shards):
-            servers.append(_Server(shard, [*flags, *server_flags], seconds_to_stop))
+            servers.append(
+                _InProcessServer(flags) if in_process else _Server(shard, flags, seconds_to_stop)
+            )
         return LocalFleet(servers, options)
     except BaseException:
         _stop(servers, os.getpid())

@@ -118,7 +118,7 @@ class Table:
             "exp_avg": exp_avg,
             "exp_avg_sq": exp_avg_sq,
         }
-        self.fleet._client.write(self._handle, ids, fields)
+        self.fleet._changing.write(self._handle, ids, fields)
 
     def ids(self) -> NDArray[np.int64]:
         """Returns the ids that have rows in a keyed table, ascending."""
@@ -138,7 +138,7 @@ class Table:
 
         `tensor` names the weights, where a file has several matrices.
         """
-        self.fleet._client.import_table(self._handle, text_of(path, "path"), tensor, progress)
+        self.fleet._changing.import_table(self._handle, text_of(path, "path"), tensor, progress)
 
 
 class Feature(NamedTuple):

@@ -6,12 +6,15 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 from embedshard import _core
 from embedshard._arrays import Array
 from embedshard._core import SavedFeature
+from embedshard._errors import Error
 from embedshard._fleet import Fleet
 from embedshard._table import Table
 
 # What the sum of the ranks' gradients is divided by: the world size, the number of ranks that
 # have not left, or nothing.
 Reduction: TypeAlias = Literal["mean", "mean_of_active", "sum"]
+
+Verb: TypeAlias = Literal["step", "begin_step", "stage"]
 
 
 class StepResult(NamedTuple):
@@ -86,6 +89,17 @@ class Writer:
         return self._handle
 
     @property
+    def _changing(self) -> _core.Writer:
+        """For a call that may change rows. A failure here ends the step on the other ranks too."""
+        handle = self._open
+        try:
+            self._fleet._deferred.fetch()
+        except Error as error:
+            handle.fail(str(error))
+            raise
+        return handle
+
+    @property
     def staged(self) -> bool:
         """True between a `stage` and its decision."""
         return self._handle.staged()
@@ -106,7 +120,21 @@ class Writer:
         means `skip` instead of an error.
         """
         options = (lr, gradient_scale, reduction, bool(skip_non_finite))
-        return StepResult(*self._open.step(features, gradients, *options))
+        return self._send("step", features, gradients, *options)
+
+    def _send(
+        self,
+        verb: Verb,
+        features: Sequence[SavedFeature],
+        gradients: Sequence[Array],
+        lr: "_core._ByTable",
+        gradient_scale: "_core._ByTable",
+        reduction: Reduction,
+        skip_non_finite: bool,
+        known_finite: bool = False,
+    ) -> StepResult:
+        options = (lr, gradient_scale, reduction, skip_non_finite, known_finite)
+        return StepResult(*getattr(self._changing, verb)(features, gradients, *options))
 
     def begin_step(
         self,
@@ -125,7 +153,7 @@ class Writer:
         connection of its own.
         """
         options = (lr, gradient_scale, reduction, bool(skip_non_finite))
-        self._open.begin_step(features, gradients, *options)
+        self._send("begin_step", features, gradients, *options)
 
     def wait(self) -> None:
         """Waits for the step that has been begun, if there is one."""
@@ -143,7 +171,7 @@ class Writer:
     ) -> StepResult:
         """As `step`, but the shards only hold the update, and say what its norm is."""
         options = (lr, gradient_scale, reduction, bool(skip_non_finite))
-        return StepResult(*self._open.stage(features, gradients, *options))
+        return self._send("stage", features, gradients, *options)
 
     def commit(
         self,
@@ -152,7 +180,7 @@ class Writer:
         gradient_scale: Mapping[str, float] | None = None,
     ) -> StepResult:
         """Applies the staged update. `lr` replaces the staged one; the scales multiply."""
-        return StepResult(*self._open.commit(lr, gradient_scale))
+        return StepResult(*self._changing.commit(lr, gradient_scale))
 
     def skip(self) -> None:
         """Makes this step, staged or not, change no row. Waits for the other ranks."""

@@ -14,6 +14,8 @@ void InitializeSlots(std::span<const Initialization> lists, Workspace& workspace
 
 std::vector<Verdict> Check(std::span<const ArrayCheck> checks, Workspace& workspace);
 
+bool CheckJagged(const JaggedCheck& check, std::span<KeySummary> summaries, Workspace& workspace);
+
 void CopyRows(std::span<const RowCopy> copies, Workspace& workspace);
 
 void CopyBlocks(std::span<const BlockCopy> copies, Workspace& workspace);

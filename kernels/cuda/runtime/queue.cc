@@ -81,7 +81,7 @@ absl::Status Queue::Send() {
 }
 
 absl::Status Queue::Wait() {
-  ES_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream()), "running queued work"));
+  if (!idle_) ES_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream()), "running queued work"));
   for (Page& page : pages_) page.used = page.sent = 0;
   idle_ = true;
   return absl::OkStatus();

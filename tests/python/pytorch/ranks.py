@@ -19,19 +19,28 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.algorithms.join import Join
-from twins import Model, Side, assert_close, assert_same_weights, batch, plain_side, rows_of
+from twins import (
+    Model,
+    PackedModel,
+    Side,
+    assert_close,
+    assert_same_weights,
+    batch,
+    plain_side,
+    rows_of,
+)
 
 RANK = int(os.environ["RANK"])
 FLEET = es.connect(sys.argv[1], cpu_threads=1, timeout=30)
 DEVICE, FOLDER = sys.argv[2], Path(sys.argv[3])
-if RANK == 1:  # The ranks' CUDA tensors take different paths.
-    es._arrays.MIRRORED_BYTES = 0
+STYLE = ""  # Of the twins' model. A scenario's name may end in ":packed" or ":deferred".
 
 
 def twins(name, rule=None, ddp_options=None, **options):
     """Returns one plain process's side, this rank's side, and its model in DDP."""
     torch.manual_seed(0)
-    plain = Model().to(DEVICE)
+    plain = (PackedModel if STYLE == "packed" else Model)().to(DEVICE)
+    name, options = name + STYLE, options | {"defer": STYLE == "deferred"}
     model = copy.deepcopy(plain)
     if RANK == 1:
         nn.init.zeros_(model.users.weight)  # Only rank 0's weights may be uploaded.
@@ -249,6 +258,7 @@ def the_restarted_job_goes_on():
 
 
 def main():
+    global STYLE
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     dist.init_process_group(
         "gloo",
@@ -261,7 +271,8 @@ def main():
         dist.barrier()
         outcome = "passed"
         try:
-            globals()[name]()
+            scenario, _, STYLE = name.partition(":")
+            globals()[scenario]()
         except (Exception, pytest.fail.Exception):
             outcome = traceback.format_exc()
         (FOLDER / f"{name}.{RANK}").write_text(outcome)

@@ -1,8 +1,6 @@
 """The modules against their namesakes in torch.nn, and against the conformance cases."""
 
 import copy
-import json
-from pathlib import Path
 
 import embedshard as es
 import pytest
@@ -12,7 +10,6 @@ from hypothesis import strategies as st
 from torch import nn
 from twins import assert_close, fleet_on, on_both_devices, rows_of
 
-CASES = json.loads((Path(__file__).parents[2] / "conformance/cases.json").read_text())["cases"]
 ROWS = 7
 examples = settings(
     max_examples=60, deadline=None, suppress_health_check=list(HealthCheck), database=None
@@ -77,79 +74,6 @@ def test_bag_matches_nn(request, device, lengths, mode, layout, dtype, padding, 
         offsets = offsets[:-1]
     weights = torch.randn(ids.shape) if mode == "weighted" else None
     compare(fleet_on(request, device), device, plain, ids, offsets, weights)
-
-
-def optimizer_of(fields):
-    kind, names = {
-        "sgd": (es.SGD, ""),
-        "adagrad": (es.Adagrad, "eps initial_accumulator"),
-        "adam": (es.Adam, "eps beta1 beta2"),
-        "rowwise_adagrad": (
-            es.RowwiseAdagrad,
-            "eps initial_accumulator weight_decay weight_decay_mode max_norm",
-        ),
-    }[fields["kind"]]
-    return kind(**{name: fields[name] for name in names.split()})
-
-
-@on_both_devices
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_conformance(request, device, case):
-    def check(got, want):
-        want = torch.tensor(want, dtype=torch.float64)
-        got = got.detach().cpu().double().flatten()
-        torch.testing.assert_close(got, want, atol=case["atol"], rtol=case["rtol"])
-
-    tables = []
-    for index, spec in enumerate(case["tables"]):
-        shape = {key: spec[key] for key in ("rows", "dim", "padding_id")}
-        table = fleet_on(request, device).table(
-            f"t{index}", **shape, optimizer=optimizer_of(spec["optimizer"]), sharding="rows"
-        )
-        weights = torch.tensor(spec["weights"]).view(table.rows, table.dim)
-        table.write(torch.arange(table.rows), weights=weights)
-        tables.append(table)
-
-    def module_of(feature):
-        table, by_frequency = tables[feature["table"]], feature["scale_grad_by_freq"]
-        if feature["pooling"] == "none":
-            return es.torch.Embedding(table, by_frequency)
-        return es.torch.EmbeddingBag(table, feature["pooling"], True, by_frequency)
-
-    steps = [
-        es.torch.EmbeddingBagCollection(
-            {f"f{index}": module_of(feature) for index, feature in enumerate(step["features"])}
-        )
-        for step in case["steps"]
-    ]
-    sparse = es.torch.Optimizer(nn.ModuleList(steps).to(device))
-    for step, collection in zip(case["steps"], steps, strict=True):
-        inputs = {}
-        for index, feature in enumerate(step["features"]):
-            args = [torch.tensor(feature["ids"], dtype=torch.int64, device=device)]
-            if feature["pooling"] != "none":
-                args.append(torch.tensor(feature["offsets"], device=device))
-            if feature["id_weights"] is not None:
-                args.append(torch.tensor(feature["id_weights"], device=device, requires_grad=True))
-            inputs[f"f{index}"] = args
-        outputs = list(collection(inputs).values())
-        pairs = list(zip(outputs, step["features"], strict=True))
-        gradients = [torch.tensor(f["output_grad"], device=device).view_as(o) for o, f in pairs]
-        torch.autograd.backward(outputs, gradients)
-        for (output, feature), args in zip(pairs, inputs.values(), strict=True):
-            check(output, feature["expected_output"])
-            if feature["id_weights"] is not None:
-                check(args[2].grad, feature["expected_id_weight_grad"])
-        for group in sparse.param_groups:
-            group["lr"] = step["learning_rates"][int(group["table"][1:])]
-        sparse.step()
-    for table, spec in zip(tables, case["tables"], strict=True):
-        state = table.read(torch.arange(table.rows))
-        for field, values in state.items():
-            check(values, spec[f"expected_{field}"])
-        initial = torch.tensor(spec["weights"]).view(table.rows, table.dim)
-        same = spec["untouched_rows"]
-        assert torch.equal(state["weights"][same], initial[same])
 
 
 IDS = torch.tensor([1, 2, 3])

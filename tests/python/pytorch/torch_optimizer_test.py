@@ -6,15 +6,17 @@ import math
 import embedshard as es
 import pytest
 import torch
+from scrape import metric
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from twins import (
     Model,
+    PackedModel,
     assert_close,
     assert_same_weights,
     batch,
-    fleet_on,
     make_twins,
-    on_both_devices,
+    near_and_far,
     rows_of,
 )
 
@@ -121,6 +123,34 @@ def more_gradients_after_clipping(side, data):
     side.step()
 
 
+def more_gradients_after_scaling_one_table(side, data):
+    side.model(*data(0)).backward()
+    side.sparse.param_groups[1]["params"][0].grad.mul_(0.25)
+    side.model(*data(1)).backward()
+    side.step()
+
+
+def reentrant_checkpoint_beside_a_plain_call(side, data):
+    one = torch.ones((), device=data(0)[0].device, requires_grad=True)
+    first = side.model(*data(0))
+    inner = checkpoint(lambda factor: factor * side.model(*data(1)), one, use_reentrant=True)
+    (first + inner + side.model(*data(2))).backward()
+    side.step()
+
+
+def backward_that_fails_half_way(side, data):
+    def fail(_):
+        raise MemoryError
+
+    first, second = side.model(*data(0)), side.model(*data(1))
+    first.register_hook(fail)  # Autograd takes the later call first.
+    with pytest.raises(MemoryError):
+        (first + second).backward()
+    side.model.zero_grad()
+    side.model(*data(2)).backward()
+    side.step()
+
+
 def clipped_step_abandoned(side, data):
     for seed, owner in enumerate([side.model, side.sparse]):
         side.model(*data(seed)).backward()
@@ -166,16 +196,27 @@ LOOPS = [
     autocast,
     clipping,
     more_gradients_after_clipping,
+    more_gradients_after_scaling_one_table,
+    reentrant_checkpoint_beside_a_plain_call,
+    backward_that_fails_half_way,
     clipped_step_abandoned,
     loss_scaling,
     loss_scaling_and_clipping,
 ]
 
 
-@on_both_devices
-@pytest.mark.parametrize("loop", LOOPS)
-def test_loop_matches_plain_pytorch(request, device, loop):
-    plain, ours = make_twins(fleet_on(request, device), device)
+STYLES = {"separate": {}, "deferred": {"defer": True}, "packed": {"model_type": PackedModel}}
+in_every_style = pytest.mark.parametrize("style", STYLES)
+
+
+@near_and_far
+@pytest.mark.parametrize(
+    ("style", "loop"),
+    # A packed collection has one output.
+    [(s, loop) for s in STYLES for loop in LOOPS if (s, loop) != ("packed", unused_output)],
+)
+def test_loop_matches_plain_pytorch(way_fleet, device, style, loop):
+    plain, ours = make_twins(way_fleet, device, **STYLES[style])
     before = rows_of(ours.model.users)
     want, got = (loop(side, lambda seed: batch(seed, device)) for side in (plain, ours))
     if want is not None:
@@ -184,9 +225,11 @@ def test_loop_matches_plain_pytorch(request, device, loop):
     assert not torch.equal(rows_of(ours.model.users), before)
 
 
-@pytest.mark.parametrize("path", ["cuda", "cuda-direct"])
-def test_lookups_and_updates_follow_a_side_stream(cuda_fleet, path):
-    plain, ours = make_twins(cuda_fleet, "cuda")
+@in_every_style
+@pytest.mark.parametrize("way", ["two-shards", "same-host", "in-process"])
+@pytest.mark.parametrize("device", ["cuda"])
+def test_lookups_and_updates_follow_a_side_stream(way_fleet, style):
+    plain, ours = make_twins(way_fleet, "cuda", **STYLES[style])
     batches = [batch(seed, "cuda") for seed in range(3)]
     torch.cuda.synchronize()
     for side in (plain, ours):
@@ -202,9 +245,11 @@ def test_lookups_and_updates_follow_a_side_stream(cuda_fleet, path):
     assert_same_weights(plain, ours)
 
 
-@on_both_devices
-def test_compiled_model_matches_plain_pytorch(request, device):
-    plain, ours = make_twins(fleet_on(request, device), device)
+@near_and_far
+@in_every_style
+def test_compiled_model_matches_plain_pytorch(way_fleet, device, style):
+    torch.compiler.reset()
+    plain, ours = make_twins(way_fleet, device, **STYLES[style])
     # Inductor needs a compiler and half a minute. This back end traces the same graphs.
     compiled = torch.compile(ours.model, backend="aot_eager")
     for side, model in ((plain, plain.model), (ours, compiled)):
@@ -216,13 +261,15 @@ def test_compiled_model_matches_plain_pytorch(request, device):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_saves_nothing_for_an_update(fleet, monkeypatch, mode):
-    _, ours = make_twins(fleet)
-    saved, lookup = [], fleet.lookup
-    monkeypatch.setattr(fleet, "lookup", lambda *args, **kw: saved.append(lookup(*args, **kw)))
+@in_every_style
+def test_evaluation_saves_nothing_for_an_update(fleet, mode, style):
+    plain, ours = make_twins(fleet, **STYLES[style])
+    before = metric(fleet, "embedshard_ticket_bytes")
     with mode():
-        ours.model(*batch(0))
-    assert saved == [[], []]
+        assert_close(ours.model(*batch(0)), plain.model(*batch(0)))
+    assert metric(fleet, "embedshard_ticket_bytes") <= before  # Old tickets may expire.
+    assert ours.model(*batch(0)).isfinite()
+    assert metric(fleet, "embedshard_ticket_bytes") != before
 
 
 def test_groups_follow_the_modules_and_survive_a_state_dict(fleet):
@@ -247,17 +294,21 @@ def test_step_after_the_model_is_cleared_warns_and_changes_no_row(fleet, set_to_
     assert_same_weights(plain, ours, 0)
 
 
+@near_and_far
+@in_every_style
 @pytest.mark.parametrize("clip", [False, True])
-def test_overflow_without_a_scaler_is_refused_and_the_next_step_works(fleet, clip):
-    plain, ours = make_twins(fleet)
-    (ours.model(*batch(0)) * math.nan).backward()
+def test_overflow_without_a_scaler_is_refused_and_the_next_step_works(
+    way_fleet, device, style, clip
+):
+    plain, ours = make_twins(way_fleet, device, **STYLES[style])
+    (ours.model(*batch(0, device)) * math.nan).backward()
     if clip:
         assert ours.clip(1.0).isnan()
     with pytest.raises(es.InvalidArgumentError):
         ours.sparse.step()
     ours.model.zero_grad()
     for side in (plain, ours):
-        accumulation(side, batch)
+        accumulation(side, lambda seed: batch(seed, device))
     assert_same_weights(plain, ours)
 
 
@@ -272,13 +323,13 @@ def test_a_dense_optimizer_may_hold_the_flags(fleet):
 
 def test_a_gradient_reaches_the_client_uncopied_and_is_never_written(fleet, monkeypatch):
     _, ours = make_twins(fleet)
-    sent, step = [], es.Writer.step
+    sent, send = [], es.Writer._send
 
-    def spy(writer, features, gradients, **options):
-        sent.extend(gradient.data_ptr() for gradient in gradients)
-        return step(writer, features, gradients, **options)
+    def spy(writer, verb, features, gradients, *options):
+        sent.extend(gradient.data_ptr() for gradient in gradients if verb == "step")
+        return send(writer, verb, features, gradients, *options)
 
-    monkeypatch.setattr(es.Writer, "step", spy)
+    monkeypatch.setattr(es.Writer, "_send", spy)
     gradient = torch.ones(4, 6).T
     ours.model.users(batch(0)[0]).backward(gradient)
     ours.clip(0.1)

@@ -3,7 +3,17 @@
 import embedshard as es
 import pytest
 import torch
-from twins import assert_same_weights, batch, fleet_on, make_twins, on_both_devices
+from embedshard.torch import _joint_lookup
+from scrape import lookups
+from twins import (
+    assert_same_weights,
+    batch,
+    fleet_on,
+    jagged_of,
+    make_twins,
+    on_both_devices,
+    on_every_way,
+)
 
 
 @on_both_devices
@@ -30,22 +40,61 @@ def test_the_next_lookup_raises_a_pipelined_failure_once(fleet):
     assert module.table.ids().tolist() == [7]
 
 
-@on_both_devices
-@pytest.mark.parametrize("pipelined", [False, True])
-def test_a_batch_prefetched_before_a_step_is_stale_by_that_step(request, device, pipelined):
-    fleet = fleet_on(request, device)
+def one_row(fleet, kind, device):
+    """Returns a module of that kind, its input, and how to get the one number of its output."""
     table = fleet.table("t", rows=2, dim=1, optimizer=es.SGD(1), init=es.Constant(0))
-    bags = es.torch.EmbeddingBagCollection({"a": es.torch.EmbeddingBag(table)}).to(device)
-    sparse = es.torch.Optimizer(bags, pipelined=pipelined)
-    features, seen = {"a": torch.tensor([[1]], device=device)}, []
-    ahead = bags.prefetch(features)
+    bag, ids = es.torch.EmbeddingBag(table).to(device), torch.tensor([[1]], device=device)
+    if kind == "module":
+        return bag, ids, lambda output: output
+    if kind == "collection":
+        return es.torch.EmbeddingBagCollection({"a": bag}), {"a": ids}, lambda output: output["a"]
+    return es.torch.PackedCollection({"a": bag}), jagged_of({"a": ids}), lambda out: out.values()
+
+
+of_every_kind = pytest.mark.parametrize("kind", ["module", "collection", "packed"])
+
+
+@on_every_way
+@of_every_kind
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize(("exact", "rows"), [(True, [0, -1, -2, -3]), (False, [0, 0, -1, -2])])
+def test_only_an_exact_prefetch_has_the_step_after_it(
+    way_fleet, device, kind, pipelined, exact, rows
+):
+    module, inputs, pick = one_row(way_fleet, kind, device)
+    sparse, seen = es.torch.Optimizer(module, pipelined=pipelined), []
+    ahead = module.prefetch(inputs, exact=exact)
+    before = lookups(way_fleet)
     for _ in range(4):
-        output, ahead = bags(ahead)["a"], bags.prefetch(features)
+        output, ahead = pick(module(ahead)), module.prefetch(inputs, exact=exact)
         seen.append(output.item())
         output.sum().backward()
         sparse.step()
-    assert seen == [0, 0, -1, -2]
-    assert table.lookup([1]).item() == -4
+    assert seen == rows
+    assert lookups(way_fleet) - before <= 5  # None is fetched twice.
+
+
+@on_every_way
+@of_every_kind
+def test_an_exact_prefetch_has_every_change_before_its_use(way_fleet, device, kind):
+    module, inputs, pick = one_row(way_fleet, kind, device)
+    sparse, table = es.torch.Optimizer(module), way_fleet.table("t")
+
+    def step():
+        pick(module(inputs)).sum().backward()
+        sparse.step()
+
+    def write():
+        table.write([1], weights=[[7.0]])
+
+    def update():
+        table.update([1], [[2.0]])
+
+    for changes in ([], [step, step], [step, write], [update], [write, step], [step, update]):
+        ahead = module.prefetch(inputs, exact=True)
+        for change in changes:
+            change()
+        assert pick(module(ahead)).item() == table.lookup([1]).item(), changes
 
 
 def test_a_model_takes_prefetched_inputs_once_and_at_their_own_modules(fleet):
@@ -62,15 +111,19 @@ def test_a_model_takes_prefetched_inputs_once_and_at_their_own_modules(fleet):
         ours.model(*ahead)
 
 
-def test_a_cuda_prefetch_on_a_side_stream_waits_for_what_used_its_memory(cuda_fleet):
+def test_a_cuda_prefetch_on_a_side_stream_waits_for_what_used_its_memory(cuda_fleet, monkeypatch):
     table = cuda_fleet.table("t", rows=2, dim=128, optimizer=es.SGD(), init=es.Constant(3))
-    module, side = es.torch.Embedding(table).cuda(), torch.cuda.Stream()
+    bags = es.torch.EmbeddingBagCollection({"a": es.torch.Embedding(table)}).cuda()
+    side, allocated, allocate = torch.cuda.Stream(), [], _joint_lookup._allocate
+    monkeypatch.setattr(
+        _joint_lookup, "_allocate", lambda asked: allocated.append(allocate(asked)) or allocated[-1]
+    )
     for _ in range(2):  # The first time allocates and loads kernels, which wait for the GPU.
         with torch.cuda.stream(side):
-            ahead = module.prefetch(torch.tensor([1], device="cuda"))
+            ahead = bags.prefetch({"a": torch.tensor([1], device="cuda")})
             # As a tensor that was freed before the outputs took its place.
             torch.cuda._sleep(200_000_000)
-            ahead._outputs[0].fill_(-1)
-        output = module(ahead)
+            allocated[-1][0][0].fill_(-1)
+        output = bags(ahead)["a"]
         torch.cuda.synchronize()
         assert output.unique().tolist() == [3]

@@ -6,13 +6,16 @@ import embedshard as es
 import pytest
 from launch import launch
 
-SCENARIOS = [
+IN_EVERY_STYLE = [
     "equals_one_process_on_the_joined_batch",
+    "overflow_on_one_rank_skips_the_step_on_all",
+    "uneven_batches_work_under_join",
+]
+SCENARIOS = [
+    *(name + style for name in IN_EVERY_STYLE for style in ("", ":deferred", ":packed")),
     "sums_on_request",
     "is_bit_identical_whichever_rank_is_late",
-    "overflow_on_one_rank_skips_the_step_on_all",
     "overflow_without_a_scaler_raises_on_all",
-    "uneven_batches_work_under_join",
     "a_16_bit_allreduce_under_join_loses_no_step",
     "a_join_can_be_entered_again_and_loses_no_pipelined_step",
     "asynchronous_ranks_wait_only_for_the_staleness_bound",
@@ -24,8 +27,9 @@ AFTER_RESTART = "the_restarted_job_goes_on"
 
 
 @pytest.mark.parametrize(("device", "shards_on"), [("cpu", "cpu"), ("cuda", "cuda:0")])
-def test_every_scenario_passes_on_both_ranks(device, shards_on, tmp_path):
-    with es.local_fleet(2, shards_on, tmp_path / "checkpoints", cpu_threads=2) as fleet:
+@pytest.mark.parametrize("shards", [1, 2])
+def test_every_scenario_passes_on_both_ranks(device, shards_on, shards, tmp_path):
+    with es.local_fleet(shards, shards_on, tmp_path / "checkpoints", cpu_threads=2) as fleet:
         args = fleet.addresses, device, tmp_path, ",".join(SCENARIOS), AFTER_RESTART
         launch(Path(__file__).with_name("ranks.py"), *args, ranks=2, restarts=1)
     files = [f"{name}.{rank}" for name in [*SCENARIOS, AFTER_RESTART] for rank in range(2)]

@@ -1,6 +1,7 @@
 """A model in plain PyTorch and its copy on a fleet, trained side by side."""
 
 import copy
+import itertools
 
 import embedshard as es
 import embedshard.torch
@@ -11,6 +12,15 @@ from torch import nn
 # Runs a test with CPU shards and tensors, and again with GPU shards and CUDA tensors on both paths.
 on_both_devices = pytest.mark.parametrize(
     "device", ["cpu", "cuda", pytest.param("cuda", id="cuda-direct")]
+)
+
+WAYS = ["two-shards", "tcp", "same-host", "in-process"]
+# These run a test on the `way_fleet` of each way that a call can take, or of the two extremes.
+on_every_way = pytest.mark.parametrize(
+    ("device", "way"), [*itertools.product(["cpu", "cuda"], WAYS), ("cuda", "other-gpu")]
+)
+near_and_far = pytest.mark.parametrize(
+    ("device", "way"), list(itertools.product(["cpu", "cuda"], ["two-shards", "in-process"]))
 )
 
 
@@ -36,6 +46,43 @@ class Model(nn.Module):
 
     def forward(self, users, tags):
         both = torch.cat([self.users(users), self.tags(tags)], dim=1)
+        return self.head(both).float().square().mean()
+
+
+def jagged_of(features, weights=None):
+    """From each key's 2-D ids, or its 1-D ids and their offsets with the last."""
+    ids, lengths = [], []
+    for feature in features.values():
+        if isinstance(feature, tuple):
+            ids.append(feature[0])
+            lengths.append(feature[1].diff())
+        else:
+            ids.append(feature.flatten())
+            lengths.append(feature.new_full(feature.shape[:1], feature.shape[1]))
+    offsets = nn.functional.pad(torch.cat(lengths).cumsum(0), (1, 0))
+    return es.torch.Jagged(list(features), torch.cat(ids), offsets, weights)
+
+
+class PackedModel(nn.Module):
+    """Computes what `Model` does. Once it is offloaded, it does so through one collection."""
+
+    users = property(lambda self: self.bags["users"])
+    tags = property(lambda self: self.bags["tags"])
+
+    def __init__(self):
+        super().__init__()
+        self.bags = {
+            "users": nn.EmbeddingBag(12, 4, mode="sum"),
+            "tags": nn.EmbeddingBag(9, 4, mode="mean", padding_idx=0),
+        }
+        self.packed = es.torch.PackedCollection(self.bags)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, users, tags):
+        if isinstance(self.users, nn.EmbeddingBag):
+            both = torch.cat([self.users(users[:, None]), self.tags(tags)], dim=1)
+        else:
+            both = self.packed(jagged_of({"tags": tags, "users": users[:, None]})).values()
         return self.head(both).float().square().mean()
 
 

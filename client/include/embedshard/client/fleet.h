@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "embedshard/client/checkpoint.h"
 #include "embedshard/client/options.h"
+#include "embedshard/client/packing.h"
 #include "embedshard/client/shard_status.h"
 #include "embedshard/client/statistics.h"
 #include "embedshard/client/table.h"
@@ -20,6 +21,7 @@
 namespace embedshard {
 
 namespace client {
+class Prefetch;
 struct Route;
 class Session;
 }  // namespace client
@@ -57,11 +59,10 @@ class Prefetched {
 
  private:
   friend class Fleet;
-  struct State;
 
-  explicit Prefetched(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  explicit Prefetched(std::shared_ptr<client::Prefetch> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<client::Prefetch> state_;
 };
 
 // Connections to all the shards of one fleet. Cheap to copy; any thread may call it. Every call
@@ -100,6 +101,23 @@ class Fleet {
   // rows have exactly those of this Fleet's updates that were begun before this call.
   absl::StatusOr<Prefetched> Prefetch(std::span<const Feature> features,
                                       std::span<const DType> dtypes, Device device = {}) const;
+  // The same, but the rows have all of this Fleet's updates that were begun before Finish. The ids
+  // are checked and routed now, and the rows are fetched once the next step has been taken.
+  absl::StatusOr<Prefetched> PrefetchExact(std::span<const Feature> features,
+                                           std::span<const DType> dtypes, Device device = {}) const;
+
+  // Checks and copies a batch, in one pass for all of its features. Calls no shard.
+  absl::StatusOr<PackedBatch> Pack(const Packing& packing, const Jagged& jagged,
+                                   Device device = {}) const;
+  // Looks up batches that are on one device in one round trip. Each has one output and one saved
+  // feature, whose gradient has the output's shape. On a GPU, the outputs may be written after this
+  // returns, in the order of `stream`.
+  absl::Status LookupPacked(std::span<const PackedBatch> batches,
+                            std::span<const MatrixView> outputs,
+                            std::vector<SavedFeature>* saved = nullptr, uintptr_t stream = 0) const;
+  // As Prefetch or PrefetchExact, for one batch.
+  absl::StatusOr<Prefetched> PrefetchPacked(const PackedBatch& batch, DType dtype,
+                                            bool exact) const;
 
   // Sums each row's gradients over all features, then takes one optimizer step on every table that
   // a feature names. Each feature has one gradient, of any type and strides. The update is atomic
@@ -114,7 +132,8 @@ class Fleet {
                       const UpdateOptions& options = {}) const;
 
   // Writes the gradient of each id's weight, from the rows as they were at the lookup, which must
-  // have been kSum with `by_rows`. Calls no shard.
+  // have been kSum with `by_rows`. Calls no shard. It leaves alone the ids of a packed batch that
+  // no feature reads.
   absl::Status PerSampleWeightGradients(const SavedFeature& feature,
                                         const ConstMatrixView& gradient, std::span<float> result,
                                         uintptr_t stream = 0) const;

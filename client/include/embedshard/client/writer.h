@@ -61,6 +61,14 @@ struct StepOptions {
   // A NaN or an infinity among this rank's gradients or scales means Skip, instead of an error.
   bool skip_non_finite = false;
   Streams streams;
+
+  // For many tables, these are quicker than the maps, which they override: each is empty, or has a
+  // value for each of WriterOptions::tables.
+  std::vector<float> lr_by_place;
+  std::vector<float> gradient_scale_by_place;
+  // The caller has found the gradients finite, so they need not be read for that. If it is wrong,
+  // the step is refused, or the rows that it would spoil are left as they were.
+  bool known_finite = false;
 };
 
 // All ranks must agree on these.

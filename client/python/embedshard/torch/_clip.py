@@ -28,9 +28,9 @@ def clip_grad_norm_(
     for pending in pendings:
         owner = None if pending.owner is None else pending.owner()
         if isinstance(owner, Optimizer):
-            tables.setdefault(owner, set()).add(pending.table.name)
+            tables.setdefault(owner, set()).update(table.name for table in pending.tables)
         elif pending.flag.requires_grad:
-            raise Error(f"table '{pending.table.name}': make its Optimizer before clipping")
+            raise Error(f"table '{pending.tables[0].name}': make its Optimizer before clipping")
 
     flags = {pending.flag for pending in pendings}
     dense = [p for p in model.parameters() if p.grad is not None and p not in flags]

@@ -7,8 +7,32 @@ import torch
 from torch import Tensor, nn
 
 from embedshard import InvalidArgumentError
-from embedshard.torch._lookup import Prefetched, Request, lookup
+from embedshard.torch._jagged import places_of, unpack
+from embedshard.torch._joint_lookup import Request, lookup_all, prefetch_all
+from embedshard.torch._lookup import Prefetched
 from embedshard.torch._modules import EmbeddingBag, TableModule
+
+
+def check_members(modules: Mapping[str, nn.Module]) -> None:
+    """Raises unless these can be a collection's features."""
+    for name, module in modules.items():
+        if not isinstance(name, str) or not name or "." in name:
+            raise InvalidArgumentError(f"got the feature name {name!r}, want one with no '.'")
+        if not isinstance(module, TableModule | nn.EmbeddingBag | nn.Embedding):
+            raise InvalidArgumentError(
+                f"feature '{name}': got {type(module).__name__}, "
+                "want an EmbeddingBag or an Embedding"
+            )
+
+
+def member(modules: Mapping[str, nn.Module | None], name: str) -> TableModule:
+    """Returns a feature's module, which must be on a fleet."""
+    module = modules.get(name)
+    if module is None:
+        raise InvalidArgumentError(f"no feature is named {name!r}; have {list(modules)}")
+    if not isinstance(module, TableModule):
+        raise InvalidArgumentError(f"feature '{name}' is not on a fleet; offload the model")
+    return module
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -21,23 +45,11 @@ class EmbeddingBagCollection(nn.Module):
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        for name, module in modules.items():
-            if not isinstance(name, str) or not name or "." in name:
-                raise InvalidArgumentError(f"got the feature name {name!r}, want one with no '.'")
-            if not isinstance(module, TableModule | nn.EmbeddingBag | nn.Embedding):
-                raise InvalidArgumentError(
-                    f"feature '{name}': got {type(module).__name__}, "
-                    "want an EmbeddingBag or an Embedding"
-                )
-            self._modules[name] = module  # add_module would refuse names such as "type".
+        check_members(modules)
+        self._modules.update(modules)  # add_module would refuse names such as "type".
 
     def __getitem__(self, name: str) -> TableModule:
-        module = self._modules.get(name)
-        if module is None:
-            raise InvalidArgumentError(f"no feature is named {name!r}; have {list(self._modules)}")
-        if not isinstance(module, TableModule):
-            raise InvalidArgumentError(f"feature '{name}' is not on a fleet; offload the model")
-        return module
+        return member(self._modules, name)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, features: Any) -> dict[str, Tensor]:
@@ -45,18 +57,20 @@ class EmbeddingBagCollection(nn.Module):
 
         Args:
             features: A mapping from any of the names to the arguments of that module: a tensor, or
-                a tuple such as `(ids, offsets)`. Or a `KeyedJaggedTensor` that has all the names.
-                Or what `prefetch` has returned.
+                a tuple such as `(ids, offsets)`. Or a `Jagged` or `KeyedJaggedTensor` that has all
+                the names. Or what `prefetch` has returned.
         """
         if isinstance(features, Prefetched):
-            return features._finish(self)
+            return features._finish(self)  # type: ignore[no-any-return]
         requests = self._requests(features)
-        return dict(zip(requests, lookup(list(requests.values())), strict=True))
+        return dict(zip(requests, lookup_all(list(requests.values())), strict=True))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def prefetch(self, features: Any) -> Prefetched:
-        """Begins the lookup. Its rows have the steps that were taken before this call, no later."""
-        return Prefetched(self, self._requests(features))
+    def prefetch(self, features: Any, *, exact: bool = False) -> Prefetched:
+        """Begins the lookup, as the other modules' `prefetch` does."""
+        requests = self._requests(features)
+        finish = prefetch_all(list(requests.values()), bool(exact))
+        return Prefetched(self, lambda: dict(zip(requests, finish(), strict=True)))
 
     def _requests(self, features: Any) -> dict[str, Request]:
         if isinstance(features, Mapping):
@@ -71,24 +85,19 @@ class EmbeddingBagCollection(nn.Module):
         )
 
     def _jagged_requests(self, jagged: Any) -> dict[str, Request]:
-        if hasattr(jagged, "variable_stride_per_key") and jagged.variable_stride_per_key():
-            raise InvalidArgumentError("the KeyedJaggedTensor's keys must have one batch size")
-        places = {key: place for place, key in enumerate(jagged.keys())}
-        if missing := [name for name in self._modules if name not in places]:
-            raise InvalidArgumentError(f"the KeyedJaggedTensor lacks the features {missing}")
-        ids, offsets = jagged.values(), jagged.offsets()
-        weights = jagged.weights_or_none() if hasattr(jagged, "weights_or_none") else None
-        batch, extra = divmod(len(offsets) - 1, max(len(places), 1))
-        steps = torch.arange(len(places) + 1, device=offsets.device) * batch
+        keys, ids, offsets, weights = unpack(jagged)
+        places = places_of(list(self._modules), keys)
+        batch, extra = divmod(len(offsets) - 1, max(len(keys), 1))
+        steps = torch.arange(len(keys) + 1, device=offsets.device) * batch
         bounds = [] if extra or batch < 0 else offsets[steps].tolist()
         if not bounds or bounds[0] != 0 or bounds[-1] != len(ids):
             raise InvalidArgumentError(
-                f"the KeyedJaggedTensor's {len(offsets)} offsets do not fit its {len(places)} keys "
+                f"the KeyedJaggedTensor's {len(offsets)} offsets do not fit its {len(keys)} keys "
                 f"and {len(ids)} values"
             )
         requests = {}
-        for name in self._modules:
-            module, place = self[name], places[name]
+        for name, place in zip(self._modules, places, strict=True):
+            module = self[name]
             span = slice(bounds[place], bounds[place + 1])
             if isinstance(module, EmbeddingBag):
                 own = offsets[place * batch : (place + 1) * batch + 1] - span.start

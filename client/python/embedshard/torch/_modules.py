@@ -1,13 +1,15 @@
 """`Embedding` and `EmbeddingBag`, called as their namesakes in `torch.nn` are."""
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from embedshard import Error, Feature, InvalidArgumentError, Pooling, Table
-from embedshard.torch._lookup import Prefetched, Request, lookup
+from embedshard import Error, Feature, InvalidArgumentError, Pooling, Table, _core
+from embedshard.torch._flags import new_flag
+from embedshard.torch._joint_lookup import Request
+from embedshard.torch._lookup import Call, Prefetched, lookup, needs_gradient, prefetch
 from embedshard.torch._pending import Pending
 
 _UPLOAD_VALUES = 1 << 24  # Bounds the host memory that an upload from a GPU takes.
@@ -31,20 +33,38 @@ def _even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
     return torch.arange(bags + 1, device=device) * length
 
 
-def new_pending(table: Table, dtype: torch.dtype, device: torch.device) -> Pending:
-    """Returns a table's flag, which is never on the meta device, with no gradients yet."""
-    flag = torch.zeros(1, dtype=dtype, device="cpu" if device.type == "meta" else device)
-    return Pending(table, nn.Parameter(flag))
-
-
-class TableModule(nn.Module):
-    """A module whose rows are in `table`.
+class FlagModule(nn.Module):
+    """A module whose rows are on a fleet.
 
     Its one parameter, `flag`, stands for them: freezing it freezes the rows, clearing its gradient
     drops theirs, and its type is that of the outputs. It is not in the `state_dict`.
     """
 
     flag: nn.Parameter
+    _pending: Pending
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "flag":
+            self._pending.flag = value
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._pending.flag = self.flag  # Some conversions make a new parameter.
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + "flag", None)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if "flag" in self._parameters:  # The dictionary is load_state_dict's own copy.
+            state_dict[prefix + "flag"] = self.flag
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class TableModule(FlagModule):
+    """One whose rows are in `table`."""
 
     def __init__(self, table: Table, scale_grad_by_freq: bool) -> None:
         super().__init__()
@@ -53,13 +73,15 @@ class TableModule(nn.Module):
                 f"{type(self).__name__}: got {type(table).__name__}, want a table from fleet.table"
             )
         self.scale_grad_by_freq = scale_grad_by_freq
-        self._attach(new_pending(table, torch.float32, torch.get_default_device()), table.name)
+        flag = new_flag(torch.float32, torch.get_default_device())
+        self._attach(Pending([table], flag), table.name)
 
     def _attach(self, pending: Pending, path: str) -> None:
         self._pending = pending
         self._path = path
         self.flag = pending.flag
-        self.table = pending.table
+        self._packings: dict[tuple[Pooling | None, bool], _core.Packing] = {}
+        self.table = pending.tables[0]
         self.num_embeddings = self.table.rows
         self.embedding_dim = self.table.dim
         self.padding_idx = self.table.definition.padding_id
@@ -73,8 +95,6 @@ class TableModule(nn.Module):
         if name == "weight":
             raise self._no_weight()
         super().__setattr__(name, value)
-        if name == "flag":
-            self._pending.flag = value
 
     def _no_weight(self) -> NoWeightError:
         return NoWeightError(
@@ -82,22 +102,20 @@ class TableModule(nn.Module):
             f"table '{self.table.name}'; use .table.read(ids) and .table.write(ids, weights=...)"
         )
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._pending.flag = self.flag  # Some conversions make a new parameter.
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws its rows, in any `PackedCollection` too."""
+        for holder in self._pending.holders:
+            holder._share_freezing()
+        super().requires_grad_(requires_grad)
+        for holder in self._pending.holders:
+            holder._share_freezing()
         return self
 
     def extra_repr(self) -> str:
         return repr(self.table)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        del destination[prefix + "flag"]
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        # The dictionary is load_state_dict's own copy.
         weight = state_dict.pop(prefix + "weight", None)
-        state_dict[prefix + "flag"] = self.flag
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if weight is None:
             return
@@ -111,12 +129,26 @@ class TableModule(nn.Module):
             upload(self.table, weight)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def prefetch(self, *args: Any, **kwargs: Any) -> Prefetched:
+    def prefetch(self, *args: Any, exact: bool = False, **kwargs: Any) -> Prefetched:
         """Begins a call with these arguments. To finish it, call the module with the result.
 
-        Its rows have the steps that were taken before this call, and no later one.
+        Its rows have the steps that were taken before this call, and no later one. With `exact`,
+        they have every step that is taken before it is finished.
         """
-        return Prefetched(self, {"": self._request(*args, **kwargs)})
+        return Prefetched(self, prefetch(self._call(self._request(*args, **kwargs)), bool(exact)))
+
+    def _pooling(self) -> Pooling | None:
+        return None
+
+    def _call(self, request: Request) -> Call:
+        pending, feature, shape = request
+        settings = self._pooling(), bool(self.scale_grad_by_freq)
+        if (packing := self._packings.get(settings)) is None:
+            packing = _core.make_packing([(self.table, 0, *settings, False)], 1)
+            self._packings[settings] = packing
+        ids, weights, by_rows = feature.ids, feature.per_sample_weights, bool(feature.by_rows)
+        batch = pending.fleet._client.pack(packing, ids, feature.offsets, weights, by_rows)
+        return Call(pending, batch, shape, ids.device, weights if by_rows else None)
 
     def _request(self, *args: Any, **kwargs: Any) -> Request:
         """Takes the arguments of `forward`."""
@@ -142,8 +174,8 @@ class Embedding(TableModule):
     def forward(self, input: Tensor | Prefetched) -> Tensor:
         """Returns a row for each id. The ids have any shape."""
         if isinstance(input, Prefetched):
-            return input._finish(self)[""]
-        return lookup([self._request(input)])[0]
+            return input._finish(self)  # type: ignore[no-any-return]
+        return lookup(self._call(self._request(input)))
 
     def _request(self, input: Tensor) -> Request:
         self._check_indices(input, "ids")
@@ -184,8 +216,11 @@ class EmbeddingBag(TableModule):
         if isinstance(input, Prefetched):
             if offsets is not None or per_sample_weights is not None:
                 raise self._refuse("a prefetched lookup has its offsets and weights already")
-            return input._finish(self)[""]
-        return lookup([self._request(input, offsets, per_sample_weights)])[0]
+            return input._finish(self)  # type: ignore[no-any-return]
+        return lookup(self._call(self._request(input, offsets, per_sample_weights)))
+
+    def _pooling(self) -> Pooling | None:
+        return self.mode
 
     def _request(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -221,13 +256,11 @@ class EmbeddingBag(TableModule):
         """The offsets include the last."""
         if offsets.device != ids.device:  # Arrays on two devices would all go through the host.
             offsets = offsets.to(ids.device)
-        by_rows = None
         if weights is not None:
             if self.mode != "sum":
                 raise self._refuse(f"per_sample_weights needs mode 'sum', not {self.mode!r}")
             weights = weights.float().contiguous()
-            if weights.requires_grad and torch.is_grad_enabled():
-                by_rows = True
+        by_rows = needs_gradient(weights) or None
         feature = Feature(
             self.table, ids, offsets, self.mode, weights, self.scale_grad_by_freq, by_rows
         )

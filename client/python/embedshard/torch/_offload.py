@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 import embedshard as es
-from embedshard.torch._modules import Embedding, EmbeddingBag, TableModule, new_pending, upload
+from embedshard.torch._flags import new_flag
+from embedshard.torch._modules import Embedding, EmbeddingBag, TableModule, upload
 from embedshard.torch._optimizer import Optimizer, check_options
+from embedshard.torch._pending import Pending
 from embedshard.torch._ranks import Ranks
 from embedshard.torch._survey import Include, Local, survey
 
@@ -50,6 +52,7 @@ def offload(
     job: str = "",
     timeout: float | None = None,
     accept_half_step: bool = False,
+    defer: bool = False,
 ) -> Optimizer:
     """Converts each `nn.Embedding` and `nn.EmbeddingBag` in place, and returns their optimizer.
 
@@ -98,6 +101,7 @@ def offload(
         job=job,
         timeout=timeout,
         accept_half_step=accept_half_step,
+        defer=defer,
     )
 
 
@@ -159,7 +163,7 @@ def _create(
 def _convert(group: list[tuple[str, Local]], table: es.Table) -> None:
     """Changes the modules' class, so that their hooks and all references to them stay good."""
     weight = group[0][1].weight
-    pending = new_pending(table, weight.dtype, weight.device)
+    pending = Pending([table], new_flag(weight.dtype, weight.device))
     pending.flag.requires_grad_(weight.requires_grad)
     for path, module in group:
         del module.weight

@@ -5,7 +5,8 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,21 +24,34 @@ from embedshard import (
     new_writer_id,
 )
 from embedshard._errors import make_error
-from embedshard.torch._lookup import after_backward
-from embedshard.torch._modules import TableModule
-from embedshard.torch._pending import Pending, drop_cleared
+from embedshard._writer import Verb
+from embedshard.torch._modules import FlagModule, TableModule
+from embedshard.torch._packed import PackedCollection
+from embedshard.torch._pending import Pending, review
 from embedshard.torch._probes import Probes
 from embedshard.torch._ranks import Ranks
 from embedshard.torch._restore import restore
 
-T = TypeVar("T")
+_rate = itemgetter("lr")
+
+
+class _Reading(NamedTuple):
+    """All that a step needs from the device."""
+
+    dropped: bool  # This and the next are as in `Review`.
+    finite: bool
+    scales: tuple[float, ...]  # For each table. Empty if all are 1.
+    overflow: bool  # GradScaler has found one.
 
 
 def pendings_of(model: nn.Module) -> list[Pending]:
     """Returns one for each module on a fleet, or set of tied ones, in the order of `modules()`."""
     if not isinstance(model, nn.Module):
         raise InvalidArgumentError(f"got {type(model).__name__}, want the model itself")
-    return list(dict.fromkeys(m._pending for m in model.modules() if isinstance(m, TableModule)))
+    for collection in [m for m in model.modules() if isinstance(m, PackedCollection)]:
+        collection._adopt()
+    flagged = (m for m in model.modules() if isinstance(m, FlagModule) and "flag" in m._parameters)
+    return list(dict.fromkeys(module._pending for module in flagged))
 
 
 def check_options(synchronous: bool, reduction: str, max_staleness: int | None) -> None:
@@ -67,6 +81,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         job: A new optimizer ends any earlier one of the same job that shares a table with it.
         timeout: How many seconds a rank waits for the others. The default is the fleet's.
         accept_half_step: Goes on even if an earlier launch died between two shards of one update.
+        defer: The model's `Embedding` and `EmbeddingBag` modules share round trips. Each returns at
+            once, and the first operation that needs the values of one fetches those of all.
     """
 
     # GradScaler then calls `step` even on overflow, so that the other ranks hear of the skip.
@@ -84,15 +100,16 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         job: str = "",
         timeout: float | None = None,
         accept_half_step: bool = False,
+        defer: bool = False,
     ) -> None:
         check_options(synchronous, reduction, max_staleness)
         self._model = model
         self._pendings = pendings_of(model)
         if not self._pendings:
             raise InvalidArgumentError("the model has no module of embedshard.torch; see offload")
-        self._tables = {pending.table.name: pending.table for pending in self._pendings}
-        self._fleet = self._pendings[0].table.fleet
-        if any(pending.table.fleet is not self._fleet for pending in self._pendings):
+        self._tables = {table.name: table for pending in self._pendings for table in pending.tables}
+        self._fleet = self._pendings[0].fleet
+        if any(pending.fleet is not self._fleet for pending in self._pendings):
             raise InvalidArgumentError("the model's tables must all come from one connection")
         self._probes = Probes(list(self._tables), self._pendings[0].flag.device)
         groups: dict[str, dict[str, Any]] = {
@@ -100,8 +117,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             for (name, table), probe in zip(self._tables.items(), self._probes.params, strict=True)
         }
         for pending in self._pendings:
-            groups[pending.table.name]["params"].append(pending.flag)
-        defaults = {"lr": self._pendings[0].table.definition.optimizer.lr}
+            groups[pending.tables[0].name]["params"].append(pending.flag)
+        defaults = {"lr": self._pendings[0].tables[0].definition.optimizer.lr}
         torch.optim.Optimizer.__init__(self, groups.values(), defaults)
         Joinable.__init__(self)  # type: ignore[no-untyped-call,unused-ignore]
 
@@ -116,11 +133,13 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             "max_staleness": max_staleness,
             "timeout": timeout,
         }
-        self._staged: tuple[StepResult, dict[str, float]] | None = None  # And its scales.
-        self._backward_pass = -1
+        self._staged: tuple[StepResult, tuple[float, ...]] | None = None  # And its scales.
         self._open_writer(accept_half_step)
         for pending in self._pendings:
             pending.owner = weakref.ref(self)
+        for module in model.modules():
+            if isinstance(module, TableModule):
+                module._pending.defer = bool(defer)
 
     def _open_writer(self, accept_half_step: bool = False) -> None:
         ranks = self._ranks
@@ -255,45 +274,53 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         return loss
 
     def _step(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
-        if self._drop_cleared():
+        reading = self._read(loss_scale, found_inf)
+        if reading.dropped:
             warnings.warn(
                 "the tables' gradients were cleared before step(); zero_grad() of the model, or of "
                 "an optimizer over model.parameters(), must come after it",
                 stacklevel=2,
             )
-        scales = self._probes.read(1.0 if loss_scale is None else float(loss_scale))
         scaled = found_inf is not None
-        finite = all(map(math.isfinite, scales.values()))
         if self._staged is not None and self._staged[0].skipped:
             if not scaled:
                 raise InvalidArgumentError("a table's gradient is not finite; no row has changed")
-        elif scaled and (bool(found_inf) or not finite):
+        elif scaled and (reading.overflow or not all(map(math.isfinite, reading.scales))):
             self._writer.skip()
         elif self._staged is not None:
-            self._writer.commit(lr=self._rates(), gradient_scale=self._since_staging(scales))
+            rates = {group["table"]: float(group["lr"]) for group in self.param_groups}
+            self._writer.commit(lr=rates, gradient_scale=self._since_staging(reading.scales))
         else:
-            send = self._writer.begin_step if self._pipelined else self._writer.step
-            self._send(send, scales, skip_non_finite=scaled)
+            self._send("begin_step" if self._pipelined else "step", reading, skip_non_finite=scaled)
 
-    def _rates(self) -> dict[str, float]:
-        return {group["table"]: float(group["lr"]) for group in self.param_groups}
+    def _read(self, loss_scale: Tensor | None = None, found_inf: Any = None) -> _Reading:
+        """Drops the gradients that have been cleared. Waits for the device at most once."""
+        others = [self._probes.factors()] if self._probes.exposed else []
+        others += [t.reshape(1) for t in (loss_scale, found_inf) if isinstance(t, Tensor)]
+        dropped, finite, values = review(self._pendings, others)
+        if dropped:
+            self._unstage()
+        overflow = bool(values.pop() if isinstance(found_inf, Tensor) else found_inf)
+        if loss_scale is not None:
+            divisor = values.pop()
+            values = [factor / divisor for factor in values or [1.0] * len(self._tables)]
+        return _Reading(dropped, finite, tuple(values), overflow)
 
-    def _send(self, call: Callable[..., T], scales: dict[str, float], skip_non_finite: bool) -> T:
-        entries = [(p, entry) for p in self._pendings for entry in p.entries.values()]
+    def _send(self, verb: Verb, reading: _Reading, skip_non_finite: bool) -> StepResult:
+        features, gradients, known_finite = [], [], reading.finite
         try:
-            for pending, entry in entries:
-                pending.check(entry)
+            for pending in self._pendings:
+                for entry in pending.entries.values():
+                    pending.check(entry)
+                    features.append(entry.feature)
+                    gradients.append(entry.gradient)
+                    known_finite &= not entry.owned  # A sum or a product may have overflowed.
         except Error as error:
             self._writer.fail(str(error))
             raise
-        return call(
-            [entry.feature for _, entry in entries],
-            [entry.gradient for _, entry in entries],
-            lr=self._rates(),
-            gradient_scale=scales,
-            reduction=self._reduction,
-            skip_non_finite=skip_non_finite,
-        )
+        rates = tuple(map(_rate, self.param_groups))
+        options = (rates, reading.scales, self._reduction, skip_non_finite, known_finite)
+        return self._writer._send(verb, features, gradients, *options)
 
     def _squared_norms(self) -> dict[str, float]:
         """Stages the update. Returns each table's squared norm, which is NaN after an overflow."""
@@ -302,29 +329,25 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                 "clip_grad_norm_ needs synchronous=True: the ranks would clip the dense gradients "
                 "by different norms"
             )
-        self._drop_cleared()
-        scales = self._probes.read()
+        reading = self._read()
         if self._staged is None:
-            self._staged = self._send(self._writer.stage, scales, skip_non_finite=True), scales
+            self._staged = self._send("stage", reading, skip_non_finite=True), reading.scales
         result = self._staged[0]
         if result.skipped:
             return dict.fromkeys(self._tables, math.nan)
-        since = self._since_staging(scales)
+        since = self._since_staging(reading.scales)
         return {name: value * since[name] ** 2 for name, value in result.squared_norms.items()}
 
-    def _since_staging(self, scales: dict[str, float]) -> dict[str, float]:
+    def _since_staging(self, scales: tuple[float, ...]) -> dict[str, float]:
         assert self._staged is not None
-        return {name: scales[name] / old if old else 1.0 for name, old in self._staged[1].items()}
+        ones = (1.0,) * len(self._tables)
+        triples = zip(self._tables, scales or ones, self._staged[1] or ones, strict=True)
+        return {name: new / old if old else 1.0 for name, new, old in triples}
 
     def _unstage(self) -> None:
         staged, self._staged = self._staged, None
         if staged is not None and not staged[0].skipped:
             self._writer.skip()
-
-    def _drop_cleared(self) -> bool:
-        if dropped := drop_cleared(self._pendings):
-            self._unstage()
-        return dropped
 
     def _forget(self) -> None:
         for pending in self._pendings:
@@ -333,21 +356,14 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
     def _before_gradients(self, device: torch.device) -> None:
         """Called in `backward`, whose new gradients must not take a factor meant for older ones."""
-        backward_pass = torch._C._current_graph_task_id()
-        if backward_pass == self._backward_pass:
-            return
-        self._backward_pass = backward_pass
         self._unstage()
-        drop_cleared(self._pendings)
-        if waiting := [pending for pending in self._pendings if pending.entries]:
-            scales = self._probes.read()
-            for pending in waiting:
-                if scales[pending.table.name] != 1:
-                    pending.scale(scales[pending.table.name])
+        if any(pending.entries for pending in self._pendings) and (scales := self._read().scales):
+            factors = dict(zip(self._tables, scales, strict=True))
+            for pending in self._pendings:
+                pending.scale(factors)
         self._probes.reset(device)
-        after_backward(self._separate_dense_gradients)
 
-    def _separate_dense_gradients(self) -> None:
+    def _after_gradients(self) -> None:
         """Autograd may give a parameter the memory of a pending gradient, and write to it later."""
         entries = (entry for pending in self._pendings for entry in pending.entries.values())
         kept = {entry.gradient.untyped_storage().data_ptr() for entry in entries}

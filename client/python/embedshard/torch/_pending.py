@@ -1,70 +1,102 @@
-"""The gradients that wait between `backward` and `step`, and the flags that stand for them.
-
-A flag is a one-element parameter, through which PyTorch sees a table. Its gradient is non-finite
-after an overflow, which DDP spreads to every rank. Otherwise it is a negative number next to
-0: too small to count in any norm, yet unlike the +0 that `zero_grad(set_to_none=False)` leaves.
-"""
+"""The gradients that wait between `backward` and `step`."""
 
 import copy
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from embedshard import Error, SavedFeature, Table
+from embedshard.torch._flags import is_cleared, read
+from embedshard.torch._jagged import Layout
 
 
 class Owner(Protocol):
-    """The optimizer that will send the gradients."""
+    """The optimizer that will send the gradients. A backward pass calls each method once."""
 
     def _before_gradients(self, device: torch.device) -> None: ...
+    def _after_gradients(self) -> None: ...
 
 
-@dataclass
+class Holder(Protocol):
+    """A collection whose one flag stands in for those of its members."""
+
+    _pending: "Pending"
+
+    def _share_freezing(self) -> None: ...
+
+
+@dataclass(slots=True)
 class Entry:
     """One lookup's gradient. It is written only if `owned`: nothing else can see it then."""
 
     feature: SavedFeature
     gradient: Tensor
     version: int
+    layout: Layout | None  # If it is of a packed collection.
     owned: bool = False
 
 
 class Pending:
-    """What `backward` has left for one module, or for modules that are tied."""
+    """What `backward` has left for one flag: a module's, tied modules' or a packed collection's.
 
-    def __init__(self, table: Table, flag: nn.Parameter) -> None:
-        self.table = table
+    Attributes:
+        defer: Whether its modules' lookups wait for one another.
+        arriving: The backward pass, while it lasts, that has left gradients and owes the flag one.
+    """
+
+    def __init__(self, tables: Sequence[Table], flag: nn.Parameter) -> None:
+        self.tables = tables
+        self.fleet = tables[0].fleet
         self.flag = flag
+        self.defer = False
         self.owner: weakref.ref[Owner] | None = None
+        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.arriving: weakref.ref[Any] | None = None
         self.entries: dict[int, Entry] = {}  # By the identity of the feature.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pending":
-        return Pending(self.table, copy.deepcopy(self.flag, memo))
+        twin = Pending(self.tables, copy.deepcopy(self.flag, memo))
+        twin.defer = self.defer
+        return twin
 
-    def add(self, feature: SavedFeature, gradient: Tensor) -> None:
+    def is_arriving(self) -> bool:
+        """False again once that pass has ended, or has failed."""
+        return self.arriving is not None and self.arriving() is not None
+
+    def add(self, feature: SavedFeature, gradient: Tensor, layout: Layout | None) -> None:
         """Keeps the gradient as it is, unless this lookup has one already."""
         entry = self.entries.get(id(feature))
         if entry is None:
-            self.entries[id(feature)] = Entry(feature, gradient, gradient._version)
+            self.entries[id(feature)] = Entry(feature, gradient, gradient._version, layout)
         else:
             self._own(entry).add_(gradient)
 
-    def scale(self, factor: float) -> None:
-        """Multiplies the gradients that are here now."""
+    def scale(self, factors: Mapping[str, float]) -> None:
+        """Multiplies the gradients that are here now, each by its table's factor."""
+        distinct = {factors[table.name] for table in self.tables}
+        if distinct == {1}:
+            return
         for entry in self.entries.values():
-            self._own(entry).mul_(factor)
+            gradient = self._own(entry)
+            if entry.layout is None or len(distinct) == 1:
+                gradient.mul_(factors[self.tables[0].name])
+                continue
+            _, tables, sizes, axis = entry.layout
+            for table, part in zip(tables, gradient.split_with_sizes(sizes, axis), strict=True):
+                part.mul_(factors[table])
 
     def check(self, entry: Entry) -> None:
         """Raises if someone has written to a gradient since it was kept."""
         if not entry.owned and entry.gradient._version != entry.version:
             raise Error(
-                f"table '{self.table.name}': a gradient was changed in place between backward() "
-                "and step(), and it is not copied; give backward() a tensor that stays as it is"
+                f"table '{self.tables[0].name}': a gradient was changed in place between "
+                "backward() and step(), and it is not copied; give backward() a tensor that stays "
+                "as it is"
             )
 
     def _own(self, entry: Entry) -> Tensor:
@@ -74,42 +106,23 @@ class Pending:
         return entry.gradient
 
 
-def read(tensors: Sequence[Tensor]) -> list[float]:
-    """Returns the values of one-element tensors, waiting for their device once."""
-    if not tensors:
-        return []
-    return torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist()
+class Review(NamedTuple):
+    """What the flags say."""
+
+    dropped: bool  # Some had been cleared.
+    finite: bool  # The gradients that are left were, when `backward` gave them.
+    others: list[float]
 
 
-def drop_cleared(pendings: Sequence[Pending]) -> bool:
-    """Drops the gradients whose flags have been cleared. Returns whether there were any."""
-    waiting = [pending for pending in pendings if pending.entries]
-    marks = {p: p.flag.grad for p in waiting if p.flag.grad is not None}
-    values = dict(zip(marks, read(list(marks.values())), strict=True))
-    dropped = False
-    for pending in waiting:
-        value = values.get(pending, 0.0)
-        if value == 0 and math.copysign(1, value) > 0:
+def review(pendings: Sequence[Pending], others: Sequence[Tensor] = ()) -> Review:
+    """Drops the gradients whose flags have been cleared. Reads `others` in the same wait."""
+    waiting = [(p, p.flag.grad) for p in pendings if p.entries and not p.is_arriving()]
+    values = iter(read([*(mark for _, mark in waiting if mark is not None), *others]))
+    dropped, finite = False, True
+    for pending, mark in waiting:
+        value = 0.0 if mark is None else next(values)
+        finite &= math.isfinite(value)
+        if is_cleared(value):
             pending.entries.clear()
             dropped = True
-    return dropped
-
-
-@torch.no_grad()
-def mark(flags: Sequence[Tensor]) -> None:
-    """Makes the flags say that gradients are waiting. An overflow stays as it is."""
-    marks = [flag.grad for flag in flags if flag.grad is not None]
-    if marks:
-        torch._foreach_clamp_max_(marks, [_mark_value(grad.dtype) for grad in marks])
-    bare: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for flag in flags:
-        if flag.grad is None:
-            bare.setdefault((flag.device, flag.dtype), []).append(flag)
-    for (device, dtype), alike in bare.items():
-        values = torch.full((len(alike),), _mark_value(dtype), device=device, dtype=dtype)
-        for flag, value in zip(alike, values.unsafe_split(1), strict=True):
-            flag.grad = value
-
-
-def _mark_value(dtype: torch.dtype) -> float:
-    return -(2.0**-24) if dtype is torch.float16 else -(2.0**-100)
+    return Review(dropped, finite, list(values))

@@ -1,8 +1,12 @@
-#include "server/flags.h"
+#include "server/flags/flags.h"
 
 #include <cstdint>
+#include <map>
+#include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
@@ -18,6 +22,7 @@
 #include "base/command_line/command_line.h"
 #include "base/host_port.h"
 #include "base/log/log.h"
+#include "base/mutex.h"
 #include "base/status_macros.h"
 
 using embedshard::ByteSize;
@@ -148,21 +153,9 @@ Limits ReadLimits(Reader& flags) {
           .transfer_timeout = absl::ToChronoMilliseconds(timeout)};
 }
 
-}  // namespace
-
-absl::StatusOr<Settings> ParseFlags(int argc, char** argv) {
-  absl::SetProgramUsageMessage("Serves one shard of a fleet's embedding tables.");
-  absl::SetFlagsUsageConfig({
-      .contains_help_flags = [](auto file) { return absl::EndsWith(file, "server/flags.cc"); },
-      .version_string = [] { return "embedshard-server " EMBEDSHARD_VERSION "\n"; },
-  });
-  ES_ASSIGN_OR_RETURN(const std::vector<std::string> arguments, ParseCommandLine(argc, argv));
-  const std::string format = absl::GetFlag(FLAGS_log_format);
-  SetLogFormat(format == "json");
-
+absl::StatusOr<Settings> ReadSettings() {
   Reader flags;
-  flags.Require(arguments.empty(),
-                absl::StrCat("got '", absl::StrJoin(arguments, " "), "', want only flags"));
+  const std::string format = absl::GetFlag(FLAGS_log_format);
   flags.Require(format == "text" || format == "json",
                 absl::StrCat("--log_format is '", format, "', want text or json"));
   const int32_t count = flags.InRange(FLAGS_shard_count, 1, 1 << 16);
@@ -185,6 +178,53 @@ absl::StatusOr<Settings> ParseFlags(int argc, char** argv) {
                                 .checkpoint_dir = absl::GetFlag(FLAGS_checkpoint_dir)}};
   if (!flags.status().ok()) return flags.status();
   return settings;
+}
+
+using FlagValues = std::map<absl::CommandLineFlag*, std::string>;
+
+absl::Status SetFlag(absl::string_view text, FlagValues& earlier) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
+  absl::CommandLineFlag* const flag =
+      absl::FindCommandLineFlag(absl::StripPrefix(parts.first, "--"));
+  if (!absl::StartsWith(text, "--") || flag == nullptr ||
+      !absl::EndsWith(flag->Filename(), "flags/flags.cc")) {
+    return absl::InvalidArgumentError(absl::StrCat("'", text, "' is not a flag of the server"));
+  }
+  earlier.try_emplace(flag, flag->CurrentValue());
+  const bool has_value = absl::StrContains(text, '=');
+  std::string error = "want --NAME=VALUE";
+  if ((has_value || flag->IsOfType<bool>()) &&
+      flag->ParseFrom(has_value ? parts.second : "true", &error)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("got '", text, "': ", error));
+}
+
+}  // namespace
+
+absl::StatusOr<Settings> ParseFlags(int argc, char** argv) {
+  absl::SetProgramUsageMessage("Serves one shard of a fleet's embedding tables.");
+  absl::SetFlagsUsageConfig({
+      .contains_help_flags = [](auto file) { return absl::EndsWith(file, "flags/flags.cc"); },
+      .version_string = [] { return "embedshard-server " EMBEDSHARD_VERSION "\n"; },
+  });
+  ES_ASSIGN_OR_RETURN(const std::vector<std::string> arguments, ParseCommandLine(argc, argv));
+  SetLogFormat(absl::GetFlag(FLAGS_log_format) == "json");
+  if (arguments.empty()) return ReadSettings();
+  return absl::InvalidArgumentError(
+      absl::StrCat("got '", absl::StrJoin(arguments, " "), "', want only flags"));
+}
+
+absl::StatusOr<Settings> SettingsOf(std::span<const std::string> flags) {
+  static Mutex mutex;
+  const MutexLock lock(mutex);
+  FlagValues earlier;
+  const absl::Cleanup restore = [&] {  // absl::FlagSaver would print each.
+    std::string error;
+    for (const auto& [flag, value] : earlier) flag->ParseFrom(value, &error);
+  };
+  for (const std::string& flag : flags) ES_RETURN_IF_ERROR(SetFlag(flag, earlier));
+  return ReadSettings();
 }
 
 }  // namespace embedshard::server

@@ -1,0 +1,118 @@
+"""What a lookup's autograd node does with its gradients."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from embedshard import Error, SavedFeature, _core
+from embedshard.torch._flags import mark_again, new_mark
+from embedshard.torch._jagged import Layout
+from embedshard.torch._pending import Owner, Pending, review
+
+Gradient: TypeAlias = tuple[Pending, SavedFeature, Tensor, Layout | None]
+
+_when_pass_ends: Callable[[Callable[[], None]], None] = (
+    torch.autograd.Variable._execution_engine.queue_callback
+)
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """As `once_differentiable`, but it costs nothing unless a graph is being made."""
+    careful = once_differentiable(backward)
+
+    @functools.wraps(backward)
+    def wrapper(*args: Any) -> Any:
+        return careful(*args) if torch.is_grad_enabled() else backward(*args)
+
+    return wrapper
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Returns an output, or its gradient, with a row for each bag or id."""
+    if tensor._is_zerotensor():  # Autograd gives some gradients that are all zeros no memory.
+        tensor = tensor.clone()
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
+def accumulates(node: Any) -> bool:
+    """Whether this pass writes a leaf's `.grad`, which `torch.autograd.grad` never does."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined,unused-ignore]
+    except RuntimeError:  # The leaf is among the inputs of `torch.autograd.grad`.
+        return False
+
+
+def keep(trained: Sequence[Pending], gradients: Sequence[Gradient]) -> Tensor:
+    """Leaves at least one gradient for the optimizer, and returns the mark for their flags.
+
+    It does not wait for the device, unless older gradients are there.
+    """
+    device, dtype = gradients[0][2].device, trained[0].flag.dtype
+    if len(trained) > 1 and any(pending.flag.dtype is torch.float16 for pending in trained):
+        dtype = torch.float16  # Its mark is the largest, and so survives any conversion.
+    mark = new_mark(device, torch.float32 if dtype is torch.float64 else dtype)
+    _core.screen([gradient for _, _, gradient, _ in gradients], mark)
+    backward_pass = _Pass.current()
+    for pending in trained:
+        backward_pass.meet(pending, device)
+    for pending, feature, gradient, layout in gradients:
+        pending.add(feature, gradient, layout)
+    return mark
+
+
+class _Pass:
+    """One backward pass. Only autograd refers to it, and calls it at the end."""
+
+    _running: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._owners: list[Owner] = []
+        self._pendings: list[Pending] = []
+
+    @classmethod
+    def current(cls) -> "_Pass":
+        number = torch._C._current_graph_task_id()
+        if (running := cls._running.get(number)) is None:
+            running = cls._running[number] = _Pass()
+            _when_pass_ends(running)
+        return running
+
+    def meet(self, pending: Pending, device: torch.device) -> None:
+        """Call it before this pass adds to the pending gradients."""
+        owner = None if pending.owner is None else pending.owner()
+        if owner is None:
+            _refuse_if_hidden(pending)
+            review([pending])
+        elif owner not in self._owners:
+            self._owners.append(owner)
+            owner._before_gradients(device)
+        if not pending.is_arriving():
+            pending.arriving = weakref.ref(self)
+            self._pendings.append(pending)
+
+    def __call__(self) -> None:
+        for owner in self._owners:
+            owner._after_gradients()
+        distributed = dist.is_available() and dist.is_initialized()
+        doubtful = []
+        for pending in self._pendings:
+            pending.arriving = None
+            if distributed or pending.flag._backward_hooks:
+                doubtful.append(pending.flag)
+        if doubtful:  # DDP's average can round a mark away. A callback after this one writes it.
+            _when_pass_ends(lambda: mark_again(doubtful))
+
+
+def _refuse_if_hidden(pending: Pending) -> None:
+    if any(holder._pending.owner is not None for holder in pending.holders):
+        raise Error(
+            f"table '{pending.tables[0].name}': its module was called by itself, but the optimizer "
+            "knows it only through a PackedCollection, and would miss this gradient; also make it "
+            "an attribute of the model, before making the optimizer"
+        )

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/mutex.h"
+#include "client/routing/feature_messages.h"
+#include "embedshard/client/packing.h"
+
+namespace embedshard::client {
+
+// What a Packing is a handle to: all that can be worked out before any batch. Any thread may call
+// it.
+class PackingState {
+ public:
+  static absl::StatusOr<std::shared_ptr<const PackingState>> Make(
+      std::span<const PackedFeature> features, int keys);
+
+  Session& session() const { return *features[0].table.state().session; }
+  // JaggedCheck::id_limits, in the workspace's memory.
+  absl::StatusOr<const int64_t*> LimitsOn(Workspace& workspace) const;
+
+  std::vector<PackedFeature> features;
+  int keys = 0;
+  TableList tables;
+  int64_t width = 0;
+  bool pooled = false;
+  bool narrow = true;          // Every table's ids fit 32 bits.
+  bool shard_can_pool = true;  // No feature has to go by rows.
+  bool any_frozen = false;
+  int first_unweighted = -1;  // A feature that is not kSum, if there is one.
+
+  uint64_t name = 0;
+  v1::Packing message;
+  mutable std::atomic<bool> sent = false;  // So the shard may know it by its name.
+
+ private:
+  absl::Status Add(const PackedFeature& feature);
+
+  std::vector<int64_t> limits_;
+  mutable Mutex mutex_;
+  mutable std::map<Workspace*, kernels::Loan> copies_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace embedshard::client

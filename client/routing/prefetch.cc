@@ -1,0 +1,66 @@
+#include "client/routing/prefetch.h"
+
+#include <utility>
+
+#include "base/status_macros.h"
+#include "client/transport/fork.h"
+
+namespace embedshard::client {
+
+std::shared_ptr<Prefetch> Prefetch::Start(std::shared_ptr<Session> session,
+                                          std::unique_ptr<PendingLookup> lookup, bool exact) {
+  // On the shard's own device there is no transfer to hide, and the two would take turns at it.
+  const bool ahead = !session->transport().SharesDevice(lookup->workspace());
+  std::shared_ptr<Prefetch> self(new Prefetch(std::move(session), std::move(lookup), exact),
+                                 DeleteUnlessForked<Prefetch>);
+  if (!exact) {
+    self->Launch();
+  } else if (ahead) {
+    self->session_->AfterNextStep(
+        std::shared_ptr<const std::function<void()>>(self, &self->launch_));
+  }
+  return self;
+}
+
+Prefetch::~Prefetch() {
+  abandoned_ = true;
+  const MutexLock lock(mutex_);
+  if (task_) task_->result.wait();
+}
+
+void Prefetch::Launch() {
+  const MutexLock lock(mutex_);
+  if (!may_launch_) return;
+  changes_ = session_->changes();
+  task_ = session_->pipeline().Start(Pipeline::Kind::kLookup, [this] {
+    const std::function<bool()> abandoned = [this] { return abandoned_.load(); };
+    return lookup_->Fetch(&abandoned);
+  });
+}
+
+absl::Status Prefetch::Finish(std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
+                              uintptr_t stream) {
+  ES_RETURN_IF_ERROR(CheckNotForked());
+  if (saved != nullptr) saved->clear();
+  ES_RETURN_IF_ERROR(lookup_->CheckOutputs(outputs));
+  if (exact_) ES_RETURN_IF_ERROR(session_->CatchUp());
+  MutexLock lock(mutex_);
+  may_launch_ = false;
+  const Pipeline::Handle task = task_;
+  bool fetched = task != nullptr && (!exact_ || changes_ == session_->changes());
+  lock.unlock();
+  if (task != nullptr) {
+    ES_RETURN_IF_ERROR(Pipeline::Await(*task, session_->options().interrupted));
+    if (!exact_) ES_RETURN_IF_ERROR(task->result.get());
+    fetched &= task->result.get().ok();
+  }
+  if (finished_.exchange(true)) {
+    return absl::FailedPreconditionError("the prefetch has been finished before");
+  }
+  ES_RETURN_IF_ERROR(fetched ? lookup_->Finish(outputs, stream)
+                             : lookup_->FetchInto(outputs, stream));
+  if (saved != nullptr) *saved = lookup_->saved();
+  return absl::OkStatus();
+}
+
+}  // namespace embedshard::client

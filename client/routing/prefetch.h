@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "base/mutex.h"
+#include "client/routing/pending_lookup.h"
+#include "client/session/session.h"
+
+namespace embedshard::client {
+
+// What a Prefetched is a handle to: a lookup whose rows are fetched in the background. An exact one
+// fetches after the session's next step, and again in Finish if anything has changed since.
+class Prefetch {
+ public:
+  static std::shared_ptr<Prefetch> Start(std::shared_ptr<Session> session,
+                                         std::unique_ptr<PendingLookup> lookup, bool exact);
+  ~Prefetch();
+
+  absl::Status Finish(std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
+                      uintptr_t stream);
+
+ private:
+  Prefetch(std::shared_ptr<Session> session, std::unique_ptr<PendingLookup> lookup, bool exact)
+      : session_(std::move(session)), lookup_(std::move(lookup)), exact_(exact) {}
+
+  void Launch();
+
+  const std::shared_ptr<Session> session_;
+  const std::unique_ptr<PendingLookup> lookup_;
+  const bool exact_;
+  const std::function<void()> launch_ = [this] { Launch(); };
+  std::atomic<bool> abandoned_ = false;
+  std::atomic<bool> finished_ = false;
+  Mutex mutex_;
+  bool may_launch_ ABSL_GUARDED_BY(mutex_) = true;
+  Pipeline::Handle task_ ABSL_GUARDED_BY(mutex_);
+  int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;  // The session's, when the task began.
+};
+
+}  // namespace embedshard::client
