@@ -16,6 +16,7 @@ int64_t PackedBatch::rows() const { return batch_->rows; }
 
 std::vector<int64_t> PackedBatch::id_counts() const {
   std::vector<int64_t> counts;
+  counts.reserve(batch_->packing->features.size());
   for (const PackedFeature& feature : batch_->packing->features) {
     counts.push_back((*batch_->summaries)[feature.key].ids);
   }

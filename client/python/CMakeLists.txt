@@ -19,7 +19,7 @@ find_path(EMBEDSHARD_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED NO_CACHE NO_DEFAULT
 file(GLOB bindings CONFIGURE_DEPENDS *.cc)
 list(FILTER bindings EXCLUDE REGEX "/host_mirror\\.cc$")
 embedshard_define_version()
-nanobind_add_module(embedshard_python NB_SUPPRESS_WARNINGS NB_DOMAIN embedshard ${bindings})
+nanobind_add_module(embedshard_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN embedshard ${bindings})
 target_include_directories(embedshard_python SYSTEM PRIVATE ${EMBEDSHARD_DLPACK_INCLUDE})
 target_link_libraries(embedshard_python PRIVATE
   embedshard_host_mirror absl::cleanup absl::synchronization)

@@ -29,9 +29,9 @@ KEYED = {"capacity": 10_000_000, "when_full": "evict_least_recent", "init": es.U
 class Dlrm(nn.Module):
     def __init__(self, rows: int) -> None:
         super().__init__()
-        # Once the trainer has offloaded them, all 26 take one round trip.
-        self.tables = es.torch.EmbeddingBagCollection(
-            {name: nn.Embedding(rows, DIM) for name in COLUMNS[-CATEGORIES:]}
+        # Once the trainer has offloaded them, all 26 are one batch of ids and one output.
+        self.tables = es.torch.PackedCollection(
+            {name: nn.EmbeddingBag(rows, DIM, mode="sum") for name in COLUMNS[-CATEGORIES:]}
         )
         for weight in self.tables.parameters():
             nn.init.uniform_(weight, -0.01, 0.01)
@@ -40,9 +40,10 @@ class Dlrm(nn.Module):
         self.top = nn.Sequential(nn.Linear(DIM + pairs, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, counts: Tensor, ids: Tensor) -> Tensor:
-        embedded = self.tables(dict(zip(COLUMNS[-CATEGORIES:], ids.T.contiguous(), strict=True)))
+        offsets = torch.arange(ids.numel() + 1, device=ids.device)  # One id in each bag.
+        embedded = self.tables(es.torch.Jagged(COLUMNS[-CATEGORIES:], ids.T.flatten(), offsets))
         dense = self.bottom(counts)
-        vectors = torch.stack([dense, *embedded.values()], dim=1)
+        vectors = torch.cat([dense, embedded.values()], dim=1).view(-1, CATEGORIES + 1, DIM)
         first, second = torch.triu_indices(CATEGORIES + 1, CATEGORIES + 1, 1, device=ids.device)
         dots = (vectors @ vectors.mT)[:, first, second]
         logits: Tensor = self.top(torch.cat([dense, dots], dim=1))

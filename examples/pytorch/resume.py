@@ -44,6 +44,13 @@ class Saver:
         partial.replace(self._file)
 
 
+def drop_spare_flags(saved: dict[str, Any], dense: torch.optim.Optimizer) -> None:
+    """The DLRM of version 0.1.0 began with a flag for each table, where it now has one for all."""
+    numbers = saved["param_groups"][0]["params"]
+    while len(numbers) > len(dense.param_groups[0]["params"]):
+        saved["state"].pop(numbers.pop(0), None)
+
+
 def _is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 

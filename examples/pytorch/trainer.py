@@ -13,7 +13,7 @@ import embedshard as es
 import embedshard.torch
 import torch
 import torch.distributed as dist
-from resume import Saver
+from resume import Saver, drop_spare_flags
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -27,7 +27,7 @@ def parse_arguments(description: str, epochs: int, **switches: str) -> argparse.
     parser.add_argument(
         "--addresses",
         default=os.environ.get("EMBEDSHARD_ADDRESSES"),
-        help="a fleet, on which the example's tables are replaced; the default is a local one",
+        help="a fleet, on which the example's tables are replaced; the default is in this process",
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--epochs", type=int, default=epochs)
@@ -88,7 +88,8 @@ def train(
     with contextlib.ExitStack() as stack:
         addresses = [arguments.addresses]
         if rank == 0 and not arguments.addresses:
-            addresses = [stack.enter_context(es.local_fleet(2, str(device), directory)).addresses]
+            local = es.local_fleet(1, str(device), directory, in_process=True)
+            addresses = [stack.enter_context(local).addresses]
         if world > 1:
             # torchrun's store outlives a restart, and still has the last attempt's addresses.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -107,11 +108,13 @@ def train(
             f"{job}/",
             if_exists="replace" if saved is None else "attach",
             table_options=table_options,
+            defer=True,
         )
         dense = torch.optim.Adam(model.parameters(), lr=0.003)
         stateful: dict[str, Any] = {"model": model, "dense": dense, "sparse": sparse}
         done = 0
         if saved is not None:
+            drop_spare_flags(saved["dense"], dense)
             for name, part in stateful.items():
                 part.load_state_dict(saved[name])
             done = saved["step"]

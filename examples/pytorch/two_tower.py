@@ -25,8 +25,7 @@ class Tower(nn.Module):
         nn.init.uniform_(self.embedding.weight, -0.01, 0.01)
         self.layer = nn.Linear(DIM, DIM, bias=False)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        rows: Tensor = self.embedding(ids)
+    def forward(self, rows: Tensor) -> Tensor:
         return rows + 0.1 * torch.tanh(self.layer(rows))
 
 
@@ -38,7 +37,9 @@ class TwoTower(nn.Module):
         self.users, self.items, self.mean_rating = Tower(users), Tower(items), mean_rating
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        u, v = self.users(users), self.items(items)
+        # Neither output is read before both modules are called, so they share a round trip.
+        u, v = self.users.embedding(users), self.items.embedding(items)
+        u, v = self.users(u), self.items(v)
         ratings: Tensor = self.mean_rating + u[:, 0] + v[:, 0] + (u[:, 1:] * v[:, 1:]).sum(dim=1)
         return ratings
 

@@ -25,13 +25,19 @@ void PlanPool::Clear() {
 
 Batch::Batch(const Op& op) : memory_(op.memory) {
   std::vector<int32_t> places(op.tables.size(), -1);
+  members_.reserve(op.tables.size());
+  fixed_views_.reserve(op.tables.size());
+  features_.reserve(op.features.size());
+  origins_.reserve(op.features.size());
   for (int32_t origin = 0; origin < std::ssize(op.features); ++origin) {
     kernels::Feature feature = op.features[origin];
     if (feature.outputs() == 0) continue;
     int32_t& place = places[feature.table];
     if (place < 0) {
       place = static_cast<int32_t>(members_.size());
-      members_.push_back({op.tables[feature.table]});
+      const TablePartition& table = *(members_.emplace_back().table = op.tables[feature.table]);
+      any_mapped_ |= table.mapped();
+      if (!any_mapped_) fixed_views_.push_back(table.View());
     }
     feature.table = place;
     members_[place].features.push_back(static_cast<int32_t>(features_.size()));
@@ -48,6 +54,7 @@ absl::Status Batch::Number(bool all, wire::Work& work,
     int64_t* joined = nullptr;
     int64_t* unique = nullptr;
   };
+  if (!all && !any_mapped_) return absl::OkStatus();
   std::vector<List> lists;
   for (Member& member : members_) {
     if (!member.numbered && (all || member.mapped())) lists.push_back({&member});
@@ -114,28 +121,39 @@ void Batch::Rename(const Member& member, const int32_t* ids,
   }
 }
 
-Batch::Sortable Batch::ForApply() const {
-  Sortable sortable{.features = features_};
-  sortable.tables.reserve(members_.size());
-  for (const Member& member : members_) {
-    kernels::TableView& view = sortable.tables.emplace_back(member.table->View());
+Batch::Views::Views(const Batch& batch) : batch_(&batch) {
+  if (!batch.any_mapped_) return;
+  features_ = batch.features_;
+  tables_.reserve(batch.members_.size());
+  for (const Member& member : batch.members_) tables_.push_back(member.table->View());
+}
+
+kernels::Batch Batch::Views::get() const {
+  if (batch_->any_mapped_) return {tables_, features_};
+  return {batch_->fixed_views_, batch_->features_};
+}
+
+Batch::Views Batch::ForApply() const {
+  Views views(*this);
+  for (size_t i = 0; any_mapped_ && i < members_.size(); ++i) {
+    const Member& member = members_[i];
+    kernels::TableView& view = views.tables()[i];
     if (member.table->keyed()) {
       view.weights.rows = member.distinct.size();
       view.padding_row = member.padding_place.id;
-      Rename(member, member.inverse, sortable.features);
+      Rename(member, member.inverse, views.features());
     } else {
       view.weights.rows = member.table->local_rows();
       view.padding_row = member.table->padding().value_or(kernels::kNoPadding);
     }
   }
-  return sortable;
+  return views;
 }
 
 absl::StatusOr<const kernels::Plan*> Batch::Sort(PlanPool& plans, kernels::Backend& backend) {
   if (plan_ != nullptr) return plan_.get();
   std::shared_ptr<kernels::Plan> plan = plans.Borrow(backend);
-  const Sortable sortable = ForApply();
-  ES_RETURN_IF_ERROR(backend.MakePlan({sortable.tables, sortable.features}, *plan));
+  ES_RETURN_IF_ERROR(backend.MakePlan(ForApply().get(), *plan));
   plan_ = std::move(plan);
   return plan_.get();
 }

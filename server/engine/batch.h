@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/mutex.h"
@@ -39,7 +40,7 @@ class Batch {
   // A table that has work to do.
   struct Member {
     std::shared_ptr<TablePartition> table;
-    std::vector<int32_t> features;  // Indices into features().
+    absl::InlinedVector<int32_t, 4> features;  // Indices into features().
     int64_t id_count = 0;
 
     // These are set by Number.
@@ -52,8 +53,7 @@ class Batch {
     // device memory.
     const int32_t* distinct_count = nullptr;
 
-    // True if its ids are not simply slots.
-    bool mapped() const { return table->keyed() || table->cached(); }
+    bool mapped() const { return table->mapped(); }
   };
 
   explicit Batch(const Op& op);
@@ -65,14 +65,15 @@ class Batch {
   std::span<const int32_t> origins() const { return origins_; }
   std::span<const kernels::Loan> memory() const { return memory_; }
   bool sorted() const { return plan_ != nullptr; }
+  bool any_mapped() const { return any_mapped_; }
 
-  // Picks the matrices of features() from those of the op's features.
+  // Picks the matrices of features() from those of the op's features. It may put them in `room`.
   template <typename View>
-  std::vector<View> Pick(const std::vector<View>& matrices) const {
-    std::vector<View> picked;
-    picked.reserve(origins_.size());
-    for (const int32_t origin : origins_) picked.push_back(matrices[origin]);
-    return picked;
+  std::span<const View> Pick(const std::vector<View>& matrices,
+                             std::vector<View>&& room = {}) const {
+    if (origins_.size() == matrices.size()) return matrices;
+    for (const int32_t origin : origins_) room.push_back(matrices[origin]);
+    return room;
   }
 
   // Removes the repeats from the ids of the mapped members, or of all. If there are any such, it
@@ -83,17 +84,30 @@ class Batch {
   // Makes a member's features name other ids, which lie as its `inverse` does.
   void Rename(const Member& member, const int32_t* ids, std::span<kernels::Feature> features) const;
 
-  // What Apply takes. A keyed table's rows are sorted as they are numbered, and any other's by row.
-  struct Sortable {
-    std::vector<kernels::TableView> tables;
-    std::vector<kernels::Feature> features;
+  // What kernels take. It refers to the batch, or to copies of its own that may be changed.
+  class Views {
+   public:
+    explicit Views(const Batch& batch);
+
+    kernels::Batch get() const;
+    // These need a batch with a mapped member.
+    std::span<kernels::TableView> tables() { return tables_; }
+    std::span<kernels::Feature> features() { return features_; }
+
+   private:
+    const Batch* batch_;
+    std::vector<kernels::TableView> tables_;
+    std::vector<kernels::Feature> features_;
   };
-  Sortable ForApply() const;
+  // For Apply. A keyed table's rows are sorted as they are numbered, and any other's by row.
+  Views ForApply() const;
   // Sorts that, unless it has been. Number must have been called.
   absl::StatusOr<const kernels::Plan*> Sort(PlanPool& plans, kernels::Backend& backend);
 
  private:
   std::vector<Member> members_;
+  bool any_mapped_ = false;
+  std::vector<kernels::TableView> fixed_views_;  // Of each member, if none is mapped.
   std::vector<kernels::Feature> features_;
   std::vector<int32_t> origins_;  // Each feature's place in the op.
   std::vector<kernels::Loan> memory_;

@@ -31,7 +31,7 @@ std::vector<size_t> PlacesOfMembers(const Op& op) {
   return places;
 }
 
-absl::StatusOr<Batch::Sortable> Locate(Slots& slots) {
+absl::StatusOr<Batch::Views> Locate(Slots& slots) {
   ES_RETURN_IF_ERROR(slots.FindRows());
   ES_RETURN_IF_ERROR(slots.FillSlots());
   return slots.ForLookup();
@@ -126,16 +126,15 @@ absl::Status ApplyGradients(UpdateOp& op, PlanPool& plans, wire::Work& work) {
                      .rows_updated = counts,
                      .non_finite_rows = counts + 1});
   }
-  const auto [tables, features] = slots.ForApply();
   ES_RETURN_IF_ERROR(
-      work.backend().Apply({tables, features}, *plan, batch.Pick(op.gradients), steps));
+      work.backend().Apply(slots.ForApply().get(), *plan, batch.Pick(op.gradients), steps));
   ES_RETURN_IF_ERROR(slots.Settle(/*admit=*/true));
   ES_RETURN_IF_ERROR(Fatal(work.Read(counters)));
   for (size_t i = 0; i < places.size(); ++i) {
     TablePartition::Counters& own = op.tables[places[i]]->counters();
-    own.rows_updated += counters.values[4 * i];
+    AddAsHolder(own.rows_updated, counters.values[4 * i]);
     CountNonFiniteRows(*op.tables[places[i]], counters.values[4 * i + 2]);
-    own.ids_updated += batch.members()[i].id_count;
+    AddAsHolder(own.ids_updated, batch.members()[i].id_count);
   }
   return absl::OkStatus();
 }
@@ -146,11 +145,10 @@ absl::Status RunLookup(LookupOp& op, wire::Work& work) {
   Batch& batch = BatchOf(op);
   if (batch.members().empty()) return absl::OkStatus();
   Slots slots(batch, Purpose::kLookup, work);
-  ES_ASSIGN_OR_RETURN(const Batch::Sortable located, Locate(slots));
-  ES_RETURN_IF_ERROR(
-      work.backend().Lookup({located.tables, located.features}, batch.Pick(op.outputs)));
+  ES_ASSIGN_OR_RETURN(const Batch::Views located, Locate(slots));
+  ES_RETURN_IF_ERROR(work.backend().Lookup(located.get(), batch.Pick(op.outputs)));
   for (const Batch::Member& member : batch.members()) {
-    member.table->counters().ids_looked_up += member.id_count;
+    AddAsHolder(member.table->counters().ids_looked_up, member.id_count);
   }
   if (!op.will_update) return absl::OkStatus();
   ES_ASSIGN_OR_RETURN(op.will_update, slots.PromiseRoom(op.promises));
@@ -165,9 +163,10 @@ absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, wire::Work& work) {
     plans.Clear();
   }
   ES_RETURN_IF_ERROR(applied);
+  op.steps.reserve(op.tables.size());
   for (const std::shared_ptr<TablePartition>& table : op.tables) {
     if (!table->counters().changed) table->counters().changed = true;  // A store costs far more.
-    op.steps.push_back(++table->counters().step);
+    op.steps.push_back(AddAsHolder(table->counters().step, 1));
   }
   return Trim(op, work);
 }
@@ -191,11 +190,11 @@ absl::Status RunRead(RowsOp& op, wire::Work& work) {
   Batch& batch = BatchOf(op);
   if (batch.members().empty()) return absl::OkStatus();
   Slots slots(batch, Purpose::kRead, work);
-  ES_ASSIGN_OR_RETURN(const Batch::Sortable located, Locate(slots));
+  ES_ASSIGN_OR_RETURN(const Batch::Views located, Locate(slots));
   std::vector<kernels::RowCopy> copies;
   for (const auto& [field, values] : op.fields) {
     copies.push_back(
-        {op.tables[0]->storage().slots().View(field), values, located.features[0].ids});
+        {op.tables[0]->storage().slots().View(field), values, located.get().features[0].ids});
   }
   return work.backend().CopyRows(copies);
 }
@@ -213,11 +212,11 @@ absl::Status RunWrite(RowsOp& op, wire::Work& work) {
     ES_RETURN_IF_ERROR(slots.FindRows());
     if (!op.only_existing) ES_RETURN_IF_ERROR(slots.Reserve().status());
     ES_RETURN_IF_ERROR(slots.FillSlots());
-    ES_ASSIGN_OR_RETURN(const Batch::Sortable located, slots.ForLookup());
+    ES_ASSIGN_OR_RETURN(const Batch::Views located, slots.ForLookup());
     std::vector<kernels::RowCopy> copies;
     for (const auto& [field, values] : op.fields) {
       copies.push_back(
-          {values, table.storage().slots().View(field), op.places, located.features[0].ids});
+          {values, table.storage().slots().View(field), op.places, located.get().features[0].ids});
     }
     ES_RETURN_IF_ERROR(work.backend().CopyRows(copies));
     ES_RETURN_IF_ERROR(slots.Settle(/*admit=*/!op.only_existing));

@@ -1,6 +1,8 @@
 #include "server/engine/shard.h"
 
 #include <algorithm>
+#include <future>
+#include <iterator>
 #include <optional>
 #include <utility>
 
@@ -263,6 +265,13 @@ void Shard::FollowUp(const Op& op, const std::shared_ptr<Batch>& unsorted) {
   });
 }
 
+void Shard::AwaitFollowUps() {
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> reached = done->get_future();
+  follower_.Post([done] { done->set_value(); });
+  reached.wait();
+}
+
 absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
   std::shared_ptr<Batch> unsorted;
   const bool at_once = op.sort_at_once || op.stream;
@@ -272,7 +281,7 @@ absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
     if (op.stream) ES_RETURN_IF_ERROR(backend_->Lead(*op.stream));
     if (op.will_update && !op.batch->members().empty()) unsorted = forecasts_.NoteLookup(op);
     if (unsorted != nullptr && at_once) ES_RETURN_IF_ERROR(SortAhead(*unsorted, work));
-    if (!op.stream || std::ranges::any_of(op.batch->members(), &Batch::Member::mapped)) {
+    if (!op.stream || op.batch->any_mapped()) {
       return absl::OkStatus();
     }
     running_ = {op.batch, unsorted};

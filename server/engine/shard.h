@@ -74,9 +74,8 @@ class Shard {
       const std::string& name, uint64_t instance, const Namespace& space = kDefaultNamespace) const;
   bool Has(const TablePartition& table) const;                  // False once it has been dropped.
   std::vector<std::shared_ptr<TablePartition>> Tables() const;  // Sorted by key.
-  int64_t drops() const {
-    return drops_;
-  }  // While this stays the same, what Find gave still holds.
+  // While this stays the same, what Find gave still holds.
+  int64_t drops() const { return drops_; }
 
   absl::StatusOr<std::vector<kernels::Verdict>> Check(std::span<const kernels::ArrayCheck> checks,
                                                       Timing& timing);
@@ -105,6 +104,8 @@ class Shard {
   absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
                     absl::FunctionRef<absl::Status(wire::Work&)> use);
 
+  // Returns once the sorting and trimming that earlier ops have left is done.
+  void AwaitFollowUps();
   // How many updates have found their ids sorted, and how many have not.
   int64_t sorted_early() const { return sorted_early_; }
   int64_t sorted_late() const { return sorted_late_; }

@@ -156,6 +156,7 @@ kernels::Admission Slots::Mapped::admission(bool of_update) const {
 
 Slots::Slots(Batch& batch, Purpose purpose, wire::Work& work)
     : batch_(batch), purpose_(purpose), work_(work) {
+  if (!batch.any_mapped()) return;
   for (const Batch::Member& member : batch.members()) {
     if (member.mapped()) mapped_.push_back({&member});
   }
@@ -395,13 +396,8 @@ absl::Status Slots::FillSlots() {
   return work_.backend().InitializeSlots(fresh);
 }
 
-absl::StatusOr<Batch::Sortable> Slots::ForLookup() {
-  Batch::Sortable batch{.features = {batch_.features().begin(), batch_.features().end()}};
-  batch.tables.reserve(batch_.members().size());
-  for (const Batch::Member& member : batch_.members()) {
-    batch.tables.push_back(member.table->View());
-    batch.tables.back().padding_row = member.table->padding().value_or(kernels::kNoPadding);
-  }
+absl::StatusOr<Batch::Views> Slots::ForLookup() {
+  Batch::Views batch(batch_);
   if (mapped_.empty()) return batch;
 
   std::vector<int32_t*> slots(mapped_.size());
@@ -413,12 +409,12 @@ absl::StatusOr<Batch::Sortable> Slots::ForLookup() {
     const Batch::Member& member = *mapped_[i].member;
     // Only the device knows the padding's slot. In a bag, where it is not read, it gets the number
     // after the last.
-    kernels::TableView& table = batch.tables[&member - batch_.members().data()];
+    kernels::TableView& table = batch.tables()[&member - batch_.members().data()];
     table.padding_row = member.padding_place.present ? table.weights.rows : kernels::kNoPadding;
-    batch_.Rename(member, slots[i], batch.features);
+    batch_.Rename(member, slots[i], batch.features());
     int64_t first = 0;
     for (const int32_t f : member.features) {
-      const kernels::Feature& feature = batch.features[f];
+      const kernels::Feature& feature = batch.features()[f];
       maps.emplace_back(kernels::MapIds{
           .from = {member.inverse + first, feature.ids.size()},
           .to = slots[i] + first,
@@ -432,10 +428,10 @@ absl::StatusOr<Batch::Sortable> Slots::ForLookup() {
   return batch;
 }
 
-Batch::Sortable Slots::ForApply() const {
-  Batch::Sortable batch = batch_.ForApply();
+Batch::Views Slots::ForApply() const {
+  Batch::Views batch = batch_.ForApply();
   for (const Mapped& mapped : mapped_) {
-    kernels::RowMap& map = batch.tables[mapped.member - batch_.members().data()].map;
+    kernels::RowMap& map = batch.tables()[mapped.member - batch_.members().data()].map;
     if (mapped.keys.directory != nullptr) {
       map.slots = mapped.slots();
     } else {
@@ -450,7 +446,7 @@ absl::Status Slots::MarkChanges() {
   auto mapped = mapped_.begin();
   for (const Batch::Member& member : batch_.members()) {
     const Mapped* const own = member.mapped() ? &*mapped++ : nullptr;
-    const kernels::Region* const changes = member.table->storage().changes.get();
+    const kernels::Region* const changes = member.table->changes();
     if (changes == nullptr) continue;
     if (own != nullptr) {
       marks.emplace_back(kernels::MarkRows{own->rows(), changes->data<uint32_t>()});

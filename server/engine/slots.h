@@ -38,9 +38,9 @@ class Slots {
   absl::StatusOr<int64_t> MakeRoomToWrite(int64_t earlier);
 
   // The batch with slots for ids.
-  absl::StatusOr<Batch::Sortable> ForLookup();
+  absl::StatusOr<Batch::Views> ForLookup();
   // The batch as it is sorted, with maps to the slots.
-  Batch::Sortable ForApply() const;
+  Batch::Views ForApply() const;
 
   // Once rows have changed: keeps the lent rows of the ids that are admitted, and counts the use as
   // part of the table's next step if it is an update. Every failure is INTERNAL.

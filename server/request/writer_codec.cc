@@ -83,8 +83,9 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
   ES_RETURN_IF_ERROR(CheckRange("kind", request.kind(), 0, v1::PartRequest::Kind_MAX));
   ES_RETURN_IF_ERROR(
       CheckRange("reduction", request.reduction(), 0, v1::PartRequest::Reduction_MAX));
-  if (const auto table = shard.Find(request.non_finite_table(), 0); table.ok()) {
-    ++(*table)->counters().non_finite_updates;
+  if (!request.non_finite_table().empty()) {
+    const auto table = shard.Find(request.non_finite_table(), 0);
+    if (table.ok()) ++(*table)->counters().non_finite_updates;
   }
   Part part{.rank = request.rank(),
             .kind = static_cast<Part::Kind>(request.kind()),

@@ -41,6 +41,7 @@ TablePartition::TablePartition(Namespace space, TableDefinition definition, uint
       layout_(TableLayout::Of(definition_, shard.count)) {
   definition_.sharding = ResolveSharding(definition_);
   if (!has_rows()) return;
+  keyed_ = definition_.keys.has_value();
   local_rows_ = ShareOf(definition_, layout_.placement);
   if (!on_gpu || !definition_.gpu_budget_bytes) return;
   const int64_t budget = *definition_.gpu_budget_bytes / layout_.placement.partitions;
@@ -75,6 +76,7 @@ absl::Status TablePartition::Allocate(kernels::Backend& backend, bool initialize
         absl::StrFormat("a shard would hold %d rows, want at most %d; use more shards", local_rows_,
                         most_local_rows()));
   }
+  published_ = false;
   // NOLINTBEGIN(modernize-make-unique): a Directory cannot be moved into place.
   storage_.reset(
       new Storage{RowArrays(definition_, backend, cached() ? Memory::kPinned : Memory::kDevice)});
@@ -93,13 +95,14 @@ absl::Status TablePartition::Allocate(kernels::Backend& backend, bool initialize
   }
 
   ES_RETURN_IF_ERROR(storage_->rows.Grow(local_rows_));
-  kernels::TableView view = View();
+  kernels::TableView view = fixed_view_ = Describe();
+  fixed_view_.padding_row = padding().value_or(kernels::kNoPadding);
   storage_->rows.Describe(view);
   view.ids.rows = nullptr;
   return backend.Initialize(view, initialize ? definition_.init : Initializer::Constant(0));
 }
 
-kernels::TableView TablePartition::View() const {
+kernels::TableView TablePartition::Describe() const {
   kernels::TableView view{.optimizer = definition_.optimizer,
                           .key = kernels::TableKey(name(), definition_.seed),
                           .ids = {layout_.placement, partition()}};
@@ -136,11 +139,13 @@ absl::Status TablePartition::TrackChanges(kernels::Backend& backend) {
   storage_->changes = backend.NewRegion(Memory::kDevice);
   absl::Status status = GrowChanges(keyed() ? storage_->keys->slots() : local_rows_, backend);
   if (!status.ok()) storage_->changes.reset();
+  tracked_ = status.ok();
+  published_ = false;
   return status;
 }
 
-void TablePartition::Publish() {
-  if (!allocated()) return;
+void TablePartition::PublishSizes() {
+  published_ = true;
   const Storage& storage = *storage_;
   int64_t index_bytes = storage.changes ? static_cast<int64_t>(storage.changes->size()) : 0;
   if (storage.keys) index_bytes += storage.keys->bytes();

@@ -50,14 +50,14 @@ class TablePartition {
   struct Counters {
     std::atomic<int64_t> step = 0;
     std::atomic<bool> changed = false;
+    std::atomic<int64_t> ids_looked_up = 0;
+    std::atomic<int64_t> ids_updated = 0;
+    std::atomic<int64_t> rows_updated = 0;
     std::atomic<int64_t> rows = 0;
     std::atomic<int64_t> weight_bytes = 0;
     std::atomic<int64_t> state_bytes = 0;
     std::atomic<int64_t> index_bytes = 0;
     std::atomic<int64_t> host_bytes = 0;
-    std::atomic<int64_t> ids_looked_up = 0;
-    std::atomic<int64_t> ids_updated = 0;
-    std::atomic<int64_t> rows_updated = 0;
     std::atomic<int64_t> key_hits = 0;  // This and the next three count distinct ids in lookups.
     std::atomic<int64_t> key_misses = 0;
     std::atomic<int64_t> cache_hits = 0;
@@ -92,8 +92,9 @@ class TablePartition {
   // This shard's share of the rows, or of the capacity.
   int64_t local_rows() const { return local_rows_; }
   int64_t most_local_rows() const { return keyed() ? Directory::kMaxSlots / 2 : kernels::kMaxRows; }
-  bool keyed() const { return has_rows() && definition_.keys; }
+  bool keyed() const { return keyed_; }
   bool cached() const { return cache_rows_.has_value(); }
+  bool mapped() const { return keyed() || cached(); }  // Its ids are not simply slots.
   // What a validated feature calls the padding id, if this shard holds it.
   std::optional<int64_t> padding() const;
 
@@ -115,8 +116,10 @@ class TablePartition {
   void Free() { storage_.reset(); }
   bool allocated() const { return storage_ != nullptr; }
   Storage& storage() { return *storage_; }
-  // Of the slots, with no padding and no map.
-  kernels::TableView View() const;
+  // Of the slots, with no map. It has the padding row unless the table is mapped.
+  kernels::TableView View() const { return mapped() ? Describe() : fixed_view_; }
+  // Storage::changes.
+  const kernels::Region* changes() const { return tracked_ ? storage_->changes.get() : nullptr; }
 
   // Each waits for the device. A failure loses nothing.
   absl::Status GrowKeys(int64_t rows, kernels::Backend& backend);
@@ -125,9 +128,13 @@ class TablePartition {
   absl::Status TrackChanges(kernels::Backend& backend);
 
   // Brings the sizes in `counters` up to date.
-  void Publish();
+  void Publish() {
+    if (allocated() && (mapped() || !published_)) PublishSizes();
+  }
 
  private:
+  kernels::TableView Describe() const;
+  void PublishSizes();
   absl::Status GrowChanges(int64_t rows, kernels::Backend& backend);
 
   const Namespace space_;
@@ -136,9 +143,21 @@ class TablePartition {
   const ShardId shard_;
   const TableLayout layout_;
   int64_t local_rows_ = 0;
+  // A step on hundreds of tables reads the rest of each, which lies together for that.
   std::optional<int64_t> cache_rows_;
-  Counters counters_;
+  bool keyed_ = false;
+  bool tracked_ = false;
+  bool published_ = false;
   std::unique_ptr<Storage> storage_;
+  kernels::TableView fixed_view_;
+  Counters counters_;
 };
+
+// For a counter that only the holder of the device changes. It is many times quicker than +=.
+inline int64_t AddAsHolder(std::atomic<int64_t>& counter, int64_t more) {
+  const int64_t sum = counter.load(std::memory_order_relaxed) + more;
+  counter.store(sum, std::memory_order_release);
+  return sum;
+}
 
 }  // namespace embedshard::server

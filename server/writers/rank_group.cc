@@ -105,7 +105,7 @@ void RankGroup::Finish(ReadyUpdate& update) {
   }
   Settle(update.outcome);
   Advance(update.ends_step);
-  changed_ = update.changed;
+  changed_ = std::exchange(update.changed, {});
 }
 
 void RankGroup::Release() {

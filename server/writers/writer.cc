@@ -37,20 +37,6 @@ const char* Difference(const WriterDefinition& a, const WriterDefinition& b) {
   return nullptr;
 }
 
-// A part that names a table which is not the writer's becomes a failure.
-void CheckTables(const WriterDefinition& definition, Part& part) {
-  if (definition.alone()) return;
-  for (const std::shared_ptr<TablePartition>& table : part.op.tables) {
-    const auto found = definition.tables.find(table->name());
-    if (found != definition.tables.end() && found->second == table) continue;
-    part = {.rank = part.rank,
-            .kind = Part::Kind::kFail,
-            .failure = InTable(table->name(),
-                               absl::InvalidArgumentError("the writer was not opened on it"))};
-    return;
-  }
-}
-
 }  // namespace
 
 Writer::Writer(WriterDefinition definition, const std::optional<Pause>& pause)
@@ -89,6 +75,20 @@ absl::Status Writer::Open(const WriterDefinition& definition, int rank, uint64_t
   return absl::OkStatus();
 }
 
+void Writer::CheckTables(Part& part) {
+  if (definition_.alone() || part.op.tables.empty() || part.op.tables == checked_) return;
+  for (const std::shared_ptr<TablePartition>& table : part.op.tables) {
+    const auto found = definition_.tables.find(table->name());
+    if (found != definition_.tables.end() && found->second == table) continue;
+    part = {.rank = part.rank,
+            .kind = Part::Kind::kFail,
+            .failure = InTable(table->name(),
+                               absl::InvalidArgumentError("the writer was not opened on it"))};
+    return;
+  }
+  checked_ = part.op.tables;
+}
+
 bool Writer::Receive(int64_t number, Part part, Answer answer) {
   const int rank = part.rank;
   if (!Has(rank) || ranks_[rank].nonce == 0 || ranks_[rank].closed) {
@@ -101,7 +101,7 @@ bool Writer::Receive(int64_t number, Part part, Answer answer) {
     answer(earlier != nullptr ? *earlier : Outcome{.error = end_, .ended = true});
     return false;
   }
-  CheckTables(definition_, part);
+  CheckTables(part);
   group.Receive(number, std::move(part), std::move(answer));
   return Progress(group);
 }

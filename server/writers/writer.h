@@ -111,6 +111,8 @@ class Writer {
   RankGroup& GroupOf(int rank) { return groups_[definition_.asynchronous ? rank : 0]; }
   // The ranks that are too far behind for a group's outcome to be released.
   std::vector<int> Laggards(const RankGroup& group) const;
+  // A part that names a table which is not the writer's becomes a failure.
+  void CheckTables(Part& part);
   bool Progress(RankGroup& group);
   void Release(RankGroup& changed);
 
@@ -120,6 +122,7 @@ class Writer {
   int closed_ranks_ = 0;
   std::vector<RankGroup> groups_;
   absl::Status end_;
+  std::vector<std::shared_ptr<TablePartition>> checked_;  // The latest list that has passed.
 };
 
 }  // namespace embedshard::server

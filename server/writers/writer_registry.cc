@@ -79,9 +79,7 @@ void WriterRegistry::Reset(const Namespace& space) {
   for (auto entry = writers_.begin(); entry != writers_.end();) {
     entry = entry->second.writer.definition().space == space ? Remove(entry) : std::next(entry);
   }
-  const auto in_space = [&](const auto& entry) { return entry.first->space() == space; };
-  std::erase_if(records_, in_space);
-  std::erase_if(accepted_steps_, in_space);
+  EraseRecords([&](const TablePartition& table) { return table.space() == space; });
 }
 
 WriterRegistry::Entries::iterator WriterRegistry::Remove(Entries::iterator entry) {
@@ -142,9 +140,7 @@ void WriterRegistry::Add(const WriterDefinition& definition) {
 }
 
 void WriterRegistry::ForgetSuperseded() {
-  const auto dropped = [&](const auto& entry) { return !shard_.Has(*entry.first); };
-  std::erase_if(records_, dropped);
-  std::erase_if(accepted_steps_, dropped);
+  EraseRecords([&](const TablePartition& table) { return !shard_.Has(table); });
   std::set<uint64_t> latest;
   for (const auto& [table, records] : records_) {
     for (const auto& [job, record] : records) latest.insert(record.writer);
@@ -328,15 +324,34 @@ void WriterRegistry::Decide(GroupName group) {
   CarryOut(*update, shard_);
   lock.lock();
   finished_.notify_all();
+  const bool recorded = !update->changed.empty() && !writer.definition().alone();
   const uint64_t fingerprint = writer.Finish(group.rank, *update);
-  if (writer.definition().alone()) return;
-  for (const std::shared_ptr<TablePartition>& table : update->changed) {
-    JobRecords& records = records_[table];
-    const auto record = records.find(writer.definition().job);
-    if (record == records.end()) continue;  // The table has just been dropped.
-    ++record->second.history.updates;
-    record->second.history.digest += fingerprint;
+  if (!recorded) return;
+  for (History* history : HistoriesOf(entry->second, writer.FindGroup(group.rank)->changed())) {
+    ++history->updates;
+    history->digest += fingerprint;
   }
+}
+
+std::span<History* const> WriterRegistry::HistoriesOf(
+    Entry& entry, std::span<const std::shared_ptr<TablePartition>> tables) {
+  Entry::Found& found = entry.found;
+  if (std::ranges::equal(found.tables, tables)) return found.histories;
+  found = {{tables.begin(), tables.end()}};
+  for (const std::shared_ptr<TablePartition>& table : tables) {
+    JobRecords& records = records_[table];
+    const auto record = records.find(entry.writer.definition().job);
+    // There is none if the table has just been dropped.
+    if (record != records.end()) found.histories.push_back(&record->second.history);
+  }
+  return found.histories;
+}
+
+void WriterRegistry::EraseRecords(absl::FunctionRef<bool(const TablePartition&)> unwanted) {
+  const auto of_unwanted = [&](const auto& entry) { return unwanted(*entry.first); };
+  std::erase_if(accepted_steps_, of_unwanted);
+  if (std::erase_if(records_, of_unwanted) == 0) return;
+  for (auto& [id, entry] : writers_) entry.found = {};
 }
 
 WriterRegistry::Saved WriterRegistry::Save() const {

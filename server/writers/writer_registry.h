@@ -6,10 +6,12 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "server/engine/shard.h"
@@ -130,8 +132,16 @@ class WriterRegistry {
 
  private:
   struct Entry {
+    // The job's histories in `records_` for its latest update, whose tables the next mostly has
+    // too.
+    struct Found {
+      std::vector<std::shared_ptr<TablePartition>> tables;
+      std::vector<History*> histories;
+    };
+
     Writer writer;
     Histories inherited;
+    Found found;
   };
   using Entries = std::map<uint64_t, Entry>;  // By id.
 
@@ -144,6 +154,11 @@ class WriterRegistry {
   // Ends the writers that the new one replaces. False if one of them is still applying an update.
   bool Vacate(const WriterDefinition& definition) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Add(const WriterDefinition& definition) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::span<History* const> HistoriesOf(Entry& entry,
+                                        std::span<const std::shared_ptr<TablePartition>> tables)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EraseRecords(absl::FunctionRef<bool(const TablePartition&)> unwanted)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ForgetSuperseded() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Ends a writer, and forgets it. Returns the next.
   Entries::iterator Remove(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

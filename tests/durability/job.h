@@ -9,23 +9,11 @@
 
 #include "embedshard/client/writer.h"
 #include "tests/end_to_end/fixture.h"
+#include "tests/harness/scratch.h"
 
 namespace embedshard {
 
-// A new folder, which goes with this object.
-class Scratch {
- public:
-  Scratch();
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-
-  std::string operator/(const std::string& name) const { return path_ / name; }
-  std::vector<std::string> flags() const { return {"--checkpoint_dir=" + path_.string()}; }
-
- private:
-  std::filesystem::path path_;
-};
+using harness::Scratch;
 
 std::string ReadFile(const std::string& path);
 void WriteFile(const std::string& path, const std::string& bytes);

@@ -120,10 +120,10 @@ void UseTicket(uint64_t ticket, Call& call) {
   v1::UpdateRequest request;
   if (call.method->name() != "Update" || !request.ParseFromString(call.bytes)) return;
   for (v1::Feature& feature : *request.mutable_features()) {
-    if (feature.ticket() != 1) continue;
-    feature.set_ticket(ticket);
-    call.bytes = request.SerializeAsString();
+    if (feature.ticket() == 1) feature.set_ticket(ticket);
   }
+  if (request.packed().ticket() == 1) request.mutable_packed()->set_ticket(ticket);
+  call.bytes = request.SerializeAsString();
 }
 
 bool Run(std::string_view input) {
@@ -166,7 +166,15 @@ std::vector<std::string> Seeds() {
   const std::string enveloped =
       "tables { name: 'a' } features { ids { dtype: INT64 size: 8 } } envelope { size: 8 ";
   const std::string zeros = R"(payload: '\0\0\0\0\0\0\0\0')";
+  const std::string packed = absl::StrCat(
+      "want_ticket: true source: 1 sequence: 1 packed { packing: 1 definition { tables { name: 'a' "
+      "} tables { name: 'b' } features { key: 1 pooling: SUM } features { table: 1 pooling: MEAN } "
+      "} id_counts: [1, 2] bags: 1 ids ",
+      kIds, " offsets ", Tensor("INT32", R"(\0\0\0\0\1\0\0\0\0\0\0\0\2\0\0\0)"), " }");
+  const Call packed_update =
+      CallOf("Update", "packed { ticket: 1 lr: [1, 2] row_stride: 4 } gradients " + two);
   return {
+      Join({CallOf("Lookup", packed), packed_update, CallOf("Lookup", packed), packed_update}),
       Join({CallOf("Lookup", "tables { name: 'a' } want_ticket: true features { " + bags + " }"),
             CallOf("Update",
                    "tables { table { name: 'a' } } features { ticket: 1 } gradients " + two)}),

@@ -9,6 +9,7 @@ embedshard_test(kernels_test
     device_check_test.cc
     half_test.cc
     initialize_test.cc
+    jagged_test.cc
     large_table_test.cc
     lookup_test.cc
     memory_test.cc

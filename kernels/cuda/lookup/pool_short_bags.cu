@@ -45,9 +45,6 @@ struct PoolSegment {
   int64_t blocks() const {
     return DivideUp(DivideUp(bags.count, bags_per_group), kBlockThreads >> lane_bits) << strip_bits;
   }
-  int64_t rounds_per_bag() const {
-    return std::max<int64_t>(DivideUp(bags.id_count, int64_t{bags.count} * round), 1);
-  }
   int64_t bags_per_round() const { return copies ? round : 1; }
 
   Bags bags;
@@ -63,6 +60,7 @@ struct PoolSegment {
   DType output_type;
   bool copies;  // Each bag is one id, whose row is the output as it is.
   uint8_t round;
+  uint8_t rounds_per_bag;  // On average.
 };
 
 // A group of threads takes a few consecutive bags, and sums each in order, with kRound rows in
@@ -261,16 +259,17 @@ void ShareOutBags(std::vector<PoolSegment>& segments, const Form& form, int mult
   constexpr int64_t kThreadsWanted = 3072;  // For each multiprocessor, over the launch.
   int64_t rounds = 0;
   for (const PoolSegment& segment : segments) {
-    rounds += DivideUp(segment.bags.count, segment.bags_per_round()) * segment.rounds_per_bag()
+    rounds += DivideUp(segment.bags.count, segment.bags_per_round()) * segment.rounds_per_bag
               << (segment.lane_bits + segment.strip_bits);
   }
   const int64_t fair =
       std::clamp<int64_t>(DivideUp(rounds, multiprocessors * kThreadsWanted), 1, form.most_rounds);
   for (PoolSegment& segment : segments) {
     segment.bags_per_group = static_cast<uint32_t>(
-        segment.copies ? segment.round : std::max<int64_t>(fair / segment.rounds_per_bag(), 1));
+        segment.copies ? segment.round : std::max<int64_t>(fair / segment.rounds_per_bag, 1));
   }
   // Blocks start in order, and the slowest should not start last.
+  if (std::ranges::is_sorted(segments, std::greater(), &PoolSegment::rounds_per_bag)) return;
   std::ranges::stable_sort(segments, std::greater(), &PoolSegment::rounds_per_bag);
 }
 
@@ -289,19 +288,23 @@ absl::Status PoolShortBags(std::span<const FeatureLookup> lookups, Queue& queue)
     const IdFactors factors(feature);
     const bool copies = bags.offsets == nullptr && bags.length == 1 && bags.padding == kNoRow &&
                         factors.weights == nullptr && factors.mean_counts == nullptr;
-    launches[kernel].push_back({.bags = bags,
-                                .factors = factors,
-                                .weights = static_cast<const char*>(table.weights.data),
-                                .output = static_cast<char*>(output.data),
-                                .output_row_bytes = output.row_stride * SizeOf(output.dtype),
-                                .row_bytes = static_cast<uint32_t>(dim * SizeOf(form.dtype)),
-                                .dim = static_cast<uint32_t>(dim),
-                                .bags_per_group = 1,
-                                .lane_bits = lane_bits,
-                                .strip_bits = LaneBits(lanes, lanes) - lane_bits,
-                                .output_type = output.dtype,
-                                .copies = copies,
-                                .round = static_cast<uint8_t>(form.round)});
+    const int64_t rounds = DivideUp(bags.id_count, int64_t{bags.count} * form.round);
+    std::vector<PoolSegment>& segments = launches[kernel];
+    segments.reserve(lookups.size());
+    segments.push_back({.bags = bags,
+                        .factors = factors,
+                        .weights = static_cast<const char*>(table.weights.data),
+                        .output = static_cast<char*>(output.data),
+                        .output_row_bytes = output.row_stride * SizeOf(output.dtype),
+                        .row_bytes = static_cast<uint32_t>(dim * SizeOf(form.dtype)),
+                        .dim = static_cast<uint32_t>(dim),
+                        .bags_per_group = 1,
+                        .lane_bits = lane_bits,
+                        .strip_bits = LaneBits(lanes, lanes) - lane_bits,
+                        .output_type = output.dtype,
+                        .copies = copies,
+                        .round = static_cast<uint8_t>(form.round),
+                        .rounds_per_bag = static_cast<uint8_t>(std::max<int64_t>(rounds, 1))});
   }
   for (auto& [kernel, segments] : launches) {
     ShareOutBags(segments, kernel.form, queue.multiprocessors());

@@ -93,13 +93,15 @@ absl::StatusOr<SegmentList<Segment>> UploadBlocks(const std::vector<Segment>& se
   int64_t blocks = 0;
   int64_t blocks_each = segments.empty() ? 0 : blocks_of(segments.front());
   for (const Segment& segment : segments) {
-    if (blocks_of(segment) != blocks_each) blocks_each = 0;
+    const int64_t own = blocks_of(segment);
+    if (own != blocks_each) blocks_each = 0;
     first_blocks.push_back(static_cast<uint32_t>(blocks));
-    blocks += blocks_of(segment);
+    blocks += own;
   }
   if (blocks > INT32_MAX) {
     return absl::ResourceExhaustedError("the batch is too large for one launch; split it");
   }
+  if (blocks_each != 0) first_blocks.clear();
   ES_ASSIGN_OR_RETURN(const uint32_t* uploaded_blocks, queue.Upload<uint32_t>(first_blocks));
   return SegmentList<Segment>{uploaded, uploaded_blocks, static_cast<int>(segments.size()),
                               static_cast<uint32_t>(blocks), static_cast<uint32_t>(blocks_each)};

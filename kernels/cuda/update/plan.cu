@@ -113,6 +113,7 @@ absl::Status MakePlan(const Batch& batch, SortedPlan& plan, Queue& queue) {
 
   // What only the sort needs.
   std::vector<SortList> lists;
+  lists.reserve(plan.tables.size());
   size_t pairs_to_make = 0;
   for (size_t t = 0; t < plan.tables.size(); ++t) {
     const SortedPlan::Table& table = plan.tables[t];

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "kernels/backend.h"
 #include "kernels/batch.h"
@@ -15,7 +16,7 @@ namespace embedshard::kernels::cuda {
 // batch. The term says where the id's gradient is.
 struct SortedPlan : Plan {
   struct Table {
-    std::vector<int32_t> features;  // Those with ids, in the batch's order.
+    absl::InlinedVector<int32_t, 4> features;  // Those with ids, in the batch's order.
     uint32_t first_pair = 0;
     uint32_t pairs = 0;
   };

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import embedshard as es
+import embedshard.torch
 import pytest
 import torch
 from launch import launch
 from manual import samples
+from scrape import lookups
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples/pytorch"
@@ -45,6 +47,24 @@ def test_keyed_dlrm_recovers_unattended_from_a_killed_shard(tmp_path):
             finally:
                 replacement.terminate()
     assert "resuming after step" in output
+    assert numbers(output)[0] > 0.7
+
+
+def test_dlrm_resumes_from_two_shards_and_a_flag_for_each_table(example, monkeypatch, tmp_path):
+    """That is what version 0.1.0 of the example saved."""
+    monkeypatch.delenv("EMBEDSHARD_ADDRESSES", raising=False)
+    monkeypatch.setattr(es.torch, "PackedCollection", es.torch.EmbeddingBagCollection)
+    model = example("dlrm").Dlrm(example("dlrm").ROWS)
+    with es.local_fleet(2, "cpu", tmp_path) as fleet:
+        sparse = es.torch.offload(model, fleet, es.RowwiseAdagrad(lr=0.02), "Dlrm/")
+        dense = torch.optim.Adam(model.parameters(), lr=0.003)
+        sum(parameter.sum() for parameter in model.parameters()).backward()
+        dense.step()
+        parts = {"model": model, "dense": dense, "sparse": sparse}
+        state = {name: part.state_dict() for name, part in parts.items()}
+        example("resume").Saver(tmp_path, "Dlrm").save(sparse, 1, state)
+    output = launch(EXAMPLES / "dlrm.py", "--device=cpu", f"--checkpoint-dir={tmp_path}")
+    assert "resuming after step 1" in output
     assert numbers(output)[0] > 0.7
 
 
@@ -101,6 +121,16 @@ def test_the_guide_runs_as_printed(tmp_path, monkeypatch):
     finally:
         if "fleet" in names:
             names["fleet"].close()
+
+
+def test_the_page_on_fast_steps_runs_as_printed():
+    names = {}
+    for sample in samples("docs/steps.md"):
+        exec(sample, names)
+    with names["fleet"] as fleet:
+        assert names["out"].values().shape == (2, 24)
+        assert names["tags"].read([7, 4])["accumulator"].astype(bool).tolist() == [True, False]
+        assert lookups(fleet) == 2
 
 
 def test_the_readme_runs_as_printed():

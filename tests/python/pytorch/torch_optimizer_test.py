@@ -8,6 +8,10 @@ import pytest
 import torch
 from scrape import metric
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.checkpoint import checkpoint
 from twins import (
     Model,
@@ -440,3 +444,20 @@ def test_a_gradient_of_zeros_that_has_no_memory_is_a_step(fleet):
     ours.sparse.step()
     assert fleet.status()["users"].steps == [1, 1]
     assert_same_weights(plain, ours)
+
+
+def test_step_hooks_and_the_profiler_see_a_step(fleet):
+    _, ours = make_twins(fleet)
+    seen = []
+    for register in (
+        ours.sparse.register_step_pre_hook,
+        ours.sparse.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda optimizer, *_: seen.append(optimizer)):
+            ours.sparse.step()
+    assert seen == [ours.sparse] * 4
+    with torch.autograd.profiler.profile() as profile:
+        ours.sparse.step()
+    assert "Optimizer.step#Optimizer.step" in [event.name for event in profile.function_events]

@@ -116,13 +116,16 @@ def test_a_table_is_frozen_by_itself_or_with_all(way_fleet, device):
     model.requires_grad_(False)
     assert trained() == ""
     model.requires_grad_(True)
+    assert trained() == "b"  # Code that freezes a model for a while does not thaw it.
+    packed.requires_grad_(True)
     assert trained() == "ab"
     model.requires_grad_(False)
     kept.requires_grad_(True)
     assert packed.flag.requires_grad  # At once, as DDP would look now.
     assert trained() == "a"
     packed.requires_grad_(True)
-    packed["b"].flag.requires_grad = False
+    for parameter in packed.double()["b"].parameters():
+        parameter.requires_grad = False
     assert trained() == "a"
 
 

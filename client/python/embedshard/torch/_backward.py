@@ -69,17 +69,19 @@ def keep(trained: Sequence[Pending], gradients: Sequence[Gradient]) -> Tensor:
 class _Pass:
     """One backward pass. Only autograd refers to it, and calls it at the end."""
 
-    _running: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
+    __slots__ = "__weakref__", "_number", "_owners", "_pendings"
 
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
+        self._number = number
         self._owners: list[Owner] = []
         self._pendings: list[Pending] = []
 
-    @classmethod
-    def current(cls) -> "_Pass":
-        number = torch._C._current_graph_task_id()
-        if (running := cls._running.get(number)) is None:
-            running = cls._running[number] = _Pass()
+    @staticmethod
+    def current() -> "_Pass":
+        number, running = torch._C._current_graph_task_id(), _latest[0]()
+        if running is None or running._number != number:
+            running = _Pass(number)
+            _latest[0] = weakref.ref(running)
             _when_pass_ends(running)
         return running
 
@@ -109,8 +111,12 @@ class _Pass:
             _when_pass_ends(lambda: mark_again(doubtful))
 
 
+# A pass that goes on after one within it counts as a new one, which does no harm.
+_latest: list[Callable[[], _Pass | None]] = [lambda: None]
+
+
 def _refuse_if_hidden(pending: Pending) -> None:
-    if any(holder._pending.owner is not None for holder in pending.holders):
+    if any(watcher._has_optimizer() for watcher in pending.watchers):
         raise Error(
             f"table '{pending.tables[0].name}': its module was called by itself, but the optimizer "
             "knows it only through a PackedCollection, and would miss this gradient; also make it "

@@ -6,10 +6,12 @@ Otherwise it is a negative number next to 0: too small to count in any norm, yet
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _foreach_supported_types
 
 _MARKS_AT_ONCE = 256  # Making one costs a launch, which is a good part of a small step.
 _MOST_SUPPLIES = 64
@@ -22,6 +24,40 @@ def new_flag(dtype: torch.dtype, device: torch.device) -> nn.Parameter:
     return nn.Parameter(
         torch.zeros(1, dtype=dtype, device="cpu" if device.type == "meta" else device)
     )
+
+
+class Watcher(Protocol):
+    """A collection whose one flag stands in for those of its members."""
+
+    def _member_changed(self, flag: nn.Parameter) -> None: ...
+    def _has_optimizer(self) -> bool: ...
+
+
+_requires_grad: Any = Tensor.requires_grad
+
+
+class WatchedFlag(nn.Parameter):
+    """Says when it is frozen or thawed, so that a step need not ask hundreds of them."""
+
+    watchers: Iterable[Watcher] = ()
+
+    @property  # type: ignore[override,unused-ignore]
+    def requires_grad(self) -> Any:
+        return _requires_grad.__get__(self)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        _requires_grad.__set__(self, value)
+        for watcher in self.watchers:
+            watcher._member_changed(self)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:  # type: ignore[override,unused-ignore]
+        self.requires_grad = requires_grad
+        return self
+
+
+# Or a dense optimizer that held one would step its parameters one at a time.
+_foreach_supported_types.append(WatchedFlag)
 
 
 def raw_stream(device: torch.device) -> int:

@@ -74,7 +74,8 @@ _Fill: TypeAlias = Callable[[Call, Tensor, bool], tuple[Tensor, Any]]
 
 
 def _fetch(call: Call, output: Tensor, save: bool) -> tuple[Tensor, SavedFeature | None]:
-    saved = call.pending.fleet._client.lookup_packed([call.batch], [as_matrix(output)], save)
+    matrix = output if len(call.shape) == 2 else as_matrix(output)
+    saved = call.pending.fleet._client.lookup_packed([call.batch], [matrix], save)
     return output, saved[0] if save else None
 
 
@@ -90,7 +91,7 @@ def _output_of(call: Call, fill: _Fill) -> Tensor:
     flag = call.pending.flag
     output: Tensor
     if torch.is_grad_enabled() and (flag.requires_grad or call.weights is not None):
-        output = _Lookup.apply(flag, call.weights, call, fill)
+        output = _apply(flag, call.weights, call, fill)
     else:
         output = fill(call, _allocate(call), False)[0]
     return output.double() if flag.dtype is torch.float64 else output
@@ -113,9 +114,15 @@ class _Lookup(torch.autograd.Function):
             feature = saved.saved() if isinstance(saved, DeferredLookup) else saved
             gradient = as_matrix(output)
             if accumulates(ctx.next_functions[0][0]):
-                mark = keep([pending], [(pending, feature, gradient, layout)]).to(flag.device)
+                mark = keep([pending], [(pending, feature, gradient, layout)])
+                if mark.get_device() != flag.get_device():
+                    mark = mark.to(flag.device)
             if weight_count is not None:
                 # A packed batch may have ids that no feature reads.
                 weights = gradient.new_zeros(weight_count, dtype=torch.float32)
                 pending.fleet.per_sample_weight_gradients(feature, gradient, weights)
         return torch.zeros_like(flag) if mark is None else mark, weights, None, None
+
+
+# Past Function.apply's own Python, which only serves torch.func, where no lookup works anyway.
+_apply = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc,unused-ignore]

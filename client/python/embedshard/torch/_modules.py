@@ -1,7 +1,7 @@
 """`Embedding` and `EmbeddingBag`, called as their namesakes in `torch.nn` are."""
 
 import functools
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +46,13 @@ class FlagModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "flag":
-            self._pending.flag = value
+            self._pending.set_flag(value)
+            for watcher in self._pending.watchers:
+                watcher._member_changed(value)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._pending.flag = self.flag  # Some conversions make a new parameter.
+        self._pending.set_flag(self.flag)  # Some conversions make a new parameter.
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -101,15 +103,6 @@ class TableModule(FlagModule):
             f"{type(self).__name__} '{self._path}' has no weight: its rows are in the fleet's "
             f"table '{self.table.name}'; use .table.read(ids) and .table.write(ids, weights=...)"
         )
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freezes or thaws its rows, in any `PackedCollection` too."""
-        for holder in self._pending.holders:
-            holder._share_freezing()
-        super().requires_grad_(requires_grad)
-        for holder in self._pending.holders:
-            holder._share_freezing()
-        return self
 
     def extra_repr(self) -> str:
         return repr(self.table)

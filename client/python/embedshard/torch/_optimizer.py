@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from embedshard import (
     Checkpoint,
@@ -38,7 +39,7 @@ _rate = itemgetter("lr")
 class _Reading(NamedTuple):
     """All that a step needs from the device."""
 
-    dropped: bool  # This and the next are as in `Review`.
+    dropped: bool  # This and the next are as `review` says.
     finite: bool
     scales: tuple[float, ...]  # For each table. Empty if all are 1.
     overflow: bool  # GradScaler has found one.
@@ -258,6 +259,20 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the pending gradients as one update, which every later lookup sees."""
+        # PyTorch's wrapper costs a tenth of a small step, even when it has nothing to do.
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        ):
+            return self._observed_step() if closure is None else self._observed_step(closure)
+        return self._plain_step(closure)
+
+    step.hooked = True
+
+    def _plain_step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -272,6 +287,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             self._staged = None
             self._forget()
         return loss
+
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_plain_step)
 
     def _step(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
         reading = self._read(loss_scale, found_inf)
@@ -296,7 +313,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     def _read(self, loss_scale: Tensor | None = None, found_inf: Any = None) -> _Reading:
         """Drops the gradients that have been cleared. Waits for the device at most once."""
         others = [self._probes.factors()] if self._probes.exposed else []
-        others += [t.reshape(1) for t in (loss_scale, found_inf) if isinstance(t, Tensor)]
+        if loss_scale is not None or found_inf is not None:
+            others += [t.reshape(1) for t in (loss_scale, found_inf) if isinstance(t, Tensor)]
         dropped, finite, values = review(self._pendings, others)
         if dropped:
             self._unstage()
@@ -365,8 +383,14 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
     def _after_gradients(self) -> None:
         """Autograd may give a parameter the memory of a pending gradient, and write to it later."""
-        entries = (entry for pending in self._pendings for entry in pending.entries.values())
-        kept = {entry.gradient.untyped_storage().data_ptr() for entry in entries}
+        kept = set()
+        for pending in self._pendings:
+            for entry in pending.entries.values():
+                storage = entry.gradient.untyped_storage()
+                if torch._C._storage_Use_Count(storage._cdata) > 2:  # It and the gradient.
+                    kept.add(storage.data_ptr())
+        if not kept:
+            return
         for parameter in self._model.parameters():
             grad = parameter.grad
             is_plain = type(grad) is Tensor and grad.layout is torch.strided

@@ -1,7 +1,7 @@
 """Many features as one tensor of ids, one output and one parameter."""
 
+import collections
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -16,8 +16,6 @@ from embedshard.torch._modules import FlagModule, TableModule
 from embedshard.torch._pending import Pending
 
 _MOST_PLANS = 16  # One for each order of keys that has come.
-
-_trains = attrgetter("flag.requires_grad")
 
 
 class _Plan(NamedTuple):
@@ -58,29 +56,25 @@ class PackedCollection(FlagModule):
         if any(m.table.fleet is not members[0].table.fleet for m in members):
             raise InvalidArgumentError("the features' tables must all come from one connection")
         self._modules.clear()
-        self._own = [m._pending for m in members]
-        self._trained = list(map(_trains, self._own))
-        self._all_trained = any(self._trained)
         flag = new_flag(members[0].flag.dtype, members[0].flag.device)
-        tables = {m.table.name: m.table for m in members}
-        self._pending = Pending(list(tables.values()), flag.requires_grad_(self._all_trained))
+        flag.requires_grad_(any(m.flag.requires_grad for m in members))
+        self._pending = Pending(list({m.table.name: m.table for m in members}.values()), flag)
         self.flag = flag
-        self._hold()
+        self._watch()
 
-    def _hold(self) -> None:
-        for pending in self._own:
-            pending.holders.add(self)
+    def _watch(self) -> None:
+        for name in self._members:
+            pending = self[name]._pending
+            pending.watchers.add(self)
+            pending.set_flag(pending.flag)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call,unused-ignore]
         if not self._modules:
-            self._hold()
+            self._watch()
 
     def __getitem__(self, name: str) -> TableModule:
-        module = member(self._members, name)
-        if not self._modules:
-            self._share_freezing()
-        return module
+        return member(self._members, name)
 
     def extra_repr(self) -> str:
         members = {} if self._modules else self._members
@@ -88,23 +82,23 @@ class PackedCollection(FlagModule):
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or thaws every table, even one that was frozen by itself."""
+        super().requires_grad_(requires_grad)
         for module in self._members.values():
             module.requires_grad_(requires_grad)
-        return super().requires_grad_(requires_grad)
+        return self
 
-    def _share_freezing(self) -> None:
-        """Passes a change of the flag on to the members, or a member's thaw on to the flag."""
-        flag = self._pending.flag
-        if flag.requires_grad != self._all_trained:
-            for pending in self._own:
-                pending.flag.requires_grad_(flag.requires_grad)
-        trained = list(map(_trains, self._own))
-        if trained != self._trained:
-            self._trained, self._plans = trained, []
-            # It is not frozen with the last member, as DDP may be counting on its gradient.
-            flag.requires_grad_(flag.requires_grad or any(trained))
-        if flag.requires_grad != self._all_trained:
-            self._all_trained = flag.requires_grad
+    def _member_changed(self, flag: nn.Parameter) -> None:
+        self._plans.clear()
+        if self.flag.requires_grad or not flag.requires_grad:
+            return
+        # All were frozen through the collection's flag, and now this one alone is to train.
+        self.flag.requires_grad_(True)
+        for name in self._members:
+            if self[name].flag is not flag:
+                self[name].flag.requires_grad_(False)
+
+    def _has_optimizer(self) -> bool:
+        return self._pending.owner is not None
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         if self._modules:
@@ -159,7 +153,6 @@ class PackedCollection(FlagModule):
             self._adopt()
             for name in self._modules:
                 member(self._members, name)  # Raises for one that is not on a fleet.
-        self._share_freezing()
         keys = keys if type(keys) is list else list(keys)
         for plan in self._plans:
             if plan.keys == keys:
@@ -169,14 +162,13 @@ class PackedCollection(FlagModule):
 
     def _new_plan(self, keys: list[str]) -> _Plan:
         names = list(self._members)
-        if twice := [name for name in self._members if keys.count(name) > 1]:
+        counts = collections.Counter(keys)
+        if twice := [name for name in names if counts[name] > 1]:
             raise InvalidArgumentError(f"the batch has the keys {twice} more than once")
         members = [member(self._members, name) for name in names]
         features = [
-            (module.table, place, module._pooling(), bool(module.scale_grad_by_freq), not trained)
-            for module, place, trained in zip(
-                members, places_of(names, keys), self._trained, strict=True
-            )
+            (m.table, place, m._pooling(), bool(m.scale_grad_by_freq), not m.flag.requires_grad)
+            for m, place in zip(members, places_of(names, keys), strict=True)
         ]
         dims, pooled = [m.table.dim for m in members], members[0]._pooling() is not None
         layout = Layout(names, [m.table.name for m in members], dims, int(pooled))

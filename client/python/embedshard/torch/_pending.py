@@ -5,13 +5,13 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from embedshard import Error, SavedFeature, Table
-from embedshard.torch._flags import is_cleared, read
+from embedshard.torch._flags import WatchedFlag, Watcher, is_cleared, read
 from embedshard.torch._jagged import Layout
 
 
@@ -20,14 +20,6 @@ class Owner(Protocol):
 
     def _before_gradients(self, device: torch.device) -> None: ...
     def _after_gradients(self) -> None: ...
-
-
-class Holder(Protocol):
-    """A collection whose one flag stands in for those of its members."""
-
-    _pending: "Pending"
-
-    def _share_freezing(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -55,7 +47,7 @@ class Pending:
         self.flag = flag
         self.defer = False
         self.owner: weakref.ref[Owner] | None = None
-        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.arriving: weakref.ref[Any] | None = None
         self.entries: dict[int, Entry] = {}  # By the identity of the feature.
 
@@ -63,6 +55,13 @@ class Pending:
         twin = Pending(self.tables, copy.deepcopy(self.flag, memo))
         twin.defer = self.defer
         return twin
+
+    def set_flag(self, flag: nn.Parameter) -> None:
+        """For one that takes the place of the old, and after adding to `watchers`."""
+        self.flag = flag
+        if self.watchers:
+            flag.__class__ = WatchedFlag
+            flag.watchers = self.watchers  # type: ignore[attr-defined]
 
     def is_arriving(self) -> bool:
         """False again once that pass has ended, or has failed."""
@@ -106,23 +105,29 @@ class Pending:
         return entry.gradient
 
 
-class Review(NamedTuple):
-    """What the flags say."""
+def review(
+    pendings: Sequence[Pending], others: Sequence[Tensor] = ()
+) -> tuple[bool, bool, list[float]]:
+    """Drops the gradients whose flags have been cleared, and reads `others` in the same wait.
 
-    dropped: bool  # Some had been cleared.
-    finite: bool  # The gradients that are left were, when `backward` gave them.
-    others: list[float]
-
-
-def review(pendings: Sequence[Pending], others: Sequence[Tensor] = ()) -> Review:
-    """Drops the gradients whose flags have been cleared. Reads `others` in the same wait."""
-    waiting = [(p, p.flag.grad) for p in pendings if p.entries and not p.is_arriving()]
-    values = iter(read([*(mark for _, mark in waiting if mark is not None), *others]))
-    dropped, finite = False, True
-    for pending, mark in waiting:
-        value = 0.0 if mark is None else next(values)
-        finite &= math.isfinite(value)
-        if is_cleared(value):
+    Returns whether it has dropped any, whether the rest were finite when `backward` gave them, and
+    the elements of `others`.
+    """
+    marked, marks, dropped = [], [], False
+    for pending in pendings:
+        if not pending.entries or pending.is_arriving():
+            continue
+        if (mark := pending.flag.grad) is None:
             pending.entries.clear()
             dropped = True
-    return Review(dropped, finite, list(values))
+        else:
+            marked.append(pending)
+            marks.append(mark)
+    values, finite = read([*marks, *others]), True
+    for pending, value in zip(marked, values, strict=False):
+        if not -math.inf < value < 0:
+            finite &= math.isfinite(value)
+            if is_cleared(value):
+                pending.entries.clear()
+                dropped = True
+    return dropped, finite, values[len(marks) :]
