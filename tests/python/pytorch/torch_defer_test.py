@@ -276,7 +276,7 @@ def test_a_reader_on_another_stream_than_the_caller_gets_the_rows(way_fleet, cou
             outputs = [module(ids) for module in ours]
             # As a tensor that was freed before the output took its place.
             torch.cuda._sleep(100_000_000)
-            outputs[0]._values.fill_(-1)
+            outputs[0]._inner.fill_(-1)
         copies = []
         for reader in (first, second):
             with torch.cuda.stream(reader):

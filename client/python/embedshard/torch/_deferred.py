@@ -74,7 +74,7 @@ class Deferred(Tensor):
     computed from it is a plain tensor.
     """
 
-    _values: Tensor
+    _inner: Tensor
     _lookup: DeferredLookup
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment,unused-ignore]
@@ -89,14 +89,14 @@ class Deferred(Tensor):
             dtype=values.dtype,
             device=values.device,
         )
-        self._values, self._lookup = values, lookup
+        self._inner, self._lookup = values, lookup
         storage = Tensor.untyped_storage(self)
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
         return self
 
     def _fetched(self) -> Tensor:
         self._lookup.finish()
-        return self._values
+        return self._inner
 
     def _twin(self) -> Tensor:
         """Returns the same memory as a plain tensor, which refuses what this one should."""
@@ -123,7 +123,7 @@ class Deferred(Tensor):
         # In inference mode, operators come here that copy unless a view will do.
         if (result := operator.decompose(self, *args, **kwargs)) is not NotImplemented:
             return result
-        views = operator(self._values, *args, **kwargs)
+        views = operator(self._inner, *args, **kwargs)
         if isinstance(views, Tensor):
             return Deferred(views, self._lookup)
         return [Deferred(view, self._lookup) for view in views]
@@ -135,8 +135,8 @@ class Deferred(Tensor):
     @data.setter
     def data(self, values: Tensor) -> None:
         self._fetched()
-        self._values = _plain(values).detach()
-        Tensor.data.__set__(self, Deferred(self._values, self._lookup))  # type: ignore[attr-defined,unused-ignore]
+        self._inner = _plain(values).detach()
+        Tensor.data.__set__(self, Deferred(self._inner, self._lookup))  # type: ignore[attr-defined,unused-ignore]
 
     @property
     def __cuda_array_interface__(self) -> Any:
@@ -147,7 +147,7 @@ class Deferred(Tensor):
             return super().__deepcopy__(memo)  # type: ignore[no-untyped-call,unused-ignore]  # Raises.
         return copy.deepcopy(self._twin(), memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override,unused-ignore]
         return repr(self._twin())
 
     __array__ = _of_values("__array__")

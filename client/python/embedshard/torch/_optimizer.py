@@ -195,6 +195,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                     f"table '{name}' is at step {step}, but the optimizer's state is of step "
                     f"{saved}; first restore the checkpoint that was saved with it"
                 )
+        # The flags hold no state, and a model may have gone from separate ones to a packed one.
+        for group, own in zip(groups, super().state_dict()["param_groups"], strict=True):
+            group["params"] = own["params"]
         super().load_state_dict(state_dict | {"param_groups": groups})
 
     def _steps(self) -> dict[str, int]:
@@ -265,7 +268,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
         ):
             return self._observed_step() if closure is None else self._observed_step(closure)
         return self._plain_step(closure)
