@@ -36,7 +36,7 @@ include(cmake/Sanitizers.cmake)
 find_package(absl REQUIRED)
 find_package(Threads REQUIRED)
 
-foreach(folder IN ITEMS base kernels table proto wire server client examples)
+foreach(folder IN ITEMS base kernels table proto wire wire/lanes server client examples)
   add_subdirectory(${folder})
 endforeach()
 if(NOT SKBUILD)

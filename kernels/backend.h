@@ -14,6 +14,7 @@
 #include "kernels/batch.h"
 #include "kernels/buffer.h"
 #include "kernels/check.h"
+#include "kernels/ferry.h"
 #include "kernels/initializer.h"
 #include "kernels/jagged.h"
 #include "kernels/operations.h"
@@ -75,6 +76,8 @@ class Backend {
   virtual Sharing* sharing() { return nullptr; }
   // As Copy, but beside the queue, of memory that no queued work writes. Returns when it is done.
   virtual absl::Status CopyNow(const void* from, void* to, size_t bytes) = 0;
+  // Makes such copies without waiting for them, if the device can. It must not outlive this.
+  virtual absl::StatusOr<std::unique_ptr<Ferry>> NewFerry();
   // Sets every bit of `alarm`, which makes a float of any type a NaN, if an element of a matrix is
   // not finite. A GPU only enqueues that, on `stream`, which is as for Follow.
   virtual absl::Status Screen(std::span<const ConstMatrixView> matrices, std::span<std::byte> alarm,

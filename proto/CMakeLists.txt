@@ -16,7 +16,7 @@ function(embedshard_generate sources)
   set(${sources} ${generated} PARENT_SCOPE)
 endfunction()
 
-set(files checkpoint manifest shard shard_state sharing table tensor)
+set(files checkpoint lane manifest shard shard_state sharing table tensor)
 list(TRANSFORM files PREPEND embedshard/v1/)
 embedshard_generate(messages ${files})
 embedshard_room(SOURCES ${messages} PUBLIC protobuf::libprotobuf)

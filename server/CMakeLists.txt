@@ -1,7 +1,7 @@
 find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
 
 foreach(room IN ITEMS
-    storage engine writers state metrics request checkpoint rpc grpc local host flags)
+    storage engine writers state metrics request checkpoint rpc grpc local lanes host flags)
   add_subdirectory(${room})
 endforeach()
 

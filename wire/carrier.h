@@ -63,7 +63,8 @@ struct Attempt {
   const google::protobuf::MessageLite* request = nullptr;
   google::protobuf::MessageLite* reply = nullptr;
   Payload payload;
-  int64_t reply_bytes = 0;  // Of the reply's payload.
+  int64_t reply_bytes = 0;         // Of the reply's payload.
+  bool reply_may_be_bare = false;  // It may have no payload after all.
   Shortcut shortcut;
   uint64_t epoch = 0;
   v1::Envelope envelope;  // Carriers add how the payloads travel.

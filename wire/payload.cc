@@ -53,6 +53,21 @@ absl::StatusOr<HostBytes> Pools::Read(const Payload& payload, int64_t offset, in
   return HostBytes{{reinterpret_cast<const char*>(from), static_cast<size_t>(size)}, owner};
 }
 
+absl::StatusOr<std::shared_ptr<kernels::Ferry>> Pools::BorrowFerry() {
+  std::unique_ptr<kernels::Ferry> ferry;
+  if (const MutexLock lock(mutex_); !ferries_.empty()) {
+    ferry = std::move(ferries_.back());
+    ferries_.pop_back();
+  }
+  if (ferry == nullptr) {
+    ES_ASSIGN_OR_RETURN(ferry, backend_.NewFerry());
+  }
+  return std::shared_ptr<kernels::Ferry>(ferry.release(), [this](kernels::Ferry* back) {
+    const MutexLock lock(mutex_);
+    ferries_.emplace_back(back);
+  });
+}
+
 void Pools::Trim(std::chrono::seconds idle) {
   device_.Trim(idle);
   pinned_.Trim(idle);

@@ -4,10 +4,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "kernels/backend.h"
 #include "kernels/block_pool.h"
 
@@ -54,12 +57,18 @@ class Pools {
   // Copies nothing if the bytes are in host memory already.
   absl::StatusOr<HostBytes> Read(const Payload& payload, int64_t offset, int64_t size);
 
+  // It comes back with its last reference, which must go before the pools do.
+  absl::StatusOr<std::shared_ptr<kernels::Ferry>> BorrowFerry();
+
   void Trim(std::chrono::seconds idle);
 
  private:
   kernels::Backend& backend_;
   kernels::BlockPool device_;
   kernels::BlockPool pinned_;
+  Mutex mutex_;
+  std::vector<std::unique_ptr<kernels::Ferry>> ferries_
+      ABSL_GUARDED_BY(mutex_);  // Those not in use.
 };
 
 int64_t TotalBytes(std::span<const std::string_view> pieces);

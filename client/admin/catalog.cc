@@ -10,7 +10,7 @@
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "client/session/session.h"
-#include "client/session/warning.h"
+#include "client/transport/warning.h"
 #include "embedshard/v1/shard.pb.h"
 #include "table/checks.h"
 #include "wire/table_codec.h"

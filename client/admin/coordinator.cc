@@ -13,7 +13,7 @@
 #include "client/admin/audit.h"
 #include "client/admin/lease.h"
 #include "client/session/session.h"
-#include "client/session/warning.h"
+#include "client/transport/warning.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
 #include "table/checks.h"

@@ -6,8 +6,8 @@
 
 #include "base/status_macros.h"
 #include "client/admin/positions.h"
-#include "client/session/warning.h"
 #include "client/transport/discovery.h"
+#include "client/transport/warning.h"
 
 namespace embedshard::client {
 namespace {

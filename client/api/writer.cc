@@ -95,6 +95,7 @@ class Writer::State {
     const bool stage =
         may_refuse_ || (update.may_lack_room && (ranks_ == 1 || sender_.may_stage()));
     if (mode == Mode::kStage) return Send(v1::PartRequest::STAGE, std::move(update.parts));
+    update.parts.ride = session_->TakeRide();
     if (mode == Mode::kBeginStep) return Begin(std::move(update.parts), stage);
     ES_RETURN_IF_ERROR(AwaitPrefetches());
     return Stepped(Note(sender_.Apply(std::move(update.parts), stage)));
@@ -143,6 +144,7 @@ class Writer::State {
   }
 
   absl::StatusOr<StepResult> Send(Kind kind, Parts parts) {
+    if (kind != v1::PartRequest::STAGE) parts.ride = session_->TakeRide();
     ES_RETURN_IF_ERROR(AwaitPrefetches());
     return Stepped(Note(sender_.Send(kind, std::move(parts))));
   }

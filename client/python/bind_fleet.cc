@@ -31,7 +31,8 @@ Fleet Connect(const nb::dict& given) {
                        .connections = ToInteger<int>(get("connections"), "connections"),
                        .share_memory = nb::cast<bool>(get("share_memory")),
                        .cpu_threads = ToInteger<int>(get("cpu_threads"), "cpu_threads"),
-                       .interrupted = Interrupted};
+                       .interrupted = Interrupted,
+                       .lanes = nb::cast<bool>(get("lanes"))};
   if (given.contains("token_file")) {
     options.credentials = {text("tls_ca_file"), text("tls_cert_file"), text("tls_key_file"),
                            text("tls_server_name"), text("token_file")};

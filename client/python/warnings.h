@@ -6,7 +6,7 @@
 
 #include "client/python/errors.h"
 #include "client/python/gil.h"
-#include "client/session/warning.h"
+#include "client/transport/warning.h"
 
 namespace embedshard::python {
 

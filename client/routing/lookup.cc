@@ -40,18 +40,16 @@ absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Session& session,
   return lookup;
 }
 
-absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Session& session, Routes routes,
-                                                      std::span<const DType> dtypes, bool save) {
+absl::Status Lookup::BeginWith(Routes routes, std::span<const DType> dtypes, bool save) {
   ES_RETURN_IF_ERROR(CheckCounts(routes.size(), dtypes.size(), "outputs"));
-  std::unique_ptr<Lookup> lookup(new Lookup(session, *routes[0]->routing->workspace));
-  lookup->routes_ = std::move(routes);
+  routes_ = std::move(routes);
   Statistics statistics;
-  ES_RETURN_IF_ERROR(lookup->workspace_.Run(std::nullopt, [&](wire::Work& work) {
+  ES_RETURN_IF_ERROR(workspace_.Run(std::nullopt, [&](wire::Work& work) {
     const Stopwatch routing(statistics.route_seconds);
-    return lookup->Prepare(dtypes, save, work);
+    return Prepare(dtypes, save, work);
   }));
-  session.transport().Count(statistics);
-  return lookup;
+  session_.transport().Count(statistics);
+  return absl::OkStatus();
 }
 
 absl::Status Lookup::Prepare(std::span<const DType> dtypes, bool save, wire::Work& work) {
@@ -62,8 +60,6 @@ absl::Status Lookup::Prepare(std::span<const DType> dtypes, bool save, wire::Wor
 
 absl::Status Lookup::Encode(std::span<const DType> dtypes, bool save, wire::Work& work) {
   const int shards = session_.shard_count();
-  requests_.resize(shards);
-  replies_.resize(shards);
   calls_.resize(shards);
   std::vector<PayloadWriter> payloads(shards);
   std::vector<wire::PayloadLayout> layouts(shards);
@@ -115,12 +111,9 @@ absl::Status Lookup::CheckOutputs(std::span<const MatrixView> outputs) const {
   return absl::OkStatus();
 }
 
-absl::Status Lookup::Fetch(const std::function<bool()>* interrupted) {
-  CallOptions options = session_.OptionsFor("Shard/Lookup", &workspace_);
-  options.interrupted = interrupted;
-  session_.transport().Exchange(options, calls_);
-  ES_RETURN_IF_ERROR(FirstError(calls_));
+absl::Status Lookup::Receive(std::span<ShardCall> calls) {
   for (int shard = 0; shard < session_.shard_count(); ++shard) {
+    calls_[shard].reply_payload = std::move(calls[shard].reply_payload);
     if (!routes_.empty()) routes_[0]->routing->tickets[shard] = replies_[shard].ticket();
     if (replies_[shard].outputs_size() == requests_[shard].features_size()) continue;
     return absl::InternalError(

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,12 +8,11 @@
 #include "client/routing/pending_lookup.h"
 #include "client/routing/route.h"
 #include "client/session/session.h"
-#include "embedshard/v1/shard.pb.h"
 
 namespace embedshard::client {
 
 // A lookup of separate features, each of which goes its own way to the shards that hold its ids.
-class Lookup final : public PendingLookup {
+class Lookup : public PendingLookup {
  public:
   // Routes the features, and copies all that it needs of them. With `save`, an update will follow.
   static absl::StatusOr<std::unique_ptr<Lookup>> Begin(Session& session,
@@ -22,17 +20,19 @@ class Lookup final : public PendingLookup {
                                                        std::span<const DType> dtypes, Device device,
                                                        bool save);
   // The same for routes that CheckFeatures, or a packed batch, has begun.
-  static absl::StatusOr<std::unique_ptr<Lookup>> Begin(Session& session, Routes routes,
-                                                       std::span<const DType> dtypes, bool save);
+  absl::Status BeginWith(Routes routes, std::span<const DType> dtypes, bool save);
 
   absl::Status CheckOutputs(std::span<const MatrixView> outputs) const override;
-  absl::Status Fetch(const std::function<bool()>* interrupted) override;
   absl::Status Finish(std::span<const MatrixView> outputs, uintptr_t stream) override;
   std::vector<SavedFeature> saved() const override { return {routes_.begin(), routes_.end()}; }
   Workspace& workspace() const override { return workspace_; }
 
+ protected:
+  Lookup(Session& session, Workspace& workspace) : PendingLookup(session), workspace_(workspace) {}
+
  private:
-  Lookup(Session& session, Workspace& workspace) : session_(session), workspace_(workspace) {}
+  std::vector<ShardCall> Calls() override { return calls_; }
+  absl::Status Receive(std::span<ShardCall> calls) override;
 
   absl::Status Prepare(std::span<const DType> dtypes, bool save, wire::Work& work);
   absl::Status Encode(std::span<const DType> dtypes, bool save, wire::Work& work);
@@ -41,12 +41,9 @@ class Lookup final : public PendingLookup {
   absl::Status Pool(std::span<const MatrixView> rows, std::span<const MatrixView> outputs,
                     wire::Work& work);
 
-  Session& session_;
   Workspace& workspace_;
   Routes routes_;
   std::vector<DType> wire_types_;  // Of each route's output.
-  std::vector<v1::LookupRequest> requests_;
-  std::vector<v1::LookupResponse> replies_;
   std::vector<ShardCall> calls_;
 };
 

@@ -35,15 +35,15 @@ absl::Status CheckAll(std::span<const std::shared_ptr<Route>> saved,
 class WholeLookup final : public PendingLookup {
  public:
   WholeLookup(Session& session, const Batch& batch, DType dtype, bool save)
-      : session_(session),
+      : PendingLookup(session),
         batch_(*batch),
         saved_(StandIn(batch, NewRouting(session, *batch->workspace))),
         shape_{nullptr, dtype, batch->rows, batch->packing->width} {
-    v1::PackedFeatures& message = *request_.mutable_packed() = batch_.message;
+    v1::PackedFeatures& message = *requests_[0].mutable_packed() = batch_.message;
     message.set_output_dtype(wire::Encode(dtype));
     message.mutable_id_counts()->Reserve(batch_.packing->keys);
     for (const kernels::KeySummary& key : *batch_.summaries) message.add_id_counts(key.ids);
-    if (save) session.WantTickets({&request_, 1});
+    if (save) session.WantTickets(requests_);
   }
 
   absl::Status CheckSizes() const {
@@ -53,10 +53,6 @@ class WholeLookup final : public PendingLookup {
 
   absl::Status CheckOutputs(std::span<const MatrixView> outputs) const override {
     return CheckAll({&saved_, 1}, outputs);
-  }
-
-  absl::Status Fetch(const std::function<bool()>* interrupted) override {
-    return Send({}, interrupted);
   }
 
   absl::Status Finish(std::span<const MatrixView> outputs, uintptr_t stream) override {
@@ -77,13 +73,16 @@ class WholeLookup final : public PendingLookup {
   }
 
   absl::Status FetchInto(std::span<const MatrixView> outputs, uintptr_t stream) override {
-    wire::Shortcut shortcut;
+    std::vector<ShardCall> calls = Calls();
+    wire::Shortcut& shortcut = calls[0].shortcut;
     if (shape_.rows > 0 && IsDense(outputs[0]) && session_.transport().HandsOver(workspace())) {
       shortcut.reply_room = {CallersMemory(outputs[0].data, shape_.bytes(), workspace()),
                              wire::Aligned(shape_.bytes())};
       shortcut.stream = stream;
     }
-    ES_RETURN_IF_ERROR(Send(std::move(shortcut), nullptr));
+    Exchange(calls, nullptr);
+    ES_RETURN_IF_ERROR(calls[0].status);
+    ES_RETURN_IF_ERROR(Receive(calls));
     return Finish(outputs, stream);
   }
 
@@ -96,49 +95,46 @@ class WholeLookup final : public PendingLookup {
     return output.dtype == shape_.dtype && (output.rows == 1 || output.row_stride == output.cols);
   }
 
-  absl::Status Send(wire::Shortcut shortcut, const std::function<bool()>* interrupted) {
+  std::vector<ShardCall> Calls() override {
     const auto define = [this](ShardCall& /*call*/) {
-      *request_.mutable_packed()->mutable_definition() = batch_.packing->message;
+      *requests_[0].mutable_packed()->mutable_definition() = batch_.packing->message;
     };
-    v1::LookupResponse reply;
-    shortcut.summaries = batch_.summaries;
-    ShardCall call{&request_,      &reply,
-                   batch_.payload, wire::Aligned(shape_.bytes()),
-                   define,         std::move(shortcut)};
-    if (!batch_.packing->sent.exchange(true)) define(call);
-    CallOptions options = session_.OptionsFor("Shard/Lookup", &workspace());
-    options.interrupted = interrupted;
-    session_.transport().Exchange(options, {&call, 1});
-    ES_RETURN_IF_ERROR(call.status);
+    std::vector<ShardCall> calls;
+    calls.push_back({requests_.data(),
+                     replies_.data(),
+                     batch_.payload,
+                     wire::Aligned(shape_.bytes()),
+                     define,
+                     {.summaries = batch_.summaries}});
+    if (!batch_.packing->sent.exchange(true)) define(calls[0]);
+    return calls;
+  }
+
+  absl::Status Receive(std::span<ShardCall> calls) override {
+    const v1::LookupResponse& reply = replies_[0];
     if (reply.outputs_size() != 1) {
       return absl::InternalError(absl::StrCat(session_.transport().label(0), " sent ",
                                               reply.outputs_size(), " outputs for a packed batch"));
     }
     saved_->routing->tickets[0] = reply.ticket();
-    received_ = std::move(call.reply_payload);
+    received_ = std::move(calls[0].reply_payload);
     return absl::OkStatus();
   }
 
-  Session& session_;
   const CheckedBatch& batch_;
   const std::shared_ptr<Route> saved_;
   const MatrixView shape_;
-  v1::LookupRequest request_;
   wire::Payload received_;
 };
 
 // Any batches, as a lookup of their separate features.
-class UnpackedLookup final : public PendingLookup {
+class UnpackedLookup final : public Lookup {
  public:
-  UnpackedLookup(Routes saved, std::unique_ptr<Lookup> lookup)
-      : saved_(std::move(saved)), lookup_(std::move(lookup)) {}
+  UnpackedLookup(Session& session, Workspace& workspace, Routes saved)
+      : Lookup(session, workspace), saved_(std::move(saved)) {}
 
   absl::Status CheckOutputs(std::span<const MatrixView> outputs) const override {
     return CheckAll(saved_, outputs);
-  }
-
-  absl::Status Fetch(const std::function<bool()>* interrupted) override {
-    return lookup_->Fetch(interrupted);
   }
 
   absl::Status Finish(std::span<const MatrixView> outputs, uintptr_t stream) override {
@@ -147,15 +143,13 @@ class UnpackedLookup final : public PendingLookup {
       std::ranges::copy(CheckedBatch::Slice(outputs[i], saved_[i]->members),
                         std::back_inserter(slices));
     }
-    return lookup_->Finish(slices, stream);
+    return Lookup::Finish(slices, stream);
   }
 
   std::vector<SavedFeature> saved() const override { return {saved_.begin(), saved_.end()}; }
-  Workspace& workspace() const override { return lookup_->workspace(); }
 
  private:
   const Routes saved_;
-  const std::unique_ptr<Lookup> lookup_;
 };
 
 }  // namespace
@@ -196,8 +190,9 @@ absl::StatusOr<std::unique_ptr<PendingLookup>> BeginPackedLookup(Session& sessio
     members.insert(members.end(), packed.members.begin(), packed.members.end());
     types.resize(members.size(), dtypes[call]);
   }
-  ES_ASSIGN_OR_RETURN(auto lookup, Lookup::Begin(session, std::move(members), types, save));
-  return std::make_unique<UnpackedLookup>(std::move(saved), std::move(lookup));
+  auto lookup = std::make_unique<UnpackedLookup>(session, *routing->workspace, std::move(saved));
+  ES_RETURN_IF_ERROR(lookup->BeginWith(std::move(members), types, save));
+  return lookup;
 }
 
 }  // namespace embedshard::client

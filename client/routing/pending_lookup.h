@@ -7,8 +7,10 @@
 
 #include "absl/status/status.h"
 #include "base/status_macros.h"
+#include "client/session/session.h"
 #include "client/transport/workspace.h"
 #include "embedshard/client/fleet.h"
+#include "embedshard/v1/shard.pb.h"
 
 namespace embedshard::client {
 
@@ -16,11 +18,16 @@ namespace embedshard::client {
 // go on in the background. One thread at a time may call it.
 class PendingLookup {
  public:
+  explicit PendingLookup(Session& session)
+      : session_(session), requests_(session.shard_count()), replies_(requests_.size()) {}
   virtual ~PendingLookup() = default;
 
   virtual absl::Status CheckOutputs(std::span<const MatrixView> outputs) const = 0;
   // May be called again, for newer rows. `interrupted` is as in CallOptions.
-  virtual absl::Status Fetch(const std::function<bool()>* interrupted) = 0;
+  absl::Status Fetch(const std::function<bool()>* interrupted);
+  // The same in two halves. The first sends the ids, and the second needs a ride that has arrived.
+  absl::Status Hold(Ride& ride, const std::function<bool()>* interrupted);
+  absl::Status FetchFrom(Ride& ride);
   // The outputs have passed CheckOutputs.
   virtual absl::Status Finish(std::span<const MatrixView> outputs, uintptr_t stream) = 0;
   // Both stages, for a caller that has the outputs already.
@@ -31,6 +38,17 @@ class PendingLookup {
 
   virtual std::vector<SavedFeature> saved() const = 0;
   virtual Workspace& workspace() const = 0;
+
+ protected:
+  // One for each shard, of its request and reply.
+  virtual std::vector<ShardCall> Calls() = 0;
+  // Checks the replies, and takes their payloads.
+  virtual absl::Status Receive(std::span<ShardCall> calls) = 0;
+  void Exchange(std::span<ShardCall> calls, const std::function<bool()>* interrupted) const;
+
+  Session& session_;
+  std::vector<v1::LookupRequest> requests_;  // These two have one for each shard.
+  std::vector<v1::LookupResponse> replies_;
 };
 
 }  // namespace embedshard::client

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "client/session/ride.h"
 #include "client/transport/fork.h"
 
 namespace embedshard::client {
@@ -16,6 +17,7 @@ std::shared_ptr<Prefetch> Prefetch::Start(std::shared_ptr<Session> session,
   if (!exact) {
     self->Launch();
   } else if (ahead) {
+    if (self->session_->WantsRide()) self->SendAhead();
     self->session_->AfterNextStep(
         std::shared_ptr<const std::function<void()>>(self, &self->launch_));
   }
@@ -28,14 +30,26 @@ Prefetch::~Prefetch() {
   if (task_) task_->result.wait();
 }
 
+void Prefetch::SendAhead() {
+  const MutexLock lock(mutex_);
+  ride_ = std::make_shared<Ride>(&lookup_->workspace());
+  task_ = session_->pipeline().Start(Pipeline::Kind::kLookup, [this, ride = ride_] {
+    return lookup_->Hold(*ride, &ask_abandoned_);
+  });
+  session_->OfferRide(ride_);
+}
+
 void Prefetch::Launch() {
   const MutexLock lock(mutex_);
   if (!may_launch_) return;
   changes_ = session_->changes();
-  task_ = session_->pipeline().Start(Pipeline::Kind::kLookup, [this] {
-    const std::function<bool()> abandoned = [this] { return abandoned_.load(); };
-    return lookup_->Fetch(&abandoned);
-  });
+  const auto fetch = [this, changes = changes_, ride = std::exchange(ride_, nullptr),
+                      holding = task_] {
+    if (holding != nullptr) holding->result.wait();
+    const bool arrived = ride && ride->stage == Ride::Stage::kArrived && ride->changes == changes;
+    return arrived ? lookup_->FetchFrom(*ride) : lookup_->Fetch(&ask_abandoned_);
+  };
+  task_ = session_->pipeline().Start(Pipeline::Kind::kLookup, fetch);
 }
 
 absl::Status Prefetch::Finish(std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
@@ -46,6 +60,7 @@ absl::Status Prefetch::Finish(std::span<const MatrixView> outputs, std::vector<S
   if (exact_) ES_RETURN_IF_ERROR(session_->CatchUp());
   MutexLock lock(mutex_);
   may_launch_ = false;
+  ride_ = nullptr;
   const Pipeline::Handle task = task_;
   bool fetched = task != nullptr && (!exact_ || changes_ == session_->changes());
   lock.unlock();

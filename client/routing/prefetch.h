@@ -15,7 +15,8 @@
 namespace embedshard::client {
 
 // What a Prefetched is a handle to: a lookup whose rows are fetched in the background. An exact one
-// fetches after the session's next step, and again in Finish if anything has changed since.
+// has them come with the session's next step, or fetches them after it, and again in Finish if
+// anything has changed since.
 class Prefetch {
  public:
   static std::shared_ptr<Prefetch> Start(std::shared_ptr<Session> session,
@@ -29,6 +30,7 @@ class Prefetch {
   Prefetch(std::shared_ptr<Session> session, std::unique_ptr<PendingLookup> lookup, bool exact)
       : session_(std::move(session)), lookup_(std::move(lookup)), exact_(exact) {}
 
+  void SendAhead();
   void Launch();
 
   const std::shared_ptr<Session> session_;
@@ -36,11 +38,13 @@ class Prefetch {
   const bool exact_;
   const std::function<void()> launch_ = [this] { Launch(); };
   std::atomic<bool> abandoned_ = false;
+  const std::function<bool()> ask_abandoned_ = [this] { return abandoned_.load(); };
   std::atomic<bool> finished_ = false;
   Mutex mutex_;
   bool may_launch_ ABSL_GUARDED_BY(mutex_) = true;
-  Pipeline::Handle task_ ABSL_GUARDED_BY(mutex_);
-  int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;  // The session's, when the task began.
+  std::shared_ptr<Ride> ride_ ABSL_GUARDED_BY(mutex_);
+  Pipeline::Handle task_ ABSL_GUARDED_BY(mutex_);  // The latest.
+  int64_t changes_ ABSL_GUARDED_BY(mutex_) = -1;   // The session's, when the fetch began.
 };
 
 }  // namespace embedshard::client

@@ -8,6 +8,7 @@
 #include "base/allocator.h"
 #include "base/random_name.h"
 #include "base/status_macros.h"
+#include "client/session/ride.h"
 #include "client/transport/discovery.h"
 #include "client/transport/fork.h"
 #include "client/transport/interruption.h"
@@ -37,13 +38,14 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const FleetOptions& optio
   std::shared_ptr<Session> session(new Session(options), DeleteUnlessForked<Session>);
   std::vector<int> indices;
   for (const auto& [address, info] : shards) {
-    if (options.share_memory) transport->Share(std::ssize(indices), offers[indices.size()]);
+    transport->Share(std::ssize(indices), offers[indices.size()]);
     indices.push_back(info->index);
     session->max_message_bytes_ = std::min(session->max_message_bytes_, info->max_message_bytes);
     session->max_update_ = {std::min(session->max_update_.bytes, info->max_update_bytes),
                             std::min(session->max_update_.ids, info->max_update_ids)};
   }
   session->takes_packed_ = offers[0].takes_packed;
+  session->takes_rides_ = std::ranges::all_of(offers, &SharingOffer::takes_lanes);
   transport->Reorder(indices);
   session->transport_ = std::move(transport);
   session->TakeUp(shards, session->transport_->expectations(), /*restores=*/true);
@@ -170,6 +172,23 @@ void Session::NoteStep() {
   for (const auto& weak : due) {
     if (const auto then = weak.lock()) (*then)();
   }
+}
+
+bool Session::WantsRide() const {
+  const MutexLock lock(mutex_);
+  return takes_rides_ && ride_.expired();
+}
+
+void Session::OfferRide(std::weak_ptr<Ride> ride) {
+  const MutexLock lock(mutex_);
+  ride_ = std::move(ride);
+}
+
+std::shared_ptr<Ride> Session::TakeRide() {
+  const MutexLock lock(mutex_);
+  std::shared_ptr<Ride> ride = std::exchange(ride_, {}).lock();
+  if (ride != nullptr) ride->changes = changes_ + 1;
+  return ride;
 }
 
 Session::LoneWriter Session::TakeLoneWriter() {

@@ -27,6 +27,8 @@ class LookupRequest;
 
 namespace embedshard::client {
 
+struct Ride;
+
 v1::TableRef RefOf(const TableState& table);
 
 // Any thread may call it. Its transport is in the order of the shards.
@@ -76,6 +78,11 @@ class Session {
   // Has `then` called once, if it is still there, by the thread that next ends or begins a step.
   void AfterNextStep(std::weak_ptr<const std::function<void()>> then);
   void NoteStep();
+  // True if the next step would take a ride that is offered now. It can take only one.
+  bool WantsRide() const;
+  void OfferRide(std::weak_ptr<Ride> ride);
+  // For the thread that is about to send a step, and to note it. Null if none is on offer.
+  std::shared_ptr<Ride> TakeRide();
 
   LoneWriter TakeLoneWriter();
   void ReturnLoneWriter(LoneWriter writer);
@@ -113,6 +120,7 @@ class Session {
   int64_t max_message_bytes_ = INT64_MAX;
   wire::UpdateSize max_update_{INT64_MAX, INT64_MAX};
   bool takes_packed_ = false;
+  bool takes_rides_ = false;
   const uint64_t source_;
   std::atomic<int64_t> lookups_ = 0;
   std::atomic<int64_t> changes_ = 0;
@@ -122,6 +130,7 @@ class Session {
   absl::Status whole_ ABSL_GUARDED_BY(mutex_);
   std::vector<LoneWriter> lone_writers_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::weak_ptr<const std::function<void()>>> after_step_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<Ride> ride_ ABSL_GUARDED_BY(mutex_);
 
   std::unique_ptr<Transport> transport_;
   Pipeline pipeline_;

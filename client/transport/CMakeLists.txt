@@ -1,2 +1,2 @@
 # Finds shards, carries calls to them, and retries.
-embedshard_room(USES client/include wire PRIVATE gRPC::grpc++ absl::cord)
+embedshard_room(USES client/include wire/lanes PRIVATE gRPC::grpc++ absl::cord)

@@ -12,7 +12,6 @@
 #include "base/status_macros.h"
 #include "wire/limits.h"
 #include "wire/pem_mirror.h"
-#include "wire/spin.h"
 
 namespace embedshard::client {
 namespace {
@@ -21,7 +20,6 @@ namespace {
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(1);
 
 constexpr std::chrono::seconds kRedial(2);
-constexpr std::chrono::nanoseconds kLongestSpin = std::chrono::milliseconds(1);
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(const Credentials& given) {
   namespace tls = grpc::experimental;
@@ -60,16 +58,6 @@ void* ReplyQueue::Next(std::chrono::nanoseconds patience) {
   bool ok = false;
   const auto event = queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + patience);
   return event == grpc::CompletionQueue::GOT_EVENT ? tag : nullptr;
-}
-
-void* ReplyQueue::NextEagerly(std::chrono::nanoseconds patience) {
-  void* tag = nullptr;
-  const auto ended = [&] {
-    bool ok = false;
-    return queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
-           grpc::CompletionQueue::GOT_EVENT;
-  };
-  return wire::Spin(std::min(patience, kLongestSpin), ended) ? tag : Next(patience);
 }
 
 absl::StatusOr<std::shared_ptr<Dialer>> Dialer::Make(const FleetOptions& options) {
@@ -124,25 +112,25 @@ void Dialer::Authorize(grpc::ClientContext& context) const {
 
 // After a name has failed to resolve, gRPC waits for up to two minutes before it looks again, and
 // no argument shortens that. A new channel looks at once.
-std::shared_ptr<grpc::Channel> Channels::ChannelOf(Connection& connection) const {
+std::shared_ptr<grpc::Channel> Channel::Get() {
   const auto now = std::chrono::steady_clock::now();
-  const MutexLock lock(connection.mutex);
-  if (connection.channel == nullptr ||
-      (now - connection.dialed >= kRedial &&
-       connection.channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE)) {
-    connection.channel = dialer_->Dial(address_);
-    connection.dialed = now;
+  const MutexLock lock(mutex_);
+  if (channel_ == nullptr ||
+      (now - dialed_ >= kRedial &&
+       channel_->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE)) {
+    channel_ = dialer_->Dial(address_);
+    dialed_ = now;
   }
-  return connection.channel;
+  return channel_;
 }
 
-void Channels::Start(int connection, const std::string& path, const grpc::ByteBuffer& request,
-                     std::chrono::milliseconds timeout, RawCall& call, ReplyQueue& queue,
-                     void* tag) {
+void Channel::Start(const std::string& path, const grpc::ByteBuffer& request,
+                    std::chrono::milliseconds timeout, RawCall& call, ReplyQueue& queue,
+                    void* tag) {
   call.context.set_deadline(std::chrono::system_clock::now() + std::min(timeout, kLongestTimeout));
   dialer_->Authorize(call.context);
-  call.reader = grpc::GenericStub(ChannelOf(connections_[connection]))
-                    .PrepareUnaryCall(&call.context, path, request, queue.get());
+  call.reader =
+      grpc::GenericStub(Get()).PrepareUnaryCall(&call.context, path, request, queue.get());
   call.reader->StartCall();
   call.reader->Finish(&call.reply, &call.status, tag);
 }

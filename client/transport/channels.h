@@ -6,7 +6,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
@@ -31,9 +30,6 @@ class ReplyQueue {
 
   // The tag of a call that has ended, or null once `patience` has passed.
   void* Next(std::chrono::nanoseconds patience);
-  // The same, but it first polls without sleeping for a moment, if the process has cores to spare.
-  // A sleeping core takes longer to wake than a small call takes.
-  void* NextEagerly(std::chrono::nanoseconds patience);
   grpc::CompletionQueue* get() { return &queue_; }
 
  private:
@@ -60,28 +56,24 @@ class Dialer {
   std::unique_ptr<wire::TokenFile> token_;
 };
 
-// The connections to one shard, each of which is opened when it is first used.
-class Channels {
+// The connection to one shard, which is opened when it is first used.
+class Channel {
  public:
-  Channels(std::shared_ptr<const Dialer> dialer, std::string address, int count)
-      : dialer_(std::move(dialer)), address_(std::move(address)), connections_(count) {}
+  Channel(std::shared_ptr<const Dialer> dialer, std::string address)
+      : dialer_(std::move(dialer)), address_(std::move(address)) {}
 
   // `queue` gives `tag` when the call has ended.
-  void Start(int connection, const std::string& path, const grpc::ByteBuffer& request,
+  void Start(const std::string& path, const grpc::ByteBuffer& request,
              std::chrono::milliseconds timeout, RawCall& call, ReplyQueue& queue, void* tag);
 
  private:
-  struct Connection {
-    Mutex mutex;
-    std::shared_ptr<grpc::Channel> channel ABSL_GUARDED_BY(mutex);
-    std::chrono::steady_clock::time_point dialed ABSL_GUARDED_BY(mutex);
-  };
-
-  std::shared_ptr<grpc::Channel> ChannelOf(Connection& connection) const;
+  std::shared_ptr<grpc::Channel> Get();
 
   const std::shared_ptr<const Dialer> dialer_;
   const std::string address_;
-  std::vector<Connection> connections_;
+  Mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point dialed_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::Status FromGrpc(const grpc::Status& status);

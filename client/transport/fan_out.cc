@@ -93,6 +93,7 @@ class Transport::FanOut {
                                                    .reply = call.reply,
                                                    .payload = call.payload,
                                                    .reply_bytes = call.reply_bytes,
+                                                   .reply_may_be_bare = call.reply_may_be_bare,
                                                    .shortcut = call.shortcut,
                                                    .epoch = expected_[shard].epoch,
                                                    .retry = tries.failures > 0};

@@ -1,6 +1,7 @@
 #include "client/transport/frames.h"
 
 #include "wire/frame.h"
+#include "wire/shortage.h"
 
 namespace embedshard::client {
 
@@ -19,14 +20,18 @@ absl::Status ReadReply(std::span<const std::string_view> pieces, bool elsewhere,
   v1::Envelope envelope;
   const bool parsed = frame.ok() && attempt.reply->ParseFromString(frame->body) &&
                       envelope.ParseFromString(frame->envelope);
-  const bool inside = !elsewhere && envelope.transfer() == 0;
+  if (parsed && attempt.reply_may_be_bare && envelope.size() == 0) {
+    attempt.reply_bytes = 0;
+    attempt.reply_payload = {};
+  }
   if (!parsed || envelope.size() != attempt.reply_bytes ||
-      (inside && wire::TotalBytes(frame->payload) != attempt.reply_bytes)) {
+      (!elsewhere && wire::TotalBytes(frame->payload) != attempt.reply_bytes)) {
     return absl::InternalError("its reply is not what was asked for");
   }
   attempt.reply_envelope = envelope;
-  if (!inside || attempt.reply_bytes == 0) return absl::OkStatus();
-  return round_trip.pools->Write(attempt.reply_payload, 0, frame->payload);
+  if (elsewhere || attempt.reply_bytes == 0) return absl::OkStatus();
+  // The shard may have applied a part, so this must not look like its refusal.
+  return RetryIfShort(round_trip.pools->Write(attempt.reply_payload, 0, frame->payload));
 }
 
 }  // namespace embedshard::client

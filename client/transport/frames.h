@@ -13,8 +13,8 @@ namespace embedshard::client {
 // The request, with its epoch and envelope if the round trip has payloads.
 std::string FrameOf(const wire::Attempt& attempt, const wire::RoundTrip& round_trip);
 
-// Parses the attempt's reply and its envelope. Unless the payload is `elsewhere` or waits for a
-// download, this stores it in the attempt's reply payload.
+// Parses the attempt's reply and its envelope. Unless the payload is `elsewhere`, this stores it in
+// the attempt's reply payload.
 absl::Status ReadReply(std::span<const std::string_view> pieces, bool elsewhere,
                        const wire::RoundTrip& round_trip, wire::Attempt& attempt);
 

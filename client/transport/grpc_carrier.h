@@ -16,8 +16,8 @@ struct GrpcWay {
   std::function<std::string()> authorization;  // That its calls send. Any thread may ask.
 };
 
-// Carries a small payload within its call, and a large one in stripes before or after it. A payload
-// that the envelope puts in a shared buffer is left there. Connects when it is first used.
+// Carries a payload within its call, unless the envelope puts it in a shared buffer. Connects when
+// it is first used.
 absl::StatusOr<GrpcWay> NewGrpcCarrier(const std::vector<std::string>& addresses,
                                        const FleetOptions& options);
 

@@ -4,7 +4,10 @@
 #include <map>
 
 #include "base/status_macros.h"
+#include "client/transport/fallback.h"
+#include "client/transport/frames.h"
 #include "client/transport/mailbox_calls.h"
+#include "wire/shortage.h"
 
 namespace embedshard::client {
 namespace {
@@ -12,9 +15,6 @@ namespace {
 // Smaller payloads travel in their calls as quickly as in a shared buffer.
 constexpr int64_t kLargestUnshared = int64_t{64} << 10;
 constexpr std::chrono::seconds kBetweenQuestions(2);
-
-// How long a flight that waits on both mailboxes and the other carrier stays with one of them.
-constexpr std::chrono::nanoseconds kTurn = std::chrono::milliseconds(1);
 
 // Null unless a payload of this size is to be shared.
 kernels::Loan Borrow(SharedLink& link, wire::Pools& pools, int64_t size) {
@@ -31,7 +31,11 @@ bool WorksInPlace(const SharedLink& link, wire::Pools& pools) {
 class SharedMemoryCarrier::Flight final : public wire::Flight {
  public:
   Flight(SharedMemoryCarrier& carrier, const wire::RoundTrip& round_trip, wire::Traffic& traffic)
-      : carrier_(carrier), round_trip_(round_trip), traffic_(traffic), mail_(round_trip, traffic) {}
+      : carrier_(carrier),
+        round_trip_(round_trip),
+        traffic_(traffic),
+        mail_(round_trip, traffic),
+        others_(carrier.other_, round_trip, traffic) {}
 
   void Start(std::span<wire::Attempt* const> attempts) override {
     std::vector<wire::Attempt*> others;
@@ -45,27 +49,19 @@ class SharedMemoryCarrier::Flight final : public wire::Flight {
         others.push_back(attempt);
       }
     }
-    if (others.empty()) return;
-    if (other_ == nullptr) other_ = carrier_.other_->Begin(round_trip_, traffic_);
-    others_ += others.size();
-    other_->Start(others);
+    others_.Start(others);
   }
 
   wire::Attempt* Await(std::chrono::nanoseconds patience) override {
-    wire::Attempt* attempt =
-        mail_.empty() ? nullptr : mail_.Await(others_ > 0 ? 0 * kTurn : patience);
-    if (attempt == nullptr && (others_ > 0 || mail_.empty())) {
-      if (other_ == nullptr) other_ = carrier_.other_->Begin(round_trip_, traffic_);
-      attempt = other_->Await(mail_.empty() ? patience : std::min(patience, kTurn));
-      others_ -= attempt != nullptr ? 1 : 0;
-    }
+    wire::Attempt* const attempt =
+        others_.Await(patience, !mail_.empty(), [&](auto own) { return mail_.Await(own); });
     if (attempt != nullptr) Settle(*attempt);
     return attempt;
   }
 
   void Cancel() override {
     mail_.Cancel();
-    if (other_ != nullptr) other_->Cancel();
+    others_.Cancel();
   }
 
  private:
@@ -103,9 +99,9 @@ class SharedMemoryCarrier::Flight final : public wire::Flight {
 
   void Settle(wire::Attempt& attempt) {
     const auto request = requests_.extract(&attempt);
-    if (attempt.status.ok() && attempt.envelope.has_reply_buffer()) {
+    if (attempt.status.ok() && attempt.reply_payload.shared_name() != 0) {
       traffic_.shared_bytes += attempt.reply_bytes;
-      attempt.status = BringToDevice(attempt.reply_payload);
+      Conclude(attempt, RetryIfShort(BringToDevice(attempt.reply_payload)));
     }
     if (!wire::IsTransient(attempt.status)) return;
     if (request) request.mapped()->spoiled = true;
@@ -116,8 +112,7 @@ class SharedMemoryCarrier::Flight final : public wire::Flight {
   const wire::RoundTrip& round_trip_;
   wire::Traffic& traffic_;
   MailboxCalls mail_;
-  std::unique_ptr<wire::Flight> other_;                     // Begun when it is first needed.
-  size_t others_ = 0;                                       // Its attempts that have not ended.
+  Fallback others_;
   std::map<const wire::Attempt*, kernels::Loan> requests_;  // The buffers that they have named.
 };
 
@@ -148,7 +143,7 @@ absl::StatusOr<wire::Payload> SharedMemoryCarrier::NewPayload(int endpoint, wire
   if (link != nullptr && WorksInPlace(*link, pools)) {
     if (kernels::Loan buffer = Borrow(*link, pools, size)) return wire::Payload{buffer, size};
   }
-  return other_->NewPayload(endpoint, pools, size);
+  return other_.NewPayload(endpoint, pools, size);
 }
 
 bool SharedMemoryCarrier::SharesDevice(wire::Pools& pools) const {

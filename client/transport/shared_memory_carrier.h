@@ -23,9 +23,9 @@ class SharedMemoryCarrier final : public wire::Carrier {
   // Gets a shard's new offer after its restart. It may make plain calls through this carrier.
   using Ask = std::function<std::optional<SharingOffer>(int endpoint)>;
 
-  SharedMemoryCarrier(std::unique_ptr<wire::Carrier> other, int endpoints, Ask ask,
+  SharedMemoryCarrier(wire::Carrier& other, int endpoints, Ask ask,
                       std::function<std::string()> authorization)
-      : other_(std::move(other)),
+      : other_(other),
         ask_(std::move(ask)),
         authorization_(std::move(authorization)),
         peers_(endpoints) {}
@@ -52,7 +52,7 @@ class SharedMemoryCarrier final : public wire::Carrier {
   // Null unless the shard shares memory now.
   std::shared_ptr<SharedLink> LinkOf(int endpoint);
 
-  const std::unique_ptr<wire::Carrier> other_;
+  wire::Carrier& other_;
   const Ask ask_;
   const std::function<std::string()> authorization_;
   std::vector<Peer> peers_;

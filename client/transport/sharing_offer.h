@@ -16,6 +16,7 @@ struct SharingOffer {
   std::string mailbox_socket;
   uint64_t local_key = 0;
   bool takes_packed = false;
+  bool takes_lanes = false;
 };
 
 SharingOffer OfferOf(const v1::ShardInfo& info);

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/transport/direct_carrier.h"
 #include "client/transport/grpc_carrier.h"
+#include "client/transport/lane_carrier.h"
 #include "client/transport/shared_memory_carrier.h"
 #include "embedshard/v1/shard.pb.h"
 
@@ -43,8 +44,11 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Open(
     return OfferOf(*info);
   };
   ES_ASSIGN_OR_RETURN(GrpcWay grpc, NewGrpcCarrier(addresses, options));
-  transport->shared_ = std::make_unique<SharedMemoryCarrier>(
-      std::move(grpc.carrier), transport->size(), ask, grpc.authorization);
+  transport->grpc_ = std::move(grpc.carrier);
+  ES_ASSIGN_OR_RETURN(transport->lanes_,
+                      LaneCarrier::Make(*transport->grpc_, addresses, options, grpc.authorization));
+  transport->shared_ = std::make_unique<SharedMemoryCarrier>(*transport->lanes_, transport->size(),
+                                                             ask, grpc.authorization);
   transport->carrier_ =
       std::make_unique<DirectCarrier>(*transport->shared_, transport->size(), grpc.authorization);
   transport->Expect(std::vector<Expectation>(addresses.size()));
@@ -83,6 +87,8 @@ void Transport::Reorder(std::span<const int> indices) {
 }
 
 void Transport::Share(int shard, const SharingOffer& offer) {
+  if (options_.lanes && offer.takes_lanes) lanes_->Accept(peers_[shard].endpoint);
+  if (!options_.share_memory) return;
   shared_->Accept(peers_[shard].endpoint, offer);
   carrier_->Accept(peers_[shard].endpoint, offer.local_key);
 }

@@ -22,6 +22,7 @@
 namespace embedshard::client {
 
 class DirectCarrier;
+class LaneCarrier;
 class SharedMemoryCarrier;
 struct SharingOffer;
 
@@ -36,7 +37,8 @@ struct ShardCall {
   int64_t reply_bytes = 0;  // Of the reply's payload.
   // If set, it is called on OUT_OF_RANGE to change the request and the payload for another attempt.
   std::function<void(ShardCall&)> if_forgotten;
-  wire::Shortcut shortcut;  // Lend memory only if Transport::HandsOver.
+  wire::Shortcut shortcut;         // Lend memory only if Transport::HandsOver.
+  bool reply_may_be_bare = false;  // As in wire::Attempt.
 
   absl::Status status;  // A failure names its shard.
   wire::Payload reply_payload;
@@ -84,7 +86,8 @@ class Transport {
   // trips.
   absl::Status CheckStillExpects(std::span<const Expectation> earlier) const;
 
-  // Takes up a shard's offer. Call it before any other thread has the transport.
+  // Takes up as much of a shard's offer as the options allow. Call it before any other thread has
+  // the transport.
   void Share(int shard, const SharingOffer& offer);
   // True if the shards are in this process, and on the workspace's device.
   bool HandsOver(Workspace& workspace) const;
@@ -133,8 +136,11 @@ class Transport {
   mutable Mutex mutex_;
   std::vector<Expectation> expectations_ ABSL_GUARDED_BY(mutex_);
   Statistics statistics_ ABSL_GUARDED_BY(mutex_);
-  std::unique_ptr<SharedMemoryCarrier> shared_;  // Over the gRPC one.
-  std::unique_ptr<DirectCarrier> carrier_;       // Over that.
+  // Each leaves what it cannot carry to the one before.
+  std::unique_ptr<wire::Carrier> grpc_;
+  std::unique_ptr<LaneCarrier> lanes_;
+  std::unique_ptr<SharedMemoryCarrier> shared_;
+  std::unique_ptr<DirectCarrier> carrier_;
 };
 
 template <typename Reply>

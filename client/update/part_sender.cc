@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/random_name.h"
 #include "base/status_macros.h"
+#include "client/session/ride.h"
 #include "client/update/verdict.h"
 #include "table/checks.h"
 #include "wire/limits.h"
@@ -51,6 +52,15 @@ void DropTickets(const Parts& parts, Parts::ForShard& part, ShardCall& call) {
   call.shortcut = {};
 }
 
+void Alight(std::span<v1::PartResponse> replies, std::span<ShardCall> calls, Ride& ride) {
+  for (size_t shard = 0; shard < replies.size(); ++shard) {
+    if (ride.shards[shard].held != 0 && !replies[shard].has_lookup()) return;
+    ride.shards[shard].reply = std::move(*replies[shard].mutable_lookup());
+    ride.shards[shard].payload = std::move(calls[shard].reply_payload);
+  }
+  ride.stage = Ride::Stage::kArrived;
+}
+
 }  // namespace
 
 absl::StatusOr<PartSender> PartSender::Open(Session& session, const WriterOptions& options) {
@@ -89,6 +99,7 @@ absl::StatusOr<PartSender> PartSender::Open(Session& session, const WriterOption
 }
 
 absl::Status PartSender::SendAlone(Session& session, Kind kind, Parts parts, bool may_refuse) {
+  if (kind == v1::PartRequest::APPLY) parts.ride = session.TakeRide();
   ES_RETURN_IF_ERROR(
       session.pipeline().AwaitAll(Pipeline::Kind::kLookup, session.options().interrupted));
   const Session::LoneWriter writer = session.TakeLoneWriter();
@@ -113,6 +124,11 @@ Parts NewParts(const Session& session, const std::string& non_finite_table,
 
 absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
   ES_RETURN_IF_ERROR(end_);
+  Ride* const ride = parts.ride.get();
+  const bool rides = ride != nullptr && kind != v1::PartRequest::STAGE &&
+                     ride->stage == Ride::Stage::kHeld &&
+                     (parts.workspace == nullptr || parts.workspace == ride->workspace);
+  if (rides) parts.workspace = ride->workspace;
   if (parts.workspace == nullptr) {
     ES_ASSIGN_OR_RETURN(parts.workspace, session_->WorkspaceOn(kHost));
   }
@@ -124,12 +140,14 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
     part.message.set_number(number_);
     part.message.set_alone(alone_);
     part.message.set_kind(kind);
+    if (rides) part.message.set_then_look_up(ride->shards[calls.size()].held);
     calls.push_back({&part.message,
                      &replies[calls.size()],
                      part.payload,
-                     0,
+                     rides ? ride->shards[calls.size()].reply_bytes : 0,
                      [&](ShardCall& call) { DropTickets(parts, part, call); },
-                     {.payload_is_lent = parts.lent}});
+                     {.payload_is_lent = parts.lent},
+                     /*reply_may_be_bare=*/true});
   }
   // The shards time the wait for other ranks, because only they can say who is missing.
   CallOptions options = session_->OptionsFor("Shard/SendPart", parts.workspace);
@@ -143,6 +161,7 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
   // Every rank has had the same replies, and does the same.
   if (verdict.partly_staged) Send(v1::PartRequest::SKIP, NewParts(*session_)).IgnoreError();
   ES_RETURN_IF_ERROR(verdict.error);
+  if (rides) Alight(replies, calls, *ride);
 
   Reply combined{.staged = replies[0].outcome() == v1::PartResponse::STAGED,
                  .result = {.skipped = replies[0].outcome() == v1::PartResponse::SKIPPED}};
@@ -156,11 +175,13 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
 
 absl::StatusOr<PartSender::Reply> PartSender::Apply(Parts parts, bool may_refuse) {
   const bool stage = may_refuse && session_->shard_count() > 1;
+  Parts commit = NewParts(*session_);
+  commit.ride = parts.ride;
   // Another rank may have it staged all the same.
   absl::StatusOr<Reply> reply =
       Send(stage ? v1::PartRequest::STAGE : v1::PartRequest::APPLY, std::move(parts));
   if (!reply.ok() || !reply->staged) return reply;
-  return Send(v1::PartRequest::COMMIT, NewParts(*session_));
+  return Send(v1::PartRequest::COMMIT, std::move(commit));
 }
 
 absl::Status PartSender::Close(bool leave) {

@@ -28,6 +28,7 @@ struct Parts {
   bool lent = false;               // The one payload is the caller's memory after all.
   // Set for a packed update: makes its part one of separate features, with their ids.
   std::function<absl::Status(ForShard&)> unpack;
+  std::shared_ptr<Ride> ride;  // Whose rows the replies are to bring, if they can.
 };
 
 struct UpdateMessages {

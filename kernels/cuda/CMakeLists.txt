@@ -13,6 +13,7 @@ target_sources(embedshard_kernels PRIVATE
   lookup/pool_short_bags.cu
   runtime/code_version.cu
   runtime/device_scope.cc
+  runtime/ferry.cc
   runtime/gpu_sharing.cc
   runtime/mapping.cc
   runtime/memory.cc

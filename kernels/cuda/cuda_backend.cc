@@ -21,6 +21,7 @@
 #include "kernels/cuda/lookup/lookup.h"
 #include "kernels/cuda/runtime/code_version.h"
 #include "kernels/cuda/runtime/device_scope.h"
+#include "kernels/cuda/runtime/ferry.h"
 #include "kernels/cuda/runtime/gpu_sharing.h"
 #include "kernels/cuda/runtime/memory.h"
 #include "kernels/cuda/runtime/queue.h"
@@ -75,6 +76,8 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(index_);
     return cuda::CopyNow(from, to, bytes);
   }
+
+  absl::StatusOr<std::unique_ptr<Ferry>> NewFerry() override { return cuda::NewFerry(index_); }
 
   absl::Status Screen(std::span<const ConstMatrixView> matrices, std::span<std::byte> alarm,
                       uintptr_t stream) override {

@@ -195,6 +195,8 @@ absl::StatusOr<v1::Ledger> Encode(const WriterRegistry::Saved& saved, Shard& sha
       *encoded.mutable_history() = Encode(record.history);
     }
   }
+  // The records are in the order of their addresses, which differs from process to process.
+  std::ranges::stable_sort(*ledger.mutable_seats(), {}, &v1::Ledger::Seat::table);
   for (const auto& [table, step] : saved.accepted_steps) {
     (*ledger.mutable_accepted_steps())[table->name()] = step;
   }

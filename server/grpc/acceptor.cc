@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kOn = 1;
 constexpr int kRecountMs = 1000;
+constexpr std::chrono::seconds kLongestSilence(20);
 constexpr std::chrono::minutes kWarningInterval(1);
 
 in_port_t& PortOf(sockaddr* address) {
@@ -89,7 +90,7 @@ absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(const std::string& ad
   return acceptor;
 }
 
-void Acceptor::Start(std::function<void(int, int)> take) {
+void Acceptor::Start(Take take) {
   thread_ = std::jthread([this, take = std::move(take)] { Serve(take); });
 }
 
@@ -97,34 +98,51 @@ void Acceptor::ForgetClosed() {
   std::erase_if(open_, [](const auto& entry) { return InodeOf(entry.first) != entry.second; });
 }
 
-void Acceptor::Serve(const std::function<void(int, int)>& take) {
-  std::vector<pollfd> polled = {{stop_.get(), POLLIN}};
-  for (const Descriptor& listener : listeners_) polled.push_back({listener.get(), POLLIN});
-  std::chrono::steady_clock::time_point next_warning;
+void Acceptor::Accept(int listener) {
+  Descriptor connection(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!connection) {
+    // With no descriptor to spare, the listener would stay ready and the loop would spin.
+    pollfd stop{stop_.get(), POLLIN};
+    if (errno == EMFILE || errno == ENFILE) poll(&stop, 1, kRecountMs / 10);
+    return;
+  }
+  if (std::ssize(open_) >= limit_) ForgetClosed();
+  if (std::ssize(open_) < limit_) {
+    setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &kOn, sizeof(kOn));
+    open_[connection.get()] = InodeOf(connection.get());
+    silent_.push_back({listener, std::move(connection)});
+    return;
+  }
+  refused_.Increment();
+  if (Clock::now() < next_warning_) return;
+  next_warning_ = Clock::now() + kWarningInterval;
+  // The client sees only a closed socket.
+  Log(Level::kWarning,
+      absl::StrFormat("refusing connections: %d are open (--max_connections)", limit_));
+}
+
+void Acceptor::Serve(const Take& take) {
   while (true) {
+    std::vector<pollfd> polled;
+    for (const Silent& silent : silent_) polled.push_back({silent.connection.get(), POLLIN});
+    for (const Descriptor& listener : listeners_) polled.push_back({listener.get(), POLLIN});
+    polled.push_back({stop_.get(), POLLIN});
     const int ready = poll(polled.data(), polled.size(), kRecountMs);
-    if (polled[0].revents != 0) return;
-    if (ready == 0 || std::ssize(open_) >= limit_) ForgetClosed();
-    for (size_t i = 1; i < polled.size(); ++i) {
-      if (polled[i].revents == 0) continue;
-      Descriptor connection(accept4(polled[i].fd, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      if (!connection) {
-        // With no descriptor to spare, the listener would stay ready and this loop would spin.
-        if (errno == EMFILE || errno == ENFILE) poll(polled.data(), 1, kRecountMs / 10);
-      } else if (std::ssize(open_) >= limit_) {
-        refused_.Increment();
-        // The client sees only a closed socket.
-        if (const auto now = std::chrono::steady_clock::now(); now >= next_warning) {
-          next_warning = now + kWarningInterval;
-          Log(Level::kWarning,
-              absl::StrFormat("refusing connections: %d are open (--max_connections)", limit_));
-        }
-      } else {
-        setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &kOn, sizeof(kOn));
-        open_[connection.get()] = InodeOf(connection.get());
-        take(polled[i].fd, connection.Release());
+    if (polled.back().revents != 0) return;
+    auto next = polled.begin();
+    const Clock::time_point oldest = Clock::now() - kLongestSilence;
+    for (Silent& silent : silent_) {
+      if ((next++)->revents == 0 && silent.accepted > oldest) continue;
+      Descriptor connection = std::move(silent.connection);
+      if (char first = 0; recv(connection.get(), &first, 1, MSG_PEEK) == 1) {
+        take(silent.listener, std::move(connection), first);
       }
     }
+    std::erase_if(silent_, [](const Silent& silent) { return !silent.connection; });
+    for (const Descriptor& listener : listeners_) {
+      if ((next++)->revents != 0) Accept(listener.get());
+    }
+    if (ready == 0) ForgetClosed();
     open_gauge_.Set(static_cast<double>(open_.size()));
   }
 }

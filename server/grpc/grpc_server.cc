@@ -221,7 +221,8 @@ absl::StatusOr<int> GrpcServer::ListenForProbes(const std::string& address) {
   return port;
 }
 
-absl::Status GrpcServer::Start(Service& service) {
+absl::Status GrpcServer::Start(Service& service, char other_byte,
+                               std::function<void(Descriptor)> take_other) {
   State& state = *state_;
   grpc::ServerBuilder builder;
   Configure(state.limits, builder);
@@ -236,8 +237,10 @@ absl::Status GrpcServer::Start(Service& service) {
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, state.credentials);
   state.server = builder.BuildAndStart();
   if (state.server == nullptr) return absl::UnavailableError("gRPC could not start");
-  state.acceptor->Start([&state](int listener, int connection) {
-    Connections::NewConnectionParameters parameters{listener, connection};
+  state.acceptor->Start([&state, other_byte, take_other = std::move(take_other)](
+                            int listener, Descriptor connection, char first_byte) {
+    if (first_byte == other_byte) return take_other(std::move(connection));
+    Connections::NewConnectionParameters parameters{listener, connection.Release()};
     state.connections->HandleNewConnection(&parameters);
   });
   return absl::OkStatus();
@@ -251,8 +254,10 @@ void GrpcServer::SetHealth(bool alive, bool ready) {
   }
 }
 
+void GrpcServer::StopAccepting() { state_->acceptor.reset(); }
+
 void GrpcServer::Stop() {
-  state_->acceptor.reset();
+  StopAccepting();
   if (state_->server == nullptr) return;
   state_->calls.AwaitNone(kShutdownGrace);
   state_->server->Shutdown(std::chrono::system_clock::now());

@@ -1,11 +1,13 @@
 // The server's gRPC.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "base/descriptor.h"
 #include "prometheus/registry.h"
 #include "server/grpc/security.h"
 #include "server/rpc/service.h"
@@ -26,8 +28,10 @@ class GrpcServer {
   // Also answers health checks, and nothing else, in plain text on another port.
   absl::StatusOr<int> ListenForProbes(const std::string& address);
 
-  // The service must last until Stop.
-  absl::Status Start(Service& service);
+  // Connections that begin with `other_byte` go to `take_other`. That and the service must last
+  // until StopAccepting and Stop.
+  absl::Status Start(Service& service, char other_byte, std::function<void(Descriptor)> take_other);
+  void StopAccepting();
   // Health checks of "" give `alive`, and those of the Shard service `ready`.
   void SetHealth(bool alive, bool ready);
   // Waits a little for replies to be sent, and closes all but the probes' port. Drain first.

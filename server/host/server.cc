@@ -15,6 +15,7 @@
 #include "grpc/health/v1/health.pb.h"
 #include "prometheus/exposer.h"
 #include "server/grpc/grpc_server.h"
+#include "server/lanes/lane_server.h"
 #include "server/local/mailboxes.h"
 #include "server/local/service_door.h"
 
@@ -39,6 +40,12 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> ListenForScrapes(const std:
         "cannot serve metrics on %s: is the port in use? Give each shard its own --metrics_listen",
         address));
   }
+}
+
+absl::StatusOr<std::unique_ptr<wire::TlsSource>> TlsOfLanes(const SecurityOptions& security) {
+  if (security.tls_cert_file.empty()) return nullptr;
+  return wire::TlsSource::Open(
+      {security.tls_client_ca_file, security.tls_cert_file, security.tls_key_file});
 }
 
 std::jthread Every(std::chrono::milliseconds period, std::function<void()> task) {
@@ -89,7 +96,10 @@ struct Server::State {
         std::make_shared<ServiceDoor>(*service, std::bind_front(&GrpcServer::AccessOf, grpc.get()));
     wire::ListDoor(options.local_key, door);
     if (mailboxes) mailboxes->Start(door);
-    ES_RETURN_IF_ERROR(grpc->Start(*service));
+    ES_ASSIGN_OR_RETURN(auto tls, TlsOfLanes(settings.security));
+    ES_ASSIGN_OR_RETURN(lanes, LaneServer::Start(*door, *service, std::move(tls), *registry));
+    ES_RETURN_IF_ERROR(grpc->Start(*service, wire::kLaneGreeting.front(),
+                                   std::bind_front(&LaneServer::Add, lanes.get())));
     metrics = std::make_shared<ShardMetrics>(service->metrics());
     if (exposer) exposer->RegisterCollectable(metrics);
 
@@ -100,6 +110,7 @@ struct Server::State {
     grpc->SetHealth(first.first, first.second);
     timekeeper = Every(kTick, [this, health, told = first]() mutable {
       service->Expire(Clock::now());
+      lanes->Expire(Clock::now());
       if (const std::pair now = health(); now != std::exchange(told, now)) {
         grpc->SetHealth(now.first, now.second);
       }
@@ -117,6 +128,8 @@ struct Server::State {
     service->Drain();
     door->Close();
     mailboxes.reset();
+    grpc->StopAccepting();
+    lanes.reset();
     grpc->Stop();
   }
 
@@ -131,6 +144,7 @@ struct Server::State {
   std::shared_ptr<ShardMetrics> metrics;
   std::shared_ptr<ServiceDoor> door;
   std::unique_ptr<Mailboxes> mailboxes;
+  std::unique_ptr<LaneServer> lanes;
   std::jthread timekeeper;
   std::jthread housekeeper;
 };

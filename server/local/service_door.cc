@@ -6,31 +6,51 @@
 
 namespace embedshard::server {
 
-ServiceDoor::ServiceDoor(Service& service, AccessOf access_of)
-    : service_(service),
-      access_of_(std::move(access_of)),
-      device_(service.shard().backend().device()) {
+ServiceDoor::ServiceDoor(Service& service, Rights rights)
+    : service_(service), rights_(std::move(rights)), device_(service.shard().backend().device()) {
   for (const std::string& path : service.paths()) methods_.emplace(path, methods_.size());
 }
 
 void ServiceDoor::Enter(wire::LocalCall call) {
-  const std::shared_lock inside(inside_);
-  const auto method = methods_.find(call.path);
-  if (!open_ || method == methods_.end()) {
-    call.finish(open_ ? absl::UnimplementedError("no such method")
-                      : absl::UnavailableError("the shard has stopped"),
-                "", {});
-    return;
-  }
   const auto bytes = std::make_shared<std::pair<std::string, wire::HostBytes>>(
       std::move(call.message), std::move(call.payload));
   Exchange exchange{.request = {bytes->first},
                     .request_owner = bytes,
-                    .access = access_of_(call.authorization),
                     .cancelled = std::move(call.cancelled),
                     .finish = std::move(call.finish),
                     .handover = std::move(call.handover)};
   if (!bytes->second.bytes.empty()) exchange.request.push_back(bytes->second.bytes);
+  Enter(call.path, call.authorization, std::move(exchange));
+}
+
+void ServiceDoor::Enter(const std::string& path, std::string_view authorization,
+                        Exchange exchange) {
+  exchange.access = AccessOf(authorization);
+  Admit(path, std::move(exchange));
+}
+
+Access ServiceDoor::AccessOf(std::string_view authorization) {
+  const std::shared_lock inside(inside_);
+  return open_ ? rights_(authorization) : Access::kNone;
+}
+
+absl::Status ServiceDoor::Refuse(const std::string& path) {
+  absl::Status refusal;
+  Admit(path, {.access = Access::kNone,
+               .finish = [&](const absl::Status& status, const std::string&,
+                             const wire::HostBytes&) { refusal = status; }});
+  return absl::IsUnimplemented(refusal) ? UnknownToken() : refusal;
+}
+
+void ServiceDoor::Admit(const std::string& path, Exchange exchange) {
+  const std::shared_lock inside(inside_);
+  const auto method = methods_.find(path);
+  if (!open_ || method == methods_.end()) {
+    exchange.finish(open_ ? absl::UnimplementedError("no such method")
+                          : absl::UnavailableError("the shard has stopped"),
+                    "", {});
+    return;
+  }
   service_.Handle(method->second, std::move(exchange));
 }
 

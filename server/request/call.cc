@@ -16,7 +16,8 @@ Call::Call(const CallResources& resources, RequestMetrics& metrics, Exchange exc
     : resources_(resources),
       metrics_(metrics),
       exchange_(std::move(exchange)),
-      received_bytes_(wire::TotalBytes(exchange_.request)) {}
+      received_bytes_(wire::TotalBytes(exchange_.request) +
+                      (exchange_.landed ? exchange_.landed->size : 0)) {}
 
 absl::Status Call::Parse(google::protobuf::Message& request) {
   timing_.queue = std::chrono::duration<double>(Clock::now() - start_).count();
@@ -24,6 +25,12 @@ absl::Status Call::Parse(google::protobuf::Message& request) {
   if (!request.ParseFromString(std::exchange(frame_.body, {})) ||
       !envelope_.ParseFromString(frame_.envelope) || envelope_.size() < 0) {
     return absl::InvalidArgumentError("the request is not a " + request.GetTypeName());
+  }
+  if (exchange_.landed &&
+      (!frame_.has_envelope || !frame_.payload.empty() || envelope_.transfer() != 0 ||
+       envelope_.reply_by_download() || envelope_.buffer() != 0 || envelope_.has_reply_buffer())) {
+    return absl::InvalidArgumentError(
+        "a call on a lane needs an envelope, and its payloads cannot travel in any other way");
   }
   return absl::OkStatus();
 }
@@ -55,6 +62,8 @@ absl::Status Call::Fetch(google::protobuf::Message& request, uint64_t writer) {
     request_.payload = std::exchange(exchange_.handover->request, {});
     request_.payload.handed_over = true;
     ES_ASSIGN_OR_RETURN(request_.charge, resources_.budget.Admit(writer, 0));
+  } else if (exchange_.landed) {
+    ES_ASSIGN_OR_RETURN(request_, std::exchange(exchange_.landed->request, ChargedPayload()));
   } else if (envelope_.transfer() != 0) {
     ES_ASSIGN_OR_RETURN(request_, resources_.transfers.Take(envelope_.transfer()));
   } else if (envelope_.buffer() != 0) {
@@ -91,6 +100,7 @@ void Call::Discard() {
   exchange_.request.clear();
   exchange_.request_owner.reset();
   if (exchange_.handover) exchange_.handover->request = {};
+  if (exchange_.landed) exchange_.landed->request = ChargedPayload();
 }
 
 absl::Status Call::PlaceReply(std::span<MatrixView* const> matrices,
@@ -133,6 +143,10 @@ absl::Status Call::Deliver(google::protobuf::Message& reply, v1::Envelope& envel
   const wire::Payload payload = reply_.payload;
   envelope.set_size(payload.size);
   if (payload.size == 0 || exchange_.handover) return absl::OkStatus();
+  if (exchange_.landed) {
+    *exchange_.landed->reply = std::move(reply_);
+    return absl::OkStatus();
+  }
   const Stopwatch copying(timing_.copy);
   if (!frame_.has_envelope) return wire::Unpack(payload, shard.pools(), reply);
   if (reply_buffer_ != nullptr) {
@@ -149,11 +163,12 @@ absl::Status Call::Deliver(google::protobuf::Message& reply, v1::Envelope& envel
 }
 
 void Call::Finish(google::protobuf::Message& reply) {
+  if (const absl::Status status = TryToFinish(reply); !status.ok()) Fail(status);
+}
+
+absl::Status Call::TryToFinish(google::protobuf::Message& reply) {
   v1::Envelope envelope;
-  if (const absl::Status status = resources_.shard.Watch(Deliver(reply, envelope)); !status.ok()) {
-    Fail(status);
-    return;
-  }
+  ES_RETURN_IF_ERROR(resources_.shard.Watch(Deliver(reply, envelope)));
   std::string message = reply.SerializeAsString();
   if (frame_.has_envelope) {
     const wire::Lineage lineage = resources_.shard.lineage();
@@ -166,8 +181,10 @@ void Call::Finish(google::protobuf::Message& reply) {
     wire::AppendEnvelope(envelope.SerializeAsString(), message);
   }
   if (timing_.copy + timing_.check + timing_.kernel > 0) metrics_.RecordPhases(timing_);
-  const int64_t sent = std::ssize(message) + std::ssize(reply_bytes_.bytes);
+  const int64_t sent = std::ssize(message) + std::ssize(reply_bytes_.bytes) +
+                       (exchange_.landed ? envelope.size() : 0);
   End(absl::OkStatus(), std::move(message), sent);
+  return absl::OkStatus();
 }
 
 void Call::Fail(const absl::Status& error) {

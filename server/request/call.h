@@ -55,12 +55,15 @@ class Call {
   // its tensor.
   absl::Status PlaceReply(std::span<MatrixView* const> matrices,
                           std::span<v1::Tensor* const> tensors);
+  void DropReply() { reply_ = {}; }
   // For a reply whose payload is only bytes.
   void SetReplyBytes(wire::HostBytes bytes) { reply_bytes_ = std::move(bytes); }
 
   // One of these must be called, once.
   void Finish(google::protobuf::Message& reply);
   void Fail(const absl::Status& error);
+  // As Finish, but if the payload cannot be delivered, the call goes on.
+  absl::Status TryToFinish(google::protobuf::Message& reply);
 
  private:
   absl::Status Fetch(google::protobuf::Message& request, uint64_t writer);

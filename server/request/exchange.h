@@ -8,13 +8,25 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/request/transfers.h"
 #include "wire/door.h"
 
 namespace embedshard::server {
 
 // What a caller's token lets it do. Each includes the one before.
 enum class Access : uint8_t { kNone, kLookup, kAll };
+
+inline absl::Status UnknownToken() {
+  return absl::UnauthenticatedError("the call has no bearer token that this shard knows");
+}
+
+// For a carrier that moves payloads to and from the device itself.
+struct Landed {
+  absl::StatusOr<ChargedPayload> request;  // A failure says why its bytes were thrown away.
+  int64_t size = 0;
+  ChargedPayload* reply = nullptr;  // Is set before `finish` is called.
+};
 
 // One call as bytes, whatever has carried it.
 struct Exchange {
@@ -24,6 +36,7 @@ struct Exchange {
   std::function<bool()> cancelled = [] { return false; };
   wire::Finish finish;
   std::optional<wire::Handover> handover;
+  std::optional<Landed> landed;
 };
 
 }  // namespace embedshard::server

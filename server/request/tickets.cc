@@ -15,7 +15,12 @@ constexpr int64_t kBytesPerFeature = 1024;
 
 }  // namespace
 
-uint64_t Tickets::Add(Op features) {
+uint64_t Tickets::Add(Op features) { return Keep({std::move(features)}, /*held=*/false); }
+std::optional<Op> Tickets::Take(uint64_t ticket) { return Take(ticket, /*held=*/false); }
+uint64_t Tickets::Hold(LookupOp lookup) { return Keep(std::move(lookup), /*held=*/true); }
+std::optional<LookupOp> Tickets::TakeHeld(uint64_t ticket) { return Take(ticket, /*held=*/true); }
+
+uint64_t Tickets::Keep(LookupOp features, bool held) {
   int64_t bytes = features.id_count() * kBytesPerId +
                   std::ssize(features.features) * kBytesPerFeature + kBytesPerFeature +
                   std::ssize(features.tables) * int64_t{sizeof(features.tables[0])};
@@ -26,22 +31,22 @@ uint64_t Tickets::Add(Op features) {
   while (bytes_ + bytes > most_bytes_) Remove(entries_.begin());
   bytes_ += bytes;
   by_ticket_[ticket] =
-      entries_.insert(entries_.end(), {ticket, std::move(features), bytes, Clock::now()});
+      entries_.insert(entries_.end(), {ticket, std::move(features), held, bytes, Clock::now()});
   return ticket;
 }
 
-Op Tickets::Remove(Entries::iterator entry) {
-  Op features = std::move(entry->features);
+LookupOp Tickets::Remove(Entries::iterator entry) {
+  LookupOp features = std::move(entry->features);
   bytes_ -= entry->bytes;
   by_ticket_.erase(entry->ticket);
   entries_.erase(entry);
   return features;
 }
 
-std::optional<Op> Tickets::Take(uint64_t ticket) {
+std::optional<LookupOp> Tickets::Take(uint64_t ticket, bool held) {
   const MutexLock lock(mutex_);
   const auto found = by_ticket_.find(ticket);
-  if (found == by_ticket_.end()) return std::nullopt;
+  if (found == by_ticket_.end() || found->second->held != held) return std::nullopt;
   return Remove(found->second);
 }
 

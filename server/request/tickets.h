@@ -20,6 +20,9 @@ class Tickets {
   uint64_t Add(Op features);
   // A ticket can be used once.
   std::optional<Op> Take(uint64_t ticket);
+  // The same for a lookup that has yet to be made. Neither kind of ticket serves for the other.
+  uint64_t Hold(LookupOp lookup);
+  std::optional<LookupOp> TakeHeld(uint64_t ticket);
 
   void Expire(Clock::time_point now);
   int64_t bytes() const;
@@ -27,13 +30,16 @@ class Tickets {
  private:
   struct Entry {
     uint64_t ticket;
-    Op features;
+    LookupOp features;
+    bool held;
     int64_t bytes;
     Clock::time_point made;
   };
   using Entries = std::list<Entry>;
 
-  Op Remove(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t Keep(LookupOp features, bool held);
+  std::optional<LookupOp> Take(uint64_t ticket, bool held);
+  LookupOp Remove(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int64_t most_bytes_;
   mutable Mutex mutex_;

@@ -63,6 +63,7 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInf
     reply.set_sharing_socket(resources_.shared_buffers->socket_name());
   }
   reply.set_takes_packed(true);
+  reply.set_takes_lanes(true);
   reply.set_mailbox_socket(local_.mailbox_socket);
   reply.set_local_key(local_.key);
   if (const kernels::Sharing* gpu = shard_.backend().sharing()) reply.set_gpu_uuid(gpu->uuid());
@@ -113,6 +114,7 @@ absl::Status Handlers::Handle(v1::DropTableRequest& request, v1::DropTableRespon
 }
 
 absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& reply, Call& call) {
+  if (request.replaces() != 0) tickets_.TakeHeld(request.replaces());
   ES_RETURN_IF_ERROR(call.Receive(request));
   const wire::Payload& payload = call.payload().payload;
   const wire::Handover* const handover = call.handover() ? &*call.handover() : nullptr;
@@ -120,6 +122,15 @@ absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& re
       LookupOp op, request.has_packed()
                        ? DecodePacked(request, payload, handover, packings_, shard_, call.timing())
                        : Decode(request, payload, shard_, call.timing()));
+  op.name = {request.source(), request.sequence()};
+  op.will_update = request.want_ticket() && call.access() == Access::kAll;
+  if (!request.hold()) return LookUp(std::move(op), reply, call);
+  // Only a token that may send the part can take up room for it.
+  if (call.access() == Access::kAll) reply.set_ticket(tickets_.Hold(std::move(op)));
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::LookUp(LookupOp op, v1::LookupResponse& reply, Call& call) {
   std::vector<MatrixView*> outputs;
   std::vector<v1::Tensor*> tensors;
   for (MatrixView& output : op.outputs) {
@@ -128,10 +139,8 @@ absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& re
   }
   ES_RETURN_IF_ERROR(call.PlaceReply(outputs, tensors));
   if (op.packed) UnpackOutput(op);
-  op.name = {request.source(), request.sequence()};
   op.sort_at_once = call.shares_gpu();
-  if (handover != nullptr) op.stream = handover->stream;
-  op.will_update = request.want_ticket() && call.access() == Access::kAll;
+  if (call.handover()) op.stream = call.handover()->stream;
   ES_RETURN_IF_ERROR(shard_.Lookup(op, call.timing()));
   if (op.will_update) reply.set_ticket(tickets_.Add(std::move(op)));
   return absl::OkStatus();
@@ -194,7 +203,8 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
   }
 
   ++waiting_parts_;
-  const auto answer = [this, call](const absl::StatusOr<Outcome>& outcome) {
+  const auto answer = [this, call,
+                       held = request.then_look_up()](const absl::StatusOr<Outcome>& outcome) {
     --waiting_parts_;
     // Rows may have changed before the device failed, so that is no refusal.
     if (!outcome.ok() || absl::IsInternal(outcome->error)) {
@@ -205,9 +215,26 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
     call->timing().kernel += outcome->timing.kernel;
     v1::PartResponse reply;
     Encode(*outcome, reply);
-    call->Finish(reply);
+    const bool decided = reply.outcome() == v1::PartResponse::APPLIED ||
+                         reply.outcome() == v1::PartResponse::SKIPPED;
+    // This thread may have other ranks to answer.
+    if (held == 0 || !decided || !later_([=, this] { FinishWithRows(held, reply, *call); })) {
+      call->Finish(reply);
+    }
   };
   return state_.Submit(change::AddPart{address, *std::move(part)}, {.answer = answer}).status();
+}
+
+void Handlers::FinishWithRows(uint64_t held, v1::PartResponse reply, Call& call) {
+  std::optional<LookupOp> op = tickets_.TakeHeld(held);
+  // The part has its outcome, so no failure here may be the call's. A Lookup will meet it again.
+  if (op && LookUp(*std::move(op), *reply.mutable_lookup(), call).ok() &&
+      call.CheckCurrent().ok() && call.TryToFinish(reply).ok()) {
+    return;
+  }
+  reply.clear_lookup();
+  call.DropReply();
+  call.Finish(reply);
 }
 
 absl::Status Handlers::Handle(v1::ReadRowsRequest& request, v1::ReadRowsResponse& reply,

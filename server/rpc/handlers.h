@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -25,14 +26,18 @@ struct LocalWays {
 // What each RPC of the Shard service does. Any thread may call it. None waits for a trainer.
 class Handlers {
  public:
+  // Runs a task on another thread. False if the shard is stopping, and will not.
+  using Later = std::function<bool(std::function<void()>)>;
+
   Handlers(const CallResources& resources, Tickets& tickets, ShardState& state,
-           Checkpointer& checkpointer, LocalWays local)
+           Checkpointer& checkpointer, LocalWays local, Later later)
       : resources_(resources),
         shard_(resources.shard),
         tickets_(tickets),
         state_(state),
         checkpointer_(checkpointer),
-        local_(std::move(local)) {}
+        local_(std::move(local)),
+        later_(std::move(later)) {}
 
   absl::Status Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& reply, Call& call);
   absl::Status Handle(v1::JoinFleetRequest& request, v1::JoinFleetResponse& reply, Call& call);
@@ -55,12 +60,17 @@ class Handlers {
   int64_t waiting_parts() const { return waiting_parts_; }
 
  private:
+  absl::Status LookUp(LookupOp op, v1::LookupResponse& reply, Call& call);
+  // Finishes a part's call, with the rows of the lookup that is held under this ticket if it can.
+  void FinishWithRows(uint64_t held, v1::PartResponse reply, Call& call);
+
   const CallResources& resources_;
   Shard& shard_;
   Tickets& tickets_;
   ShardState& state_;
   Checkpointer& checkpointer_;
   const LocalWays local_;
+  const Later later_;
   Packings packings_{shard_};
   std::atomic<int64_t> waiting_parts_ = 0;
 };

@@ -30,9 +30,7 @@ constexpr int64_t kLargestInlineRequest = int64_t{1} << 20;
 absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
 
 absl::Status CheckAccess(Access access, int traits) {
-  if (access == Access::kNone) {
-    return absl::UnauthenticatedError("the call has no bearer token that this shard knows");
-  }
+  if (access == Access::kNone) return UnknownToken();
   if (access == Access::kAll || (traits & kReadOnly) != 0) return absl::OkStatus();
   return absl::PermissionDeniedError("this token may only look up");
 }
@@ -58,7 +56,7 @@ class Service::State {
         shard_state(shard, options.on_change),
         checkpointer(options.checkpoint_dir, *options.files, shard_state, gate),
         handlers(resources, tickets, shard_state, checkpointer,
-                 {options.mailbox_socket, options.local_key}),
+                 {options.mailbox_socket, options.local_key}, std::bind_front(&State::Later, this)),
         registry_(registry),
         threads_(options.request_threads) {
     AddShardMethods();
@@ -104,6 +102,18 @@ class Service::State {
  private:
   void Post(const Method& method, const std::shared_ptr<Call>& call) {
     threads_.Post([this, &method, call] { Run(method, call); });
+  }
+
+  bool Later(std::function<void()> task) {
+    const MutexLock lock(mutex_);
+    if (draining_) return false;
+    ++running_;
+    threads_.Post([this, task = std::move(task)] {
+      task();
+      const MutexLock ended(mutex_);
+      if (--running_ == 0) finished_.notify_all();
+    });
+    return true;
   }
 
   void Run(const Method& method, const std::shared_ptr<Call>& call) {
@@ -248,6 +258,7 @@ void Service::Expire(Clock::time_point now) {
 void Service::Drain() { state_->Drain(); }
 absl::Status Service::SaveState() { return state_->checkpointer.SaveState(); }
 Shard& Service::shard() const { return state_->resources.shard; }
+Transfers& Service::transfers() const { return state_->transfers; }
 
 ServiceLoad Service::load() const {
   return {.lookup_bytes = state_->budget.lookup_bytes(),

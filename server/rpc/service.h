@@ -48,6 +48,7 @@ class Service {
   absl::Status SaveState();
 
   Shard& shard() const;
+  Transfers& transfers() const;
   ServiceLoad load() const;
   ShardMetrics metrics() const;  // The service must outlive it.
 

@@ -9,7 +9,6 @@ client's stages, from `Fleet.statistics`.
 import argparse
 import dataclasses
 import statistics
-import subprocess
 import tempfile
 import time
 
@@ -19,6 +18,7 @@ import raw_tcp
 import torch
 from floors import FBGEMM_STEP_MS
 from problem import SETS, Problem, create_tables, modules_of, scaled
+from wire_targets import self_signed
 from workloads import WORKLOADS
 
 
@@ -86,15 +86,6 @@ def print_latencies(fleet, args):
     fleet.drop(table.name)
 
 
-def tls(folder):
-    """Returns a server's flags and a client's credentials, for a new certificate."""
-    cert, key = f"{folder}/tls.crt", f"{folder}/tls.key"
-    command = "openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=shard".split()  # noqa: SIM905
-    subprocess.run([*command, "-out", cert, "-keyout", key], check=True, capture_output=True)
-    flags = [f"--tls_cert_file={cert}", f"--tls_key_file={key}"]
-    return flags, es.Credentials(tls_ca_file=cert, tls_server_name="shard")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
@@ -108,7 +99,7 @@ def main():
 
     print(f"raw TCP: {raw_tcp.rate(args.connections, args.seconds) / 1e9:.1f} GB/s")
     folder = tempfile.TemporaryDirectory()
-    flags, credentials = tls(folder.name) if args.tls else ([], es.Credentials())
+    flags, credentials = self_signed(folder.name) if args.tls else ([], es.Credentials())
     with (
         folder,
         es.local_fleet(1, args.device, server_flags=flags, credentials=credentials) as shared,

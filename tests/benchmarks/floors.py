@@ -1,5 +1,6 @@
 """What a step would cost with none of our host code, in milliseconds."""
 
+import collections
 import json
 import statistics
 import subprocess
@@ -75,7 +76,9 @@ def kernels(device, names, batch_scale):
     return {name: (one["lookup_us"] + one["update_us"]) / 1e3 for name, one in figures.items()}
 
 
-def transfers():
-    """Each workload's bytes between two processes on a GPU, and "no-payload"."""
+def transfers(device):
+    """Each workload's bytes between two processes on a GPU, and "no-payload". A CPU has none."""
+    if device == "cpu":
+        return collections.defaultdict(float)
     lines = subprocess.check_output([find("transfer_floor")], text=True).splitlines()
     return {name: float(ms) for name, ms, _ in map(str.split, lines)}

@@ -3,8 +3,11 @@
 import itertools
 import time
 
+import feeds
 import torch
+from problem import SETS, jagged, scaled
 from torch import nn
+from workloads import WORKLOADS
 
 WARM = 8  # Steps before those that are timed.
 
@@ -50,7 +53,7 @@ def _train(next_loss, optimizers, steps):
     return 1e3 * (time.perf_counter() - start) / steps
 
 
-def dlrm_ms(workload, outputs, sparse, device, steps):
+def _dlrm_ms(workload, outputs, sparse, device, steps):
     """`outputs` yields each step's list of pooled embeddings, and resumes after its update."""
     model = _Dlrm(len(workload.tables)).to(device)
     numbers = torch.randn(workload.batch, 13, device=device)
@@ -65,7 +68,7 @@ def dlrm_ms(workload, outputs, sparse, device, steps):
     return _train(next_loss, [dense, *([sparse] if sparse else [])], steps)
 
 
-def mortgage_rate(workload, outputs, sparse, device, steps, parameters=()):
+def _mortgage_rate(workload, outputs, sparse, device, steps, parameters=()):
     """Returns millions of examples a second: ReLU, four layers of 600 and one output, in TF32."""
     hidden = _mlp(workload.tables[0].dim, 600, 600, 600, 600)
     head = nn.Sequential(nn.ReLU(), hidden, nn.Linear(600, 1)).to(device)
@@ -80,3 +83,48 @@ def mortgage_rate(workload, outputs, sparse, device, steps, parameters=()):
     )
     torch.set_float32_matmul_precision(before)
     return workload.batch / milliseconds / 1e3
+
+
+class DlrmTrial:
+    """Gives the milliseconds of a step with a feed. Each step has ids of its own."""
+
+    def __init__(self, args):
+        self.workload = scaled(WORKLOADS["dlrm-v2"], args.scale, args.scale)
+        self._run = args.device, args.model_steps
+        steps = range(WARM + args.model_steps + 1)  # A prefetch needs one more.
+        self._batches = [jagged(self.workload, step, args.device) for step in steps]
+
+    def __call__(self, feed, tables, **options):
+        fed = feed(self.workload, tables, self._batches, **options)
+        return _dlrm_ms(self.workload, *fed, *self._run)
+
+    def dense(self):
+        return _dlrm_ms(self.workload, *feeds.in_memory(self.workload, self._run[0]), *self._run)
+
+
+class MortgageTrial:
+    """Gives the millions of examples a second with a feed."""
+
+    def __init__(self, args):
+        self.workload = scaled(WORKLOADS["mortgage"], args.scale, args.scale)
+        self._device, self._steps = args.device, args.model_steps
+        sets = [jagged(self.workload, step, args.device) for step in range(SETS)]
+        self._batches = list(itertools.islice(itertools.cycle(sets), WARM + self._steps + 1))
+
+    def _rate(self, fed, parameters=()):
+        return _mortgage_rate(self.workload, *fed, self._device, self._steps, parameters)
+
+    def __call__(self, feed, tables, **options):
+        return self._rate(feed(self.workload, tables, self._batches, **options))
+
+    def dense(self):
+        return self._rate(feeds.in_memory(self.workload, self._device))
+
+    def pytorch(self):
+        """With PyTorch's own `EmbeddingBag`."""
+        (shape,) = self.workload.tables
+        bag = nn.EmbeddingBag(
+            shape.rows, shape.dim, mode=self.workload.pooling, device=self._device
+        )
+        outputs = ([bag(batch.values().view(-1, shape.bag))] for batch in self._batches)
+        return self._rate((outputs, None), bag.parameters())

@@ -1,6 +1,6 @@
 """Predicts a synchronous step in milliseconds, for shard counts and link speeds.
 
-    step = fixed + max(1, trainers / shards) * (a trainer's bytes / min(link, host) + kernels)
+    step = fixed + 2 * round trip + load * (a trainer's bytes / min(link, host) + kernels)
 
 The defaults are from one H100 host; take your own from fleet_step.py.
 """
@@ -35,6 +35,11 @@ def megabytes(workload, shards):
     return total / 1e6
 
 
+def step_ms(moved, link, *, fixed_ms, host_gb_s, kernel_ms, load=1, round_trip_ms=0):
+    """`moved` is a trainer's MB, and `link` is in Gb/s."""
+    return fixed_ms + 2 * round_trip_ms + load * (moved / min(link / 8, host_gb_s) + kernel_ms)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="dlrm-v2", choices=WORKLOADS)
@@ -42,15 +47,18 @@ def main():
     parser.add_argument("--fixed_ms", type=float, default=4.5)
     parser.add_argument("--kernel_ms", type=float, default=0.5, help="for one trainer's batch")
     parser.add_argument("--host_gb_s", type=float, default=7.8, help="that one process moves")
+    parser.add_argument("--round_trip_ms", type=float, default=0.0)
     parser.add_argument("--shards", type=int, nargs="+", default=[8, 16, 32, 64])
     args = parser.parse_args()
     links = (25, 50, 100, 200, 400)
+    names = "fixed_ms", "host_gb_s", "kernel_ms", "round_trip_ms"
+    constants = {name: getattr(args, name) for name in names}
 
     print("shards     MB", *(f"{link:4} Gb/s" for link in links))
     for shards in args.shards:
         moved, load = megabytes(WORKLOADS[args.workload], shards), max(1, args.trainers / shards)
-        busy = [moved / min(link / 8, args.host_gb_s) + args.kernel_ms for link in links]
-        print(f"{shards:6} {moved:6.0f}", *(f"{args.fixed_ms + load * x:9.0f}" for x in busy))
+        steps = [step_ms(moved, link, load=load, **constants) for link in links]
+        print(f"{shards:6} {moved:6.0f}", *(f"{step:9.0f}" for step in steps))
 
 
 if __name__ == "__main__":

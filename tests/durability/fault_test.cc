@@ -29,8 +29,8 @@ constexpr int kShards = 3;
 // adds 1 to its own column of the rows that it names.
 constexpr int kTrainers = 5;
 constexpr int kDim = 8;
-// An update of all the rows is large enough to go in stripes.
-constexpr int64_t kRows = 20'000;
+// An update of all the rows is large enough for two lanes to each shard.
+constexpr int64_t kRows = 75'000;
 constexpr int64_t kKeys = 300;
 constexpr milliseconds kTimeout(250);
 constexpr std::chrono::minutes kHang(2);
@@ -302,6 +302,34 @@ TEST_P(FaultTest, AnUpdateWhoseReplyIsLostIsKnownAgainAfterARestart) {
   EXPECT_EQ(WeightsOf(table, Iota(kShards)), once);
 }
 
+TEST_P(FaultTest, RowsThatAreLostWithAnUpdatesReplyAreFetchedAgain) {
+  const Table table = ValueOf(fleet_->OpenTable("rows"));
+  const Table direct = ValueOf(servers_->Connect().OpenTable("rows"));
+  const Ids ids = Iota(kShards);
+  const Floats gradient(kShards * kDim, -1);
+  const Floats once(kShards * kDim, 1);
+  const Prefetched next = ValueOf(fleet_->PrefetchExact({{{table, {ids}}}}, {{DType::kFloat32}}));
+  ASSERT_OK(table.Update({ids}, ViewOf(Floats(kShards * kDim), kDim)));
+  const Prefetched last = ValueOf(fleet_->PrefetchExact({{{table, {ids}}}}, {{DType::kFloat32}}));
+  const auto lookups = [&] {
+    return servers_->Metric(R"(embedshard_requests_total{code="OK",method="Lookup"})");
+  };
+  while (lookups() < 2 * kShards) std::this_thread::sleep_for(milliseconds(1));
+  std::this_thread::sleep_for(milliseconds(50));  // For those replies to pass the proxy.
+  proxies_.front().set_mode(Proxy::Mode::kDropReplies);
+  auto update =
+      std::async(std::launch::async, [&] { return table.Update({ids}, ViewOf(gradient, kDim)); });
+  while (proxies_.front().hits() == 0) std::this_thread::sleep_for(milliseconds(1));
+  proxies_.front().set_mode(Proxy::Mode::kPass);
+  EXPECT_OK(update.get());
+  for (const Prefetched& lookup : {last, next}) {
+    Floats rows(kShards * kDim);
+    ASSERT_OK(lookup.Finish({{ViewOf(rows, kDim)}}));
+    EXPECT_EQ(rows, once);
+  }
+  EXPECT_EQ(WeightsOf(direct, ids), once);
+}
+
 TEST_P(FaultTest, AStagedUpdateOutlastsARestart) {
   const std::vector tables = {ValueOf(fleet_->OpenTable("rows")),
                               ValueOf(fleet_->OpenTable("keys"))};
@@ -374,6 +402,7 @@ TEST_P(FaultTest, NoUpdateIsRepeatedReorderedOrLostWithoutAnError) {
       launch.Stop();
       for (const absl::Status& result : launch.Join()) EXPECT_OK(result);
       steps = launch.done();
+      EXPECT_GT(servers_->Metric("embedshard_lane_requests_total"), 0);
     }
     ExpectRows(steps);
     const Snapshot snapshot = SnapshotOf(*fleet_);

@@ -13,7 +13,7 @@ embedshard_test(end_to_end_test
   SOURCES cli_test.cc edges_test.cc programs_test.cc rows_test.cc tables_test.cc
   LIBRARIES embedshard_fleet_fixture)
 embedshard_test(trainers_test
-  SOURCES interruption_test.cc packed_test.cc trainers.cc wire_test.cc writer_failures_test.cc
-    writer_steps_test.cc
+  SOURCES interruption_test.cc lanes_test.cc packed_test.cc ride_test.cc trainers.cc wire_test.cc
+    writer_failures_test.cc writer_steps_test.cc
   LIBRARIES embedshard_fleet_fixture embedshard_in_process)
 target_include_directories(end_to_end_test SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -64,9 +64,10 @@ float LargestDifference(const Floats& a, const Floats& b) {
   return largest;
 }
 
-TEST_P(WireTest, ConnectionsAndSharedMemoryChangeNoBit) {
+TEST_P(WireTest, LanesAndSharedMemoryChangeNoBit) {
   const Floats expected = Train({.connections = 1, .share_memory = false});
   EXPECT_TRUE(Train({.connections = 5, .share_memory = false}) == expected);
+  EXPECT_TRUE(Train({.share_memory = false, .lanes = false}) == expected);
   EXPECT_EQ(moved_.shared_bytes, 0);
   EXPECT_TRUE(Train({.share_memory = true}) == expected);
   EXPECT_GE(moved_.shared_bytes, 6 * kBytes);

@@ -29,7 +29,8 @@ TEST_P(FuzzTest, SeedsAreAcceptedAndSomeOfTheirMutantsAreRefused) {
   EXPECT_GT(refused, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(, FuzzTest, testing::Values("wire", "request", "checkpoint", "weights"),
+INSTANTIATE_TEST_SUITE_P(, FuzzTest,
+                         testing::Values("wire", "lane", "request", "checkpoint", "weights"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

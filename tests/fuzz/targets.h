@@ -21,12 +21,14 @@ struct Target {
 };
 
 Target WireTarget();
+Target LaneTarget();
 Target RequestTarget();
 Target CheckpointTarget();
 Target WeightsTarget();
 
 inline std::map<std::string, Target> Targets() {
   return {{"wire", WireTarget()},
+          {"lane", LaneTarget()},
           {"request", RequestTarget()},
           {"checkpoint", CheckpointTarget()},
           {"weights", WeightsTarget()}};

@@ -26,6 +26,7 @@ class Process {
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
 
+  pid_t pid() const { return pid_; }
   // With its newline. Empty once the child has closed its output.
   std::string ReadLine();
   void Signal(int signal) const;

@@ -73,8 +73,10 @@ def states(fleet):
 
 
 @pytest.fixture
-def table(saving_fleet):
-    return saving_fleet.table("t", rows=100, dim=4, optimizer=es.SGD(), sharding="rows")
+def table(tmp_path_factory):
+    # Calls through shared memory would not pass a tollgate.
+    with es.local_fleet(2, "cpu", tmp_path_factory.mktemp("saved"), ["--noshare_memory"]) as fleet:
+        yield fleet.table("t", rows=100, dim=4, optimizer=es.SGD(), sharding="rows")
 
 
 @pytest.mark.parametrize("stop", [*STOPS, signal.SIGKILL])

@@ -1,11 +1,7 @@
 // Who may reach a server, and what it writes down. docs/security.md has the rules.
 
-#include <openssl/pem.h>
-#include <openssl/x509v3.h>
-
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -14,6 +10,7 @@
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
 #include "tests/end_to_end/fixture.h"
+#include "tests/security/access_fixture.h"
 #include "tests/security/raw_client.h"
 
 namespace embedshard {
@@ -22,62 +19,6 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 using testing::Not;
-using Flags = std::vector<std::string>;
-
-constexpr char kToken[] = "full-0123456789abcdef";
-constexpr char kOtherToken[] = "next-0123456789abcdef";
-constexpr char kReadOnlyToken[] = "read-0123456789abcdef";
-
-// A new key and its certificate.
-class Identity {
- public:
-  // An authority signs its own.
-  static Identity Authority(const char* name) {
-    return Identity(name, NID_basic_constraints, "critical,CA:TRUE", nullptr);
-  }
-  Identity Issue(const char* names = "IP:127.0.0.1") const {
-    return Identity("peer", NID_subject_alt_name, names, this);
-  }
-
-  std::string certificate() const {
-    return Pem([&](BIO* out) { PEM_write_bio_X509(out, certificate_.get()); });
-  }
-  std::string key() const {
-    return Pem([&](BIO* out) {
-      PEM_write_bio_PrivateKey(out, key_.get(), nullptr, nullptr, 0, nullptr, nullptr);
-    });
-  }
-
- private:
-  Identity(const char* name, int extension, const char* value, const Identity* issuer) {
-    if (issuer == nullptr) issuer = this;
-    X509* const own = certificate_.get();
-    X509_set_version(own, X509_VERSION_3);
-    ASN1_INTEGER_set(X509_get_serialNumber(own), 1);
-    X509_gmtime_adj(X509_getm_notBefore(own), -3600);
-    X509_gmtime_adj(X509_getm_notAfter(own), 3600);
-    X509_set_pubkey(own, key_.get());
-    X509_NAME_add_entry_by_txt(X509_get_subject_name(own), "CN", MBSTRING_ASC,
-                               reinterpret_cast<const unsigned char*>(name), -1, -1, 0);
-    X509_set_issuer_name(own, X509_get_subject_name(issuer->certificate_.get()));
-    const std::shared_ptr<X509_EXTENSION> added(
-        X509V3_EXT_conf_nid(nullptr, nullptr, extension, value), X509_EXTENSION_free);
-    X509_add_ext(own, added.get(), -1);
-    EXPECT_GT(X509_sign(own, issuer->key_.get(), EVP_sha256()), 0);
-  }
-
-  template <typename Write>
-  static std::string Pem(Write write) {
-    const std::shared_ptr<BIO> out(BIO_new(BIO_s_mem()), BIO_free);
-    write(out.get());
-    std::string text(BIO_ctrl_pending(out.get()), '\0');
-    BIO_read(out.get(), text.data(), static_cast<int>(text.size()));
-    return text;
-  }
-
-  std::shared_ptr<EVP_PKEY> key_{EVP_PKEY_Q_keygen(nullptr, nullptr, "EC", "P-256"), EVP_PKEY_free};
-  std::shared_ptr<X509> certificate_{X509_new(), X509_free};
-};
 
 // One shard whose log is kept. It may refuse to start.
 class Server {
@@ -123,11 +64,6 @@ class Server {
   std::string log_;
 };
 
-Flags operator+(Flags flags, const Flags& more) {
-  flags.insert(flags.end(), more.begin(), more.end());
-  return flags;
-}
-
 std::string Refusal(const Flags& flags) {
   const harness::Finished server = Server(flags).Stop();
   EXPECT_EQ(server.status, 1) << server.output;
@@ -145,7 +81,7 @@ Fleet Connect(const Server& server, const Credentials& credentials) {
   return ValueOf(Fleet::Connect({server.address(), credentials}));
 }
 
-// Its payloads are large enough to be striped over several connections.
+// Its payloads are large enough for several lanes.
 void ExpectTrains(const Fleet& fleet) {
   const Ids ids = Iota(4096);
   const Table table = ValueOf(fleet.CreateTable({"t", 4096, 64, Optimizer::Sgd(1)}));
@@ -153,48 +89,6 @@ void ExpectTrains(const Fleet& fleet) {
   ASSERT_OK(table.Update({ids}, ViewOf(rows, 64)));
   EXPECT_THAT(LookUp(table, {ids}), Each(0));
 }
-
-class AccessTest : public testing::Test {
- protected:
-  void SetUp() override { ASSERT_NE(mkdtemp(folder_.data()), nullptr); }
-  void TearDown() override { std::filesystem::remove_all(folder_); }
-
-  // Replaces a file in one step, and returns its path.
-  std::string Write(const std::string& name, const std::string& text) const {
-    std::string path = absl::StrCat(folder_, "/", name);
-    std::ofstream(path + ".new") << text;
-    std::filesystem::rename(path + ".new", path);
-    return path;
-  }
-
-  Flags Tls(const Identity& identity) const {
-    return {"--tls_cert_file=" + Write("server.crt", identity.certificate()),
-            "--tls_key_file=" + Write("server.key", identity.key())};
-  }
-  Flags ClientAuthority(const Identity& authority) const {
-    return {"--tls_client_ca_file=" + Write("clients.crt", authority.certificate())};
-  }
-  Flags Tokens() const {
-    return {"--token_file=" + Write("tokens", kToken),
-            "--read_only_token_file=" + Write("read_only_tokens", kReadOnlyToken)};
-  }
-
-  Credentials Trusting(const Identity& authority) const {
-    return {.tls_ca_file = Write("ca.crt", authority.certificate())};
-  }
-  Credentials Showing(const Identity& identity) const {
-    return {Trusting(authority_).tls_ca_file, Write("client.crt", identity.certificate()),
-            Write("client.key", identity.key())};
-  }
-  Credentials Bearing(const std::string& token, Credentials credentials = {}) const {
-    credentials.token_file = Write("token-" + token.substr(0, 4), token);
-    return credentials;
-  }
-
-  const Identity authority_ = Identity::Authority("ours");
-  const Identity stranger_ = Identity::Authority("theirs");
-  std::string folder_ = testing::TempDir() + "embedshard-access-XXXXXX";
-};
 
 TEST_F(AccessTest, TlsAdmitsOnlyClientsThatTrustTheServersAuthority) {
   const Server server(Tls(authority_.Issue()));
@@ -290,7 +184,7 @@ TEST_F(AccessTest, TokensRotateOnBothEndsWithoutARestart) {
 
 TEST_F(AccessTest, ATokenFileThatGoesMissingKeepsItsLastTokensAndIsLogged) {
   Server server(Tokens());
-  std::filesystem::remove(folder_ + "/tokens");
+  std::filesystem::remove(folder_ / "tokens");
   // The other file's change shows that both have been looked at again.
   Write("read_only_tokens", kOtherToken);
   ASSERT_TRUE(Eventually([&] { return Knock(server, Bearing(kOtherToken)).ok(); }));
@@ -371,7 +265,7 @@ TEST_F(AccessTest, AServerNamesTheFileThatItCannotUse) {
            {tls + Flags{"--tls_client_ca_file=" + junk}, "is not PEM certificates"},
            {{"--token_file=" + junk}, "junk, line 1: want a token"},
            {{"--token_file=" + Write("empty", "\n")}, "holds no token"},
-           {{"--token_file=" + folder_}, "cannot read the token file"},
+           {{"--token_file=" + folder_.path()}, "cannot read the token file"},
            {{"--read_only_token_file=" + junk + "-missing"}, "No such file"}}) {
     EXPECT_THAT(Refusal(flags), testing::AllOf(HasSubstr(message), Not(HasSubstr("short-secret"))));
   }

@@ -255,6 +255,7 @@ def connect(
     wire_dtype: DType | None = None,
     connections: int = 8,
     share_memory: bool = True,
+    lanes: bool = True,
     cpu_threads: int = 0,
 ) -> Fleet:
     """Connects to a running fleet.
@@ -269,8 +270,9 @@ def connect(
         retry_timeout: How long a call goes on trying a shard that is down, busy or silent, up to
             half an hour. It should cover a shard's restart.
         wire_dtype: Rounds float32 rows and gradients to this type on the wire.
-        connections: The most to each shard. Small batches use one.
+        connections: The most lanes to each shard. Small batches use one.
         share_memory: Uses the buffers that shards on this host offer.
+        lanes: Sends rows and gradients over plain sockets where that works, and not by gRPC.
         cpu_threads: The threads that gather and pool rows. 0 means one for each core.
     """
     if isinstance(addresses, Sequence) and not isinstance(addresses, str):
@@ -290,6 +292,7 @@ def connect(
         "wire_dtype": wire_dtype,
         "connections": connections,
         "share_memory": bool(share_memory),
+        "lanes": bool(lanes),
         "cpu_threads": cpu_threads,
         **{name: "" if path is None else text_of(path, name) for name, path in files.items()},
     }

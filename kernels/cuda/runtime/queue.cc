@@ -15,14 +15,14 @@ constexpr size_t kThrottleBytes = size_t{16} << 20;
 constexpr size_t kStaticSharedBytes = size_t{9} << 10;
 constexpr size_t kUploadAlignment = 16;
 
+}  // namespace
+
 absl::StatusOr<Stream> NewStream() {
   cudaStream_t stream = nullptr;
   ES_RETURN_IF_ERROR(
       ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
   return Stream(stream);
 }
-
-}  // namespace
 
 absl::StatusOr<Event> NewEvent(unsigned flags) {
   cudaEvent_t event = nullptr;

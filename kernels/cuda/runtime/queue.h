@@ -25,6 +25,7 @@ struct Destroy {
 using Stream = std::unique_ptr<CUstream_st, Destroy>;
 using Event = std::unique_ptr<CUevent_st, Destroy>;
 
+absl::StatusOr<Stream> NewStream();
 absl::StatusOr<Event> NewEvent(unsigned flags);
 
 // What every launcher needs: a stream on the current GPU, scratch memory, and a way to hand

@@ -40,7 +40,7 @@ struct FleetOptions {
 
   // Rounds float32 rows and gradients to this type on the wire. Unset: nothing is rounded.
   std::optional<DType> wire_dtype;
-  // The most to each shard, and the threads that drive them. Small batches use one.
+  // The most lanes to each shard, and the threads that drive them. Small batches use one.
   int connections = 8;
   // Uses buffers that shards on this host offer.
   bool share_memory = true;
@@ -53,6 +53,10 @@ struct FleetOptions {
   // calling thread and with no lock held. True ends the call with CANCELLED, and it is not asked
   // again in that round trip. As after a timeout, the shards may still do what they were asked.
   std::function<bool()> interrupted;
+
+  // Sends rows and gradients over plain sockets to the shards' ports, where that works. Otherwise
+  // they go by gRPC.
+  bool lanes = true;
 };
 
 }  // namespace embedshard

@@ -1,4 +1,4 @@
-#include "client/session/warning.h"
+#include "client/transport/warning.h"
 
 #include <cstdio>
 #include <utility>

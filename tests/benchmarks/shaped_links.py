@@ -1,0 +1,139 @@
+"""Checks the sizing model on links of a limited rate and with added delay.
+
+Trainer and shard are in network namespaces of their own, joined by a veth pair that `tc` limits. A
+relay adds the delay. The model is fitted to two runs with neither, and then predicts the others.
+Times are in milliseconds. It needs iproute2 and user namespaces.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import embedshard as es
+import sizing
+from embedshard._programs import find
+from problem import SETS, Problem, scaled, tables_of
+from workloads import WORKLOADS
+
+SHARD, SHARD_PORT, RELAY_PORT = "10.9.0.2", 7000, 7001
+
+
+def relay(delay):
+    """Passes connections on to the shard. All bytes take `delay` seconds longer, each way."""
+
+    async def carry(source, sink):
+        queue = asyncio.Queue()
+
+        async def deliver():
+            while (item := await queue.get())[1]:
+                await asyncio.sleep(item[0] - time.monotonic())
+                sink.write(item[1])
+
+        delivering = asyncio.create_task(deliver())
+        with contextlib.suppress(ConnectionError):
+            while data := await source.read(1 << 20):
+                queue.put_nowait((time.monotonic() + delay, data))
+        queue.put_nowait((0, b""))
+        await delivering
+        sink.close()
+
+    async def join(from_client, to_client):
+        from_shard, to_shard = await asyncio.open_connection(SHARD, SHARD_PORT)
+        await asyncio.gather(carry(from_client, to_shard), carry(from_shard, to_client))
+
+    async def serve():
+        await (await asyncio.start_server(join, "127.0.0.1", RELAY_PORT)).serve_forever()
+
+    asyncio.run(serve())
+
+
+def run(command, pid=None):
+    inside = [] if pid is None else ["nsenter", "--net", f"--target={pid}"]
+    subprocess.run([*inside, *command.split()], check=True)
+
+
+@contextlib.contextmanager
+def shard_beyond_a_link(device):
+    """Yields the shard's process id."""
+    flags = [f"--listen=0.0.0.0:{SHARD_PORT}", "--metrics_listen=", "--insecure"]
+    command = ["unshare", "--net", find("embedshard-server"), *flags, f"--device={device}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as shard:
+        try:
+            shard.stdout.readline()
+            run("ip link set lo up")
+            run(f"ip link add name near type veth peer name far netns {shard.pid}")
+            for name, address, pid in (("near", "10.9.0.1", None), ("far", SHARD, shard.pid)):
+                run(f"ip address add {address}/24 dev {name}", pid)
+                run(f"ip link set {name} up", pid)
+            yield shard.pid
+        finally:
+            shard.kill()
+
+
+def measure(workload, args, round_trip_ms=0):
+    """Returns the median step, and its MB."""
+    delaying = multiprocessing.get_context("spawn").Process(
+        target=relay, args=[round_trip_ms / 2e3], daemon=True
+    )
+    if round_trip_ms:
+        delaying.start()
+    address = f"127.0.0.1:{RELAY_PORT}" if round_trip_ms else f"{SHARD}:{SHARD_PORT}"
+    times = []
+    with es.connect(address, connect_timeout=60) as fleet, tables_of(fleet, workload) as tables:
+        problem = Problem(workload, tables, args.device)
+        with es.Writer(fleet, tables) as writer:
+            for number in range(SETS + args.steps):
+                start = time.perf_counter()
+                problem.step(writer, number)
+                times.append(1e3 * (time.perf_counter() - start))
+        moved = fleet.statistics().sent_bytes + fleet.statistics().received_bytes
+    if round_trip_ms:
+        delaying.kill()
+        delaying.join()
+    return statistics.median(times[SETS:]), moved / len(times) / 1e6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.inside:
+        again = [sys.executable, *sys.argv, "--inside"]
+        os.execvp("unshare", ["unshare", "--map-root-user", "--net", *again])
+
+    def workload(batch):
+        return scaled(WORKLOADS["criteo-1hot"], 0.01, batch)
+
+    with shard_beyond_a_link(args.device) as pid:
+        (small, few), (large, many) = (measure(workload(batch), args) for batch in (0.02, 0.5))
+        host = (many - few) / (large - small)
+        fitted = {"fixed_ms": small - few / host, "host_gb_s": host, "kernel_ms": 0}
+        print("fitted:", {name: round(value, 2) for name, value in fitted.items()})
+        print("  Gb/s  round trip      MB    step   model")
+        for link, round_trip, batch in (
+            (0.25, 0, 0.1),
+            (1, 0, 0.1),
+            (1, 0, 0.25),
+            (2.5, 0, 0.25),
+            (0.25, 10, 0.1),
+            (1, 4, 0.1),
+            (1, 40, 0.1),
+        ):
+            shape = f"root tbf rate {link}gbit burst 128k latency 50ms"
+            run(f"tc qdisc replace dev near {shape}")
+            run(f"tc qdisc replace dev far {shape}", pid)
+            step, moved = measure(workload(batch), args, round_trip)
+            model = sizing.step_ms(moved, link, round_trip_ms=round_trip, **fitted)
+            print(f"{link:6} {round_trip:11} {moved:7.1f} {step:7.1f} {model:7.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+// The rows of an exact prefetch come back with the next step's reply, or else are fetched again.
+
+#include <functional>
+#include <tuple>
+
+#include "base/status_macros.h"
+#include "tests/end_to_end/trainers.h"
+
+namespace embedshard {
+namespace {
+
+using testing::Each;
+
+constexpr int64_t kRows = 6000;
+constexpr int64_t kDim = 100;
+
+double Lookups(const LocalFleet& servers) {
+  return servers.Metric(R"(embedshard_requests_total{code="OK",method="Lookup"})");
+}
+
+// A row's weights count the steps that have named it.
+TableDefinition Counter(const std::string& name = "t") {
+  return {name, kRows, kDim, Optimizer::Sgd(1), {}, {}, {}, Initializer::Constant(0)};
+}
+
+Prefetched Ahead(const Fleet& fleet, const std::string& table = "t", int64_t rows = kRows) {
+  const Ids ids = Iota(rows);
+  return ValueOf(
+      fleet.PrefetchExact({{{ValueOf(fleet.OpenTable(table)), {ids}}}}, {{DType::kFloat32}}));
+}
+
+Floats RowsOf(const Prefetched& lookup, std::vector<SavedFeature>* saved = nullptr,
+              int64_t count = kRows) {
+  Floats rows(count * kDim);
+  EXPECT_OK(lookup.Finish({{ViewOf(rows, kDim)}}, saved));
+  return rows;
+}
+
+class RideTest : public FleetTest {
+ protected:
+  // By lanes, by gRPC, and in shared memory unless the devices are the same.
+  std::vector<FleetOptions> Ways() const {
+    std::vector<FleetOptions> ways = {{.share_memory = false},
+                                      {.share_memory = false, .lanes = false}};
+    if (GetParam().cuda) ways.push_back({.share_memory = true});
+    return ways;
+  }
+
+  const Ids all_ = Iota(kRows);
+};
+
+TEST_P(RideTest, EveryKindOfStepBringsTheRowsAndTheirTicket) {
+  TableDefinition keyed = Counter();
+  keyed.rows = 0;
+  keyed.keys = Keys{.capacity = 4 * kRows};
+  using Step = std::function<absl::Status(const Trainer&, const Backward&)>;
+  const std::vector<std::pair<int, Step>> kinds = {
+      {1, [](auto& trainer, auto& part) { return trainer.Step(part).status(); }},
+      {1, [](auto& trainer,
+             auto& part) { return trainer.writer.BeginStep(part.features, part.gradients()); }},
+      {1,
+       [](auto& trainer, auto& part) {
+         ES_RETURN_IF_ERROR(trainer.Stage(part).status());
+         return trainer.writer.Commit().status();
+       }},
+      {0, [](auto& trainer, auto& /*part*/) { return trainer.writer.Skip(); }},
+      {1, [](auto& trainer, auto& part) {
+         return trainer.fleet.Update(part.features, part.gradients());
+       }}};
+  for (const TableDefinition& definition : {Counter(), keyed}) {
+    for (const FleetOptions& way : Ways()) {
+      Create(definition);
+      const Trainer trainer = Launch(servers(), {}, {"t"}, way)[0];
+      Backward part = trainer.Uniform(all_, -1);
+      int count = 0;
+      for (const auto& [added, step] : kinds) {
+        const double before = Lookups(servers());
+        const Prefetched next = Ahead(trainer.fleet);
+        ASSERT_OK(step(trainer, part));
+        EXPECT_THAT(RowsOf(next, &part.features), Each(count += added));
+        EXPECT_EQ(Lookups(servers()) - before, GetParam().shards);
+      }
+      ASSERT_OK(fleet().DropTable("t"));
+    }
+  }
+}
+
+TEST_P(RideTest, TheRowsHaveComeWhenTheStepReturns) {
+  Create(Counter());
+  const Trainer trainer = Launch(servers(), {}, {"t"}, Ways()[0])[0];
+  const Backward part = trainer.Uniform({0}, -1);
+  const Prefetched next = Ahead(trainer.fleet);
+  ASSERT_OK(trainer.Step(part));
+  EXPECT_GE(trainer.fleet.statistics().received_bytes, kRows * kDim * 4);
+}
+
+TEST_P(RideTest, EachRankGetsRowsWithThePartsOfAll) {
+  Create(Counter());
+  const double before = Lookups(servers());
+  Together(Launch(servers(), {.world_size = 3}, {"t"}, Ways()[0]), [&](const Trainer& trainer) {
+    Backward part = trainer.Uniform(all_, -1);
+    for (int step = 1; step <= 4; ++step) {
+      const Prefetched next = Ahead(trainer.fleet);
+      ASSERT_OK(trainer.Step(part, {.reduction = Reduction::kSum}));
+      EXPECT_THAT(RowsOf(next, &part.features), Each(3 * step));
+    }
+  });
+  EXPECT_EQ(Lookups(servers()) - before, 3 * 5 * GetParam().shards);
+}
+
+TEST_P(RideTest, ALaterChangeOrNoStepAtAllHasThemFetchedAgain) {
+  const Table table = Create(Counter());
+  const Floats gradient(kRows * kDim, -1);
+  const Prefetched first = Ahead(fleet());
+  const Prefetched second = Ahead(fleet());
+  for (int step = 0; step < 2; ++step) ASSERT_OK(table.Update({all_}, ViewOf(gradient, kDim)));
+  EXPECT_THAT(RowsOf(first), Each(2));
+  EXPECT_THAT(RowsOf(second), Each(2));
+  const Prefetched unused = Ahead(fleet());
+  ASSERT_OK(ValueOf(servers().Connect().OpenTable("t")).Update({all_}, ViewOf(gradient, kDim)));
+  EXPECT_THAT(RowsOf(unused), Each(3));
+}
+
+TEST_P(RideTest, ALookupThatFailsLeavesTheStepAlone) {
+  const Table table = Create(Counter());
+  Create(Counter("gone"));
+  const double before = Lookups(servers());
+  const Prefetched next = Ahead(fleet(), "gone");
+  while (Lookups(servers()) - before < GetParam().shards) std::this_thread::yield();
+  ASSERT_OK(servers().Connect().DropTable("gone"));
+  EXPECT_OK(table.Update({all_}, ViewOf(Floats(kRows * kDim, -1), kDim)));
+  Floats rows(kRows * kDim);
+  EXPECT_FAILS(next.Finish({{ViewOf(rows, kDim)}}), kNotFound, "table 'gone'");
+  EXPECT_THAT(WeightsOf(table, all_), Each(1));
+}
+
+TEST_P(RideTest, ALookupMayLeaveAShardOut) {
+  const Table table = Create(Counter());
+  const double before = Lookups(servers());
+  const Prefetched next = Ahead(fleet(), "t", 1);
+  ASSERT_OK(table.Update({all_}, ViewOf(Floats(kRows * kDim, -1), kDim)));
+  EXPECT_THAT(RowsOf(next, nullptr, 1), Each(1));
+  EXPECT_EQ(Lookups(servers()) - before, 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Fleets, RideTest,
+                         testing::Values(Arrangement{false, 1}, Arrangement{false, 2},
+                                         Arrangement{true, 1}, Arrangement{true, 2}),
+                         NameOfArrangement);
+
+TEST(HeldLookupTest, OneThatTheShardHasNoRoomForIsFetchedAfterTheStep) {
+  const LocalFleet servers(1, "cpu", {"--max_ticket_bytes=1000"});
+  const Fleet fleet = servers.Connect();
+  const Table table = ValueOf(fleet.CreateTable(Counter()));
+  const Prefetched next = Ahead(fleet);
+  ASSERT_OK(table.Update({Iota(kRows)}, ViewOf(Floats(kRows * kDim, -1), kDim)));
+  EXPECT_THAT(RowsOf(next), Each(1));
+  EXPECT_EQ(Lookups(servers), 2);
+}
+
+TEST(HeldLookupTest, OneThatNoStepHasFollowedIsNotKept) {
+  const LocalFleet servers(1);
+  const Fleet fleet = servers.Connect();
+  Backward part;
+  ASSERT_OK(fleet.CreateTable(Counter()));
+  part.Add(fleet, "t", {Iota(kRows)}, Floats(kRows * kDim));
+  const double ticket = servers.Metric("embedshard_ticket_bytes");
+  RowsOf(Ahead(fleet));
+  EXPECT_EQ(servers.Metric("embedshard_ticket_bytes"), 2 * ticket);
+}
+
+}  // namespace
+}  // namespace embedshard
