@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "base/log/log.h"
 #include "base/status_macros.h"
 
 namespace embedshard::server {
@@ -54,11 +55,8 @@ absl::StatusOr<bool> Lane::Step(wire::Linger linger, std::shared_ptr<LaneCall>& 
   switch (stage_) {
     case Stage::kGreeted:
       return then(Stage::kHandshake, ReadGreeting());
-    case Stage::kHandshake: {
-      ES_ASSIGN_OR_RETURN(const bool done, resources_.tls ? socket_.Handshake() : true);
-      if (done) ES_RETURN_IF_ERROR(socket_.Queue(wire::kLaneGreeting));
-      return then(Stage::kGreeting, done);
-    }
+    case Stage::kHandshake:
+      return then(Stage::kGreeting, Handshake());
     case Stage::kGreeting:
       return then(Stage::kHead, socket_.Flush());
     case Stage::kHead:
@@ -90,12 +88,21 @@ absl::StatusOr<bool> Lane::ReadGreeting() {
   return true;
 }
 
+absl::StatusOr<bool> Lane::Handshake() {
+  const absl::StatusOr<bool> done = resources_.tls != nullptr ? socket_.Handshake() : true;
+  if (!done.ok()) Log(Level::kWarning, "a lane's handshake has failed", done.status());
+  if (done.value_or(false)) ES_RETURN_IF_ERROR(socket_.Queue(wire::kLaneGreeting));
+  return done;
+}
+
 absl::StatusOr<bool> Lane::ReadHead() {
   ES_ASSIGN_OR_RETURN(const bool whole, heads_.Read(socket_, head_));
   if (!whole) return false;
   share_ = wire::ShareOf(head_.payload_size(), head_.place(), head_.lanes());
   unread_ = {0, head_.message_size()};
-  if (resources_.door.AccessOf(head_.authorization()) == Access::kNone) return true;  // No memory.
+  const Access access = resources_.door.AccessOf(head_.authorization());
+  if (access == Access::kNone) return true;          // It gets no memory.
+  if (access != Access::kAll) head_.clear_writer();  // Nor may it take the room of updates.
   call_ = resources_.calls.Join(head_, wake_);
   if (call_ == nullptr) return wire::BadFrame();
   payload_ = call_->Room(resources_.transfers);

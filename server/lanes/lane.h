@@ -61,6 +61,7 @@ class Lane {
   // Each does one stage, and gives false if it must wait for the socket or for its call.
   absl::StatusOr<bool> Step(wire::Linger linger, std::shared_ptr<LaneCall>& ready);
   absl::StatusOr<bool> ReadGreeting();
+  absl::StatusOr<bool> Handshake();
   absl::StatusOr<bool> ReadHead();
   absl::StatusOr<bool> ReadShare(wire::Linger linger, std::shared_ptr<LaneCall>& ready);
   absl::StatusOr<bool> Wait();

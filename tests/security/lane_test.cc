@@ -160,13 +160,15 @@ TEST_F(LaneAccessTest, ATokenIsRevokedOnALaneThatIsOpen) {
   EXPECT_EQ(*reinterpret_cast<const float*>(row.data()), 1);
 }
 
-TEST_F(LaneAccessTest, AFrameWithNoTokenTakesNoRoom) {
+TEST_F(LaneAccessTest, AFrameWithNoTokenTakesNoRoomAndAReadOnlyOneNoneOfTheUpdates) {
   const LocalFleet servers(1, "cpu", Tokens());
   const std::string start = Lookup(kMiB / 4).bytes().substr(0, 4096);
   RawLane stranger = ValueOf(RawLane::Open(servers.address(0)));
   RawLane known = ValueOf(RawLane::Open(servers.address(0)));
   ASSERT_OK(stranger.Send(start));
-  ASSERT_OK(known.Send(Lookup(kMiB / 2).Bearing(kToken).bytes().substr(0, 4096)));
+  RawFrame part = Lookup(kMiB / 2).Bearing(kReadOnlyToken);
+  part.head.set_writer(1);
+  ASSERT_OK(known.Send(part.bytes().substr(0, 4096)));
   EXPECT_TRUE(Eventually([&] { return servers.Metric(kHeld) > 0; }));
   EXPECT_EQ(servers.Metric(kHeld), 2 * kMiB);
 }
