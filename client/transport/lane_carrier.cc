@@ -37,12 +37,6 @@ class LaneCarrier::Flight final : public wire::Flight {
         others_(carrier.other_, round_trip, traffic),
         crew_(carrier.helpers_, carrier.crew_) {}
 
-  ~Flight() override {
-    traffic_.upload_seconds += slowest_[0];
-    traffic_.call_seconds += slowest_[1];
-    traffic_.download_seconds += slowest_[2];
-  }
-
   void Start(std::span<wire::Attempt* const> attempts) override {
     for (const wire::Attempt* attempt : attempts) {
       if (LanePool* const pool = PoolFor(*attempt)) pool->Prepare(LanesFor(*attempt));
@@ -159,9 +153,13 @@ class LaneCarrier::Flight final : public wire::Flight {
     if (lanes.has_payload() != (attempt.reply_payload.size > 0)) return wire::BadFrame();
     traffic_.received_bytes += attempt.reply_payload.size;
     const Clock::time_point sent = std::min(lanes.sent(), lanes.answered());
-    const std::array phases = {sent - call.started, lanes.answered() - sent,
-                               Clock::now() - lanes.answered()};
-    std::ranges::transform(phases, slowest_.begin(), Seconds);  // It is the last to end so far.
+    // Calls overlap, so only the last to end counts.
+    const std::array phases = {Seconds(sent - call.started), Seconds(lanes.answered() - sent),
+                               Seconds(Clock::now() - lanes.answered())};
+    traffic_.upload_seconds += phases[0] - counted_[0];
+    traffic_.call_seconds += phases[1] - counted_[1];
+    traffic_.download_seconds += phases[2] - counted_[2];
+    counted_ = phases;
     return absl::OkStatus();
   }
 
@@ -178,7 +176,7 @@ class LaneCarrier::Flight final : public wire::Flight {
   Fallback others_;
   LaneCrew crew_;
   std::list<Call> calls_;
-  std::array<double, 3> slowest_{};  // The seconds in sending, waiting and receiving.
+  std::array<double, 3> counted_{};  // The seconds in sending, waiting and receiving.
 };
 
 LaneCarrier::LaneCarrier(wire::Carrier& other, std::vector<std::string> addresses,

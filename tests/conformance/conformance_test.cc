@@ -219,11 +219,16 @@ TEST_P(ConformanceTest, AllCasesPassByRows) { RunAll(Way::kByRows); }
 
 class PathsTest : public ConformanceTest {};
 
-TEST_P(PathsTest, AllCasesPassInStripes) {
+TEST_P(PathsTest, AllCasesPassOverLanes) {
   AddBallast();
   RunAll(Way::kAsNeeded);
   EXPECT_GT(fleet().statistics().upload_seconds, 0);
   EXPECT_GT(fleet().statistics().download_seconds, 0);
+}
+
+TEST_P(PathsTest, AllCasesPassByGrpc) {
+  Reconnect({.share_memory = false, .lanes = false});
+  RunAll(Way::kAsNeeded);
 }
 
 TEST_P(PathsTest, AllCasesPassThroughSharedMemory) {

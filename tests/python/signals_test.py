@@ -75,7 +75,8 @@ def states(fleet):
 @pytest.fixture
 def table(tmp_path_factory):
     # Calls through shared memory would not pass a tollgate.
-    with es.local_fleet(2, "cpu", tmp_path_factory.mktemp("saved"), ["--noshare_memory"]) as fleet:
+    folder = tmp_path_factory.mktemp("saved")
+    with es.local_fleet(2, "cpu", folder, server_flags=["--noshare_memory"]) as fleet:
         yield fleet.table("t", rows=100, dim=4, optimizer=es.SGD(), sharding="rows")
 
 

@@ -1,5 +1,3 @@
-#include "kernels/ferry.h"
-
 #include "kernels/backend.h"
 
 namespace embedshard::kernels {
