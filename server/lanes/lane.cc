@@ -35,7 +35,7 @@ bool Lane::expired(Clock::time_point now) const {
   const Clock::time_point limit = now - resources_.shard.limits().transfer_timeout;
   if (stage_ < Stage::kHead) return now - opened_ > kLongestOpening;
   if (stage_ == Stage::kWaiting) return call_->StalledSince(limit);
-  if (stage_ == Stage::kHead && !heads_.begun()) return now - opened_ > 2 * wire::kLaneLife;
+  if (idle()) return now - opened_ > 2 * wire::kLaneLife;
   return moved_ < limit;
 }
 

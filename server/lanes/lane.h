@@ -40,6 +40,8 @@ class Lane {
   bool has_news(Clock::time_point now) const;
   // True if it owes its client some of a reply.
   bool replying() const { return stage_ == Stage::kReplying || answered(); }
+  // True between calls, when only its age can end it.
+  bool idle() const { return stage_ == Stage::kHead && !heads_.begun(); }
   // True if it has waited for too long, or is idle and old.
   bool expired(Clock::time_point now) const;
 

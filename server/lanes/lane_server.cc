@@ -22,6 +22,7 @@ constexpr std::chrono::milliseconds kLongestLinger(2);
 // How long one thread stays awake after a call. With a small model, the step's next comes by then.
 constexpr std::chrono::milliseconds kLongestSpin(2);
 constexpr std::chrono::seconds kShutdownGrace(5);
+constexpr std::chrono::minutes kBetweenSweeps(1);  // Of the lanes that are idle.
 
 }  // namespace
 
@@ -61,9 +62,12 @@ class LaneServer::Slot {
     if (lane_ && !claimed_ && lane_->has_news(now)) Arm(EPOLL_CTL_MOD, EPOLLOUT);
   }
 
-  void CutIfExpired(Clock::time_point now) {
+  // False if nothing can be due before a thread has next served it, other than its old age.
+  bool CutIfExpired(Clock::time_point now) {
     const MutexLock lock(mutex_);
-    if (lane_ && !claimed_ && lane_->expired(now)) lane_->socket().Cut();
+    if (!lane_ || claimed_) return false;
+    if (lane_->expired(now)) lane_->socket().Cut();
+    return !lane_->idle();
   }
 
   bool replying() const {
@@ -142,7 +146,7 @@ void LaneServer::Add(Descriptor connection) {
     if (const std::shared_ptr<Slot> own = weak.lock()) own->Wake(Clock::now());
   };
   if (!slot->Open(std::move(connection), resources_, wake)) return;
-  slots_[last_number_] = slot;
+  slots_[last_number_] = watched_[last_number_] = slot;
   open_.Set(static_cast<double>(slots_.size()));
   // One more than the lanes, as one may be running a call.
   while (threads_.size() < std::min(kThreads, slots_.size() + 1)) {
@@ -151,10 +155,19 @@ void LaneServer::Add(Descriptor connection) {
 }
 
 void LaneServer::Expire(Clock::time_point now) {
-  for (const std::shared_ptr<Slot>& slot : Slots()) {
-    slot->Wake(now);
-    slot->CutIfExpired(now);
+  MutexLock lock(mutex_);
+  std::map<uint64_t, std::shared_ptr<Slot>> watched = std::exchange(watched_, {});
+  if (now - swept_ >= kBetweenSweeps) {
+    watched = slots_;
+    swept_ = now;
   }
+  lock.unlock();
+  std::erase_if(watched, [&](const auto& entry) {
+    entry.second->Wake(now);
+    return !entry.second->CutIfExpired(now);
+  });
+  lock.lock();
+  watched_.merge(watched);
 }
 
 void LaneServer::Work() {
@@ -188,13 +201,15 @@ bool LaneServer::Serve(uint64_t number) {
   const auto linger = [&] { return idle_ > 0 && lane->socket().Await(kLongestLinger); };
   if (lane->Advance(linger, ready).ok()) {
     slot->Release();
+    lock.lock();
+    watched_.try_emplace(number, slot);
   } else {
     slot->Close();
     lock.lock();
     slots_.erase(number);
     open_.Set(static_cast<double>(slots_.size()));
-    lock.unlock();
   }
+  lock.unlock();
   if (ready == nullptr) return was_replying;
   calls_.Increment();
   ready->Run(resources_.door);

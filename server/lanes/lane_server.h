@@ -55,6 +55,9 @@ class LaneServer {
   mutable Mutex mutex_;
   uint64_t last_number_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint64_t, std::shared_ptr<Slot>> slots_ ABSL_GUARDED_BY(mutex_);
+  // Those that may not be idle, so that the rest cost Expire nothing.
+  std::map<uint64_t, std::shared_ptr<Slot>> watched_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point swept_ ABSL_GUARDED_BY(mutex_) = Clock::now();
   std::vector<std::jthread> threads_ ABSL_GUARDED_BY(mutex_);
 };
 

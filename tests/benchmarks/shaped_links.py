@@ -1,7 +1,7 @@
 """Checks the sizing model on links of a limited rate and with added delay.
 
 Trainer and shard are in network namespaces of their own, joined by a veth pair that `tc` limits. A
-relay adds the delay. The model is fitted to two runs with neither, and then predicts the others.
+relay adds the delay. The model is fitted to three runs with neither, and then predicts the others.
 Times are in milliseconds. It needs iproute2 and user namespaces.
 """
 
@@ -16,6 +16,7 @@ import sys
 import time
 
 import embedshard as es
+import numpy as np
 import sizing
 from embedshard._programs import find
 from problem import SETS, Problem, scaled, tables_of
@@ -77,7 +78,7 @@ def shard_beyond_a_link(device):
 
 
 def measure(workload, args, round_trip_ms=0):
-    """Returns the median step, and its MB."""
+    """Returns the median step, its MB, and its time in both ends' kernels."""
     delaying = multiprocessing.get_context("spawn").Process(
         target=relay, args=[round_trip_ms / 2e3], daemon=True
     )
@@ -92,17 +93,20 @@ def measure(workload, args, round_trip_ms=0):
                 start = time.perf_counter()
                 problem.step(writer, number)
                 times.append(1e3 * (time.perf_counter() - start))
-        moved = fleet.statistics().sent_bytes + fleet.statistics().received_bytes
+        totals = fleet.statistics()
+    moved = totals.sent_bytes + totals.received_bytes
+    work = totals.route_seconds + totals.combine_seconds
+    work += totals.shard_check_seconds + totals.shard_kernel_seconds
     if round_trip_ms:
         delaying.kill()
         delaying.join()
-    return statistics.median(times[SETS:]), moved / len(times) / 1e6
+    return statistics.median(times[SETS:]), moved / len(times) / 1e6, 1e3 * work / len(times)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.inside:
@@ -113,25 +117,27 @@ def main():
         return scaled(WORKLOADS["criteo-1hot"], 0.01, batch)
 
     with shard_beyond_a_link(args.device) as pid:
-        (small, few), (large, many) = (measure(workload(batch), args) for batch in (0.02, 0.5))
-        host = (many - few) / (large - small)
-        fitted = {"fixed_ms": small - few / host, "host_gb_s": host, "kernel_ms": 0}
+        runs = {batch: measure(workload(batch), args) for batch in (0.02, 0.2, 0.4)}
+        steps, megabytes, kernels = np.array(list(runs.values())).T
+        slope, fixed = np.polyfit(megabytes, steps - kernels, 1)
+        fitted = {"fixed_ms": float(fixed), "host_gb_s": float(1 / slope)}
         print("fitted:", {name: round(value, 2) for name, value in fitted.items()})
         print("  Gb/s  round trip      MB    step   model")
         for link, round_trip, batch in (
-            (0.25, 0, 0.1),
-            (1, 0, 0.1),
-            (1, 0, 0.25),
-            (2.5, 0, 0.25),
-            (0.25, 10, 0.1),
-            (1, 4, 0.1),
-            (1, 40, 0.1),
+            (0.2, 0, 0.2),
+            (0.5, 0, 0.4),
+            (2, 0, 0.2),
+            (2, 0, 0.4),
+            (0.5, 2, 0.2),
+            (0.5, 10, 0.02),
+            (2, 30, 0.2),
         ):
             shape = f"root tbf rate {link}gbit burst 128k latency 50ms"
             run(f"tc qdisc replace dev near {shape}")
             run(f"tc qdisc replace dev far {shape}", pid)
-            step, moved = measure(workload(batch), args, round_trip)
-            model = sizing.step_ms(moved, link, round_trip_ms=round_trip, **fitted)
+            step, moved, _ = measure(workload(batch), args, round_trip)
+            known = {"round_trip_ms": round_trip, "kernel_ms": runs[batch][2]}
+            model = sizing.step_ms(moved, link, **known, **fitted)
             print(f"{link:6} {round_trip:11} {moved:7.1f} {step:7.1f} {model:7.1f}", flush=True)
 
 
