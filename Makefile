@@ -14,7 +14,7 @@ CONFIGURE_ALL = $(CONFIGURE) -DEMBEDSHARD_TESTS=ON -DEMBEDSHARD_PYTHON=ON '-U_Py
     '-DPython_EXECUTABLE=$(shell command -v '$(PYTHON)' || echo '$(PYTHON)')'
 COMPILE = cmake --build '$(BUILD)' --parallel $(JOBS)
 
-.PHONY: programs install demo test compatibility lint bundle wheel
+.PHONY: programs install demo test trainers compatibility lint bundle wheel
 .NOTPARALLEL:
 
 # The tests' libraries are needed only in a folder that has been used for tests before.
@@ -35,6 +35,13 @@ test:
 	@$(COMPILE)
 	@PATH="$(CURDIR)/.tools/bin:$$PATH" ctest --test-dir '$(BUILD)' --parallel $(JOBS) \
 	    --output-on-failure --no-tests=error $(if $(TESTS),--tests-regex '$(TESTS)')
+
+# Trains under Lightning, Hugging Face's trainer, TorchRec and RecBole, beside local tables.
+trainers:
+	@scripts/setup trainers
+	@$(CONFIGURE_ALL)
+	@$(COMPILE) --target embedshard_python
+	@PYTHONPATH='$(abspath $(BUILD))/python' '$(PYTHON)' -m pytest -v tests/trainers
 
 # Runs the last release, built from git, beside this checkout.
 compatibility:

@@ -166,6 +166,7 @@ absl::Status CheckLearningRate(float lr) { return RequireNotNegative("lr", lr); 
 absl::Status CheckSameDefinition(const TableDefinition& existing, const TableDefinition& wanted) {
   TableDefinition resolved = wanted;
   if (resolved.sharding == Sharding::kAuto) resolved.sharding = existing.sharding;
+  resolved.optimizer.lr = existing.optimizer.lr;  // Each update may bring its own.
   const auto has = Described(existing);
   const auto wants = Described(resolved);
   const auto [old_field, new_field] = std::ranges::mismatch(has, wants);

@@ -79,8 +79,10 @@ absl::StatusOr<Survey> TakeSurvey(const Session& session, const std::string& nam
   return survey;
 }
 
-absl::StatusOr<Table> HandleOf(const std::shared_ptr<Session>& session, const v1::TableInfo& info) {
-  ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(info.definition()));
+absl::StatusOr<Table> HandleOf(const std::shared_ptr<Session>& session, const v1::TableInfo& info,
+                               std::optional<float> lr = std::nullopt) {
+  ES_ASSIGN_OR_RETURN(TableDefinition definition, wire::Decode(info.definition()));
+  if (lr) definition.optimizer.lr = *lr;  // Updates through the handle take it from there.
   const int shards = session->shard_count();
   return Table(std::make_shared<TableState>(TableState{
       session, definition, info.instance(), TableLayout::Of(definition, shards), shards}));
@@ -122,7 +124,7 @@ absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
 
   v1::CreateTableRequest request;
   if (survey.info) {
-    ES_ASSIGN_OR_RETURN(Table existing, HandleOf(session, *survey.info));
+    ES_ASSIGN_OR_RETURN(Table existing, HandleOf(session, *survey.info, definition.optimizer.lr));
     ES_RETURN_IF_ERROR(CheckSameDefinition(existing.definition(), definition));
     if (!survey.missing) return existing;
     // No row has changed, so the parts that are missing can be made exactly.
@@ -133,7 +135,7 @@ absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
     request.set_instance(NewRandomName());
   }
   const absl::StatusOr<v1::TableInfo> info = CreateParts(*session, request);
-  if (info.ok()) return HandleOf(session, *info);
+  if (info.ok()) return HandleOf(session, *info, definition.optimizer.lr);
 
   // A shard that this cannot reach keeps an unchanged part, which the next creation takes up.
   v1::DropTableRequest undo;

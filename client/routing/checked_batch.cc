@@ -124,8 +124,8 @@ absl::StatusOr<std::shared_ptr<const CheckedBatch>> CheckedBatch::Make(
                      packing.first_unweighted,
                      absl::InvalidArgumentError("per_sample_weights need sum pooling"));
   }
-  const std::shared_ptr<CheckedBatch> batch(new CheckedBatch{std::move(state)},
-                                            DeleteUnlessForked<CheckedBatch>);
+  std::shared_ptr<CheckedBatch> batch(new CheckedBatch{std::move(state)},
+                                      DeleteUnlessForked<CheckedBatch>);
   ES_ASSIGN_OR_RETURN(batch->workspace, session.WorkspaceOn(device.gpu));
   batch->by_rows = jagged.by_rows;
   batch->goes_packed =

@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<const PackingState>> PackingState::Make(
                         "and at most %d keys",
                         features.size(), keys, wire::kMaxFeatures));
   }
-  const std::shared_ptr<PackingState> state(new PackingState, DeleteUnlessForked<PackingState>);
+  std::shared_ptr<PackingState> state(new PackingState, DeleteUnlessForked<PackingState>);
   state->keys = keys;
   state->name = NewRandomName();
   state->pooled = features[0].pooling != Pooling::kNone;

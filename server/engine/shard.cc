@@ -168,7 +168,7 @@ absl::Status Shard::Hold(std::span<const std::shared_ptr<TablePartition>> tables
   }
   const Stopwatch working(timing.kernel);
   wire::Work work(pools_);
-  const absl::Status status = use(work);
+  absl::Status status = use(work);
   if (work.left_running()) return status;
   // Whatever happened, the op's memory must be out of use before the caller frees it.
   ES_RETURN_IF_ERROR(Watch(Fatal(backend_->Wait())));

@@ -89,7 +89,7 @@ absl::StatusOr<bool> Lane::ReadGreeting() {
 }
 
 absl::StatusOr<bool> Lane::Handshake() {
-  const absl::StatusOr<bool> done = resources_.tls != nullptr ? socket_.Handshake() : true;
+  absl::StatusOr<bool> done = resources_.tls != nullptr ? socket_.Handshake() : true;
   if (!done.ok()) Log(Level::kWarning, "a lane's handshake has failed", done.status());
   if (done.value_or(false)) ES_RETURN_IF_ERROR(socket_.Queue(wire::kLaneGreeting));
   return done;

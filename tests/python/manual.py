@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def samples(page):
-    text = (Path(__file__).parents[2] / page).read_text()
+    text = (Path(__file__).resolve().parents[2] / page).read_text()
     return re.findall(r"```python\n(.*?)```", text, re.DOTALL)

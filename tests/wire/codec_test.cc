@@ -104,7 +104,6 @@ TEST(DefinitionTest, EveryFieldSurvivesTheWireAndIsNamedWhenItDiffers) {
       {"with init", [](auto& d) { d.init = Initializer::Uniform(0, 0.01F); }},
       {"with seed", [](auto& d) { d.seed = ~uint64_t{0}; }},
       {"optimizer.kind", [](auto& d) { d.optimizer.kind = Optimizer::Kind::kAdagrad; }},
-      {"optimizer.lr", [](auto& d) { d.optimizer.lr = 0; }},
       {"optimizer.eps", [](auto& d) { d.optimizer.eps = std::nextafter(1e-8F, 1.0F); }},
       {"optimizer.initial_accumulator", [](auto& d) { d.optimizer.initial_accumulator = 1; }},
       {"optimizer.weight_decay ", [](auto& d) { d.optimizer.weight_decay = 1; }},
@@ -119,6 +118,9 @@ TEST(DefinitionTest, EveryFieldSurvivesTheWireAndIsNamedWhenItDiffers) {
     EXPECT_OK(CheckSameDefinition(changed, changed));
     EXPECT_FAILS(CheckSameDefinition(plain, changed), kAlreadyExists, message);
   }
+  const TableDefinition slower = Changed([](auto& d) { d.optimizer.lr = 0; });
+  EXPECT_TRUE(ValueOf(Decode(Encode(slower))) == slower);
+  EXPECT_OK(CheckSameDefinition(plain, slower)) << "the rate is no part of a table's identity";
 }
 
 TEST(DefinitionTest, ImpossibleTablesAreRefusedByField) {

@@ -49,6 +49,9 @@ class Fleet:
     def __init__(self, client: _core.Fleet) -> None:
         self._open_client: _core.Fleet | None = client
         self._deferred = DeferredQueue(client)
+        self._restores = 0  # That it has made or accepted.
+        self._restores_late = False  # A callback will restore it, after the dense state is loaded.
+        self._steps_when_restored: dict[str, list[int]] = {}
         self.addresses = ",".join(client.addresses())
         self.shard_count = len(client.addresses())
 
@@ -209,7 +212,10 @@ class Fleet:
         definitions are as saved stay good, but other connections must call `refresh`.
         """
         self._deferred.settle()
-        return Checkpoint(*self._client.restore(name, progress))
+        checkpoint = Checkpoint(*self._client.restore(name, progress))
+        self._restores += 1
+        self._steps_when_restored = {name: table.steps for name, table in self.status().items()}
+        return checkpoint
 
     def checkpoints(self) -> list[Checkpoint]:
         """Returns the checkpoints in the shards' directory, oldest first."""
@@ -230,6 +236,7 @@ class Fleet:
         """Accepts the rows that the shards have now, after another client's restore."""
         self._deferred.settle()
         self._client.refresh()
+        self._restores += 1
 
     def reset(self) -> None:
         """Deletes all tables. Use it when a shard has lost data and there is no checkpoint."""

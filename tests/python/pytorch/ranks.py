@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 import embedshard as es
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import fully_shard
 from twins import (
     Model,
     PackedModel,
@@ -36,7 +38,7 @@ DEVICE, FOLDER = sys.argv[2], Path(sys.argv[3])
 STYLE = ""  # Of the twins' model. A scenario's name may end in ":packed" or ":deferred".
 
 
-def twins(name, rule=None, ddp_options=None, **options):
+def twins(name, rule=None, ddp_options=None, ddp=True, **options):
     """Returns one plain process's side, this rank's side, and its model in DDP."""
     torch.manual_seed(0)
     plain = (PackedModel if STYLE == "packed" else Model)().to(DEVICE)
@@ -46,8 +48,8 @@ def twins(name, rule=None, ddp_options=None, **options):
         nn.init.zeros_(model.users.weight)  # Only rank 0's weights may be uploaded.
     sparse = es.torch.offload(model, FLEET, rule or es.SGD(lr=0.1), f"{name}/", **options)
     ours = Side(model, sparse, lambda limit: es.torch.clip_grad_norm_(model, limit))
-    ddp = nn.parallel.DistributedDataParallel(model, **(ddp_options or {}))
-    return plain_side(plain), ours, ddp
+    wrapped = ddp and nn.parallel.DistributedDataParallel(model, **(ddp_options or {}))
+    return plain_side(plain), ours, wrapped
 
 
 def own(step, rank=RANK):
@@ -68,6 +70,36 @@ def equals_one_process_on_the_joined_batch():
             plain.step()
             ours.step()
             assert_same_weights(plain, ours)  # With no barrier: the next read sees the step.
+
+
+def one_combined_optimizer_clips_and_skips_as_one_process_does():
+    plain, ours, ddp = twins("combined")
+    plain.both = torch.optim.SGD(plain.model.parameters(), 0.1)
+    ours.both = es.torch.combine(torch.optim.SGD(ddp.parameters(), 0.1), ours.sparse)
+    for side, model, batches in ((plain, plain.model, joined), (ours, ddp, own)):
+        scaler = torch.amp.GradScaler(DEVICE)
+        for step in range(4):
+            overflows = step == 1 and (side is plain or RANK == 1)
+            scaler.scale(model(*batches(step)) * (torch.inf if overflows else 1)).backward()
+            scaler.unscale_(side.both)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            scaler.step(side.both)
+            scaler.update()
+            model.zero_grad()
+    assert_same_weights(plain, ours)
+
+
+def trains_under_fsdp_as_under_ddp():
+    plain, ours, _ = twins("fsdp", ddp=False)
+    fully_shard(ours.model, mesh=dist.init_device_mesh(DEVICE, (2,)))
+    ours.dense = torch.optim.SGD(ours.model.parameters(), 0.1)
+    for step in range(3):
+        for side, batches in ((plain, joined), (ours, own)):
+            side.model(*batches(step)).backward()
+            side.clip(0.05)
+            side.step()
+    assert_close(rows_of(ours.model.users), plain.model.users.weight)
+    assert_close(ours.model.head.weight.full_tensor(), plain.model.head.weight)
 
 
 def sums_on_request():
@@ -246,7 +278,7 @@ def a_dead_rank_is_named():
 
 
 def the_restarted_job_goes_on():
-    plain, ours, ddp = twins("restart")
+    plain, ours, ddp = twins("restart", if_exists="attach")
     plain.model(*joined(0)).backward()
     plain.step()
     ours.model.head.load_state_dict(plain.model.head.state_dict())
@@ -259,6 +291,7 @@ def the_restarted_job_goes_on():
 
 def main():
     global STYLE
+    warnings.simplefilter("error", es.EmbedshardWarning)
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     dist.init_process_group(
         "gloo",

@@ -37,6 +37,7 @@ def test_a_meta_module_gets_its_rows_from_the_shards(fleet):
     assert_close(rows_of(model)[1], before[1] - 0.1)
 
 
+@pytest.mark.filterwarnings("ignore:.*is on the fleet already")
 def test_a_second_launch_keeps_the_training_unless_told_otherwise(fleet):
     _, ours = make_twins(fleet)
     ours.model(*batch(0)).backward()
@@ -77,7 +78,6 @@ def tied_to_a_linear_layer():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: nn.Embedding(5, 2, max_norm=1), "max_norm"),
         (lambda: Scaled(5, 2), "Scaled"),
         (lambda: nn.Embedding(5, 2).double(), "float64"),
         (lambda: nn.Embedding(5, 5000), "5000"),
@@ -142,6 +142,7 @@ def test_a_16_bit_module_keeps_its_type_and_trains(fleet, dtype):
 
 
 @on_both_devices
+@pytest.mark.filterwarnings("ignore:.*is on the fleet already")
 def test_a_keyed_table_keeps_the_weights_and_takes_any_id(request, device):
     def options(path, module):
         return {"capacity": 100, "init": es.Constant(3)} if path == "users" else {}

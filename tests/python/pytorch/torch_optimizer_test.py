@@ -430,6 +430,7 @@ def test_gradients_that_are_replaced_through_the_param_groups_still_scale_the_st
 
 @pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
 @pytest.mark.parametrize("foreach", [None, False])
+@pytest.mark.filterwarnings("ignore:.*has clipped")
 def test_clipping_the_param_groups_is_refused(fleet, clip, foreach):
     _, ours = make_twins(fleet)
     ours.model(*batch(0)).backward()

@@ -63,8 +63,8 @@ def test_only_an_exact_prefetch_has_the_step_after_it(
 ):
     module, inputs, pick = one_row(way_fleet, kind, device)
     sparse, seen = es.torch.Optimizer(module, pipelined=pipelined), []
-    ahead = module.prefetch(inputs, exact=exact)
     before = lookups(way_fleet)
+    ahead = module.prefetch(inputs)  # No step comes before its use.
     for _ in range(4):
         output, ahead = pick(module(ahead)), module.prefetch(inputs, exact=exact)
         seen.append(output.item())

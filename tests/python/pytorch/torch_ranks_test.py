@@ -10,6 +10,8 @@ IN_EVERY_STYLE = [
     "equals_one_process_on_the_joined_batch",
     "overflow_on_one_rank_skips_the_step_on_all",
     "uneven_batches_work_under_join",
+    "one_combined_optimizer_clips_and_skips_as_one_process_does",
+    "trains_under_fsdp_as_under_ddp",
 ]
 SCENARIOS = [
     *(name + style for name in IN_EVERY_STYLE for style in ("", ":deferred", ":packed")),

@@ -53,7 +53,7 @@ def test_every_way_to_one_shard_and_every_module_gives_the_same_bits(lone_shards
 def test_on_one_host_no_byte_of_a_step_goes_by_grpc(way_fleet, device, way, style):
     module = es.torch.Embedding(way_fleet.table("t", rows=ROWS, dim=DIM, optimizer=es.SGD()))
     model = (es.torch.PackedCollection({"a": module}) if style == "packed" else module).to(device)
-    sparse, before = es.torch.Optimizer(model, defer=True), way_fleet.statistics()
+    sparse, before = es.torch.Optimizer(model, defer=style == "deferred"), way_fleet.statistics()
     for count in (1, 100, 50_000):
         ids = torch.arange(count, device=device)[None]
         output = model(jagged_of({"a": ids})).values() if style == "packed" else model(ids)

@@ -1,6 +1,7 @@
 """What a lookup's autograd node does with its gradients."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -12,10 +13,12 @@ from torch.autograd.function import once_differentiable
 
 from embedshard import Error, SavedFeature, _core
 from embedshard.torch._flags import mark_again, new_mark
+from embedshard.torch._ignored import Source
 from embedshard.torch._jagged import Layout
+from embedshard.torch._misuse import note_pass_without_step
 from embedshard.torch._pending import Owner, Pending, review
 
-Gradient: TypeAlias = tuple[Pending, SavedFeature, Tensor, Layout | None]
+Gradient: TypeAlias = tuple[Pending, SavedFeature, Tensor, Layout | None, Source | None]
 
 _when_pass_ends: Callable[[Callable[[], None]], None] = (
     torch.autograd.Variable._execution_engine.queue_callback
@@ -51,19 +54,44 @@ def accumulates(node: Any) -> bool:
 def keep(trained: Sequence[Pending], gradients: Sequence[Gradient]) -> Tensor:
     """Leaves at least one gradient for the optimizer, and returns the mark for their flags.
 
-    It does not wait for the device, unless older gradients are there.
+    It does not wait for the device, unless older gradients are there or these are the first.
     """
     device, dtype = gradients[0][2].device, trained[0].flag.dtype
     if len(trained) > 1 and any(pending.flag.dtype is torch.float16 for pending in trained):
         dtype = torch.float16  # Its mark is the largest, and so survives any conversion.
-    mark = new_mark(device, torch.float32 if dtype is torch.float64 else dtype)
-    _core.screen([gradient for _, _, gradient, _ in gradients], mark)
     backward_pass = _Pass.current()
     for pending in trained:
         backward_pass.meet(pending, device)
-    for pending, feature, gradient, layout in gradients:
-        pending.add(feature, gradient, layout)
+        if dtype is torch.float16:
+            pending.coarse = True
+    mark, matrices = _screened(gradients, device, dtype)
+    # A model that makes NaNs at padding mostly does so from its first step on.
+    if first := [pending for pending in trained if pending.cleans is None]:
+        suspect = not math.isfinite(mark.item())
+        for pending in first:
+            pending.cleans = suspect and any(_mends(g) for g in gradients if g[0] is pending)
+        if suspect:
+            mark, matrices = _screened(gradients, device, dtype)
+    for (pending, feature, _, layout, source), matrix in zip(gradients, matrices, strict=True):
+        pending.add(feature, matrix, layout, source)
     return mark
+
+
+def _screened(
+    gradients: Sequence[Gradient], device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, list[Tensor]]:
+    matrices = [
+        source.clean(matrix) if pending.cleans and source is not None else matrix
+        for pending, _, matrix, _, source in gradients
+    ]
+    mark = new_mark(device, torch.float32 if dtype is torch.float64 else dtype)
+    _core.screen(matrices, mark)
+    return mark, matrices
+
+
+def _mends(gradient: Gradient) -> bool:
+    _, _, matrix, _, source = gradient
+    return source is not None and source.mended(matrix) is not None
 
 
 class _Pass:
@@ -87,7 +115,7 @@ class _Pass:
 
     def meet(self, pending: Pending, device: torch.device) -> None:
         """Call it before this pass adds to the pending gradients."""
-        owner = None if pending.owner is None else pending.owner()
+        owner = pending.optimizer()
         if owner is None:
             _refuse_if_hidden(pending)
             review([pending])
@@ -97,6 +125,10 @@ class _Pass:
         if not pending.is_arriving():
             pending.arriving = weakref.ref(self)
             self._pendings.append(pending)
+            pending.passes += 1
+            if pending.passes > 1:
+                note_pass_without_step(pending)
+            pending.other_has_stepped = False
 
     def __call__(self) -> None:
         for owner in self._owners:

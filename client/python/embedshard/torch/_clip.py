@@ -26,15 +26,17 @@ def clip_grad_norm_(
     pendings = pendings_of(model)
     tables: dict[Optimizer, set[str]] = {}
     for pending in pendings:
-        owner = None if pending.owner is None else pending.owner()
+        owner = pending.optimizer()
         if isinstance(owner, Optimizer):
             tables.setdefault(owner, set()).update(table.name for table in pending.tables)
         elif pending.flag.requires_grad:
             raise Error(f"table '{pending.tables[0].name}': make its Optimizer before clipping")
 
     flags = {pending.flag for pending in pendings}
-    dense = [p for p in model.parameters() if p.grad is not None and p not in flags]
+    dense = [p for p in model.parameters() if p not in flags and p.grad is not None]
     dense_norm = nn.utils.get_total_norm([p.grad for p in dense if p.grad is not None])
+    if hasattr(dense_norm, "full_tensor"):  # Under FSDP, each rank has had a part.
+        dense_norm = dense_norm.full_tensor()
     squares = 0.0
     for optimizer, names in tables.items():
         squares += sum(value for name, value in optimizer._squared_norms().items() if name in names)

@@ -32,6 +32,7 @@ def member(modules: Mapping[str, nn.Module | None], name: str) -> TableModule:
         raise InvalidArgumentError(f"no feature is named {name!r}; have {list(modules)}")
     if not isinstance(module, TableModule):
         raise InvalidArgumentError(f"feature '{name}' is not on a fleet; offload the model")
+    module._check_plain("be in a collection")
     return module
 
 

@@ -2,44 +2,55 @@
 
 A flag's gradient is a *mark*. It is non-finite after an overflow, which DDP spreads to every rank.
 Otherwise it is a negative number next to 0: too small to count in any norm, yet unlike the +0 that
-`zero_grad(set_to_none=False)` leaves.
+`zero_grad(set_to_none=False)` leaves. The flag itself is not quite 0, so that a penalty on it shows
+as a gradient that is larger than any sum of marks.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _foreach_supported_types
 
+LEAST_MARK = -(2.0**-70)  # Of any sum of them, unless one is float16.
+_FLAG_VALUE = -(2.0**-30)
 _MARKS_AT_ONCE = 256  # Making one costs a launch, which is a good part of a small step.
 _MOST_SUPPLIES = 64
 
 _supplies: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = {}  # The int is a stream.
 
 
-def new_flag(dtype: torch.dtype, device: torch.device) -> nn.Parameter:
-    """Returns one that is never on the meta device."""
-    return nn.Parameter(
-        torch.zeros(1, dtype=dtype, device="cpu" if device.type == "meta" else device)
-    )
-
-
-class Watcher(Protocol):
-    """A collection whose one flag stands in for those of its members."""
-
-    def _member_changed(self, flag: nn.Parameter) -> None: ...
-    def _has_optimizer(self) -> bool: ...
-
-
+mark_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
+set_mark: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]
 _requires_grad: Any = Tensor.requires_grad
 
 
-class WatchedFlag(nn.Parameter):
-    """Says when it is frozen or thawed, so that a step need not ask hundreds of them."""
+class Holder(Protocol):
+    """The pending gradients that a flag stands for."""
 
-    watchers: Iterable[Watcher] = ()
+    def gradient_for_user(self, reader: FrameType) -> Tensor | None: ...
+    def note_frozen_or_thawed(self) -> None: ...
+
+
+class Flag(nn.Parameter):
+    """Says when it is frozen, thawed or clipped, so that a step need not ask hundreds of them."""
+
+    holder: Callable[[], Holder | None] = staticmethod(lambda: None)
+
+    @property  # type: ignore[override,unused-ignore]
+    def grad(self) -> Any:
+        if (holder := self.holder()) is None:
+            return mark_of(self)
+        return holder.gradient_for_user(sys._getframe(1))
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is None or value is not self.grad:  # As after `flag.grad /= 2`.
+            set_mark(self, value)
 
     @property  # type: ignore[override,unused-ignore]
     def requires_grad(self) -> Any:
@@ -48,16 +59,25 @@ class WatchedFlag(nn.Parameter):
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
         _requires_grad.__set__(self, value)
-        for watcher in self.watchers:
-            watcher._member_changed(self)
+        if (holder := self.holder()) is not None:
+            holder.note_frozen_or_thawed()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:  # type: ignore[override,unused-ignore]
         self.requires_grad = requires_grad
         return self
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter, (self.data, self.requires_grad)
+
 
 # Or a dense optimizer that held one would step its parameters one at a time.
-_foreach_supported_types.append(WatchedFlag)
+_foreach_supported_types.append(Flag)
+
+
+def new_flag(dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+    """Returns one that is never on the meta device."""
+    device = torch.device("cpu") if device.type == "meta" else device
+    return Flag(torch.full((1,), _FLAG_VALUE, dtype=dtype, device=device))
 
 
 def raw_stream(device: torch.device) -> int:
@@ -81,7 +101,7 @@ def new_mark(device: torch.device, dtype: torch.dtype) -> Tensor:
 @torch.no_grad()
 def mark_again(flags: Sequence[Tensor]) -> None:
     """For gradients that may have been rounded to 0, or replaced. An overflow stays as it is."""
-    if marks := [flag.grad for flag in flags if flag.grad is not None]:
+    if marks := [mark for mark in map(mark_of, flags) if mark is not None]:
         torch._foreach_clamp_max_(marks, [_value(mark.dtype) for mark in marks])
 
 

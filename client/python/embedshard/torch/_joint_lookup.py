@@ -9,7 +9,9 @@ from torch import Tensor
 
 from embedshard import Feature, SavedFeature
 from embedshard.torch._backward import Gradient, accumulates, as_matrix, first_order, keep
+from embedshard.torch._ignored import Source
 from embedshard.torch._lookup import output_type
+from embedshard.torch._misuse import check_copy
 from embedshard.torch._pending import Pending
 
 _ALIGNMENT = 64  # Of each output, in bytes.
@@ -21,6 +23,7 @@ class Request(NamedTuple):
     pending: Pending
     feature: Feature
     shape: tuple[int, ...]
+    source: Source | None = None
 
 
 # Returns the outputs and, if told to save them, the features.
@@ -60,6 +63,9 @@ def _outputs_of(requests: Sequence[Request], fetch: _Fetch) -> list[Tensor]:
     if not requests:
         return []
     pendings = list(dict.fromkeys(request.pending for request in requests))
+    for pending in pendings:
+        if pending.copied_at is not None:
+            check_copy(pending)
     inputs = [pending.flag for pending in pendings]
     inputs += [w for r in requests if (w := r.feature.per_sample_weights) is not None]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
@@ -103,7 +109,7 @@ class _JointLookup(torch.autograd.Function):
         outputs, saved = fetch(True)
         ctx.features, ctx.weighted, constant = [], [], []
         for index, (request, feature) in enumerate(zip(requests, saved, strict=True)):
-            ctx.features.append((request.pending, feature))
+            ctx.features.append((request.pending, feature, request.source))
             weights = request.feature.per_sample_weights
             if weights is not None:
                 ctx.weighted.append((index, len(weights) if weights.requires_grad else None))
@@ -125,8 +131,8 @@ def _marks(ctx: Any, gradients: list[Tensor | None]) -> list[Tensor]:
     nodes = zip(ctx.pendings, ctx.next_functions, strict=False)
     trained = dict.fromkeys(pending for pending, (node, _) in nodes if accumulates(node))
     kept: list[Gradient] = [
-        (pending, feature, gradient, None)
-        for (pending, feature), gradient in zip(ctx.features, gradients, strict=True)
+        (pending, feature, gradient, None, source)
+        for (pending, feature, source), gradient in zip(ctx.features, gradients, strict=True)
         if gradient is not None and pending in trained
     ]
     mark = keep(list(trained), kept) if kept else torch.zeros(1)
@@ -150,7 +156,7 @@ def _weight_gradients(ctx: Any, gradients: list[Tensor | None]) -> list[Tensor |
         if buffer is None:
             size = sum(count or 0 for _, count in ctx.weighted)
             buffer = gradient.new_empty(size, dtype=torch.float32)
-        pending, feature = ctx.features[index]
+        pending, feature, _ = ctx.features[index]
         result, start = buffer[start : start + count], start + count
         pending.fleet.per_sample_weight_gradients(feature, gradient, result)
         results.append(result)

@@ -10,7 +10,9 @@ from embedshard import InvalidArgumentError, SavedFeature, _core
 from embedshard._deferred import DeferredLookup
 from embedshard.torch._backward import accumulates, as_matrix, first_order, keep
 from embedshard.torch._deferred import defer
+from embedshard.torch._ignored import Source
 from embedshard.torch._jagged import Layout
+from embedshard.torch._misuse import check_copy
 from embedshard.torch._pending import Pending
 
 
@@ -22,6 +24,7 @@ class Call(NamedTuple):
     shape: tuple[int, ...]  # Of the output.
     device: torch.device
     weights: Tensor | None  # The ids', if they need a gradient.
+    source: Source | None
     layout: Layout | None = None
 
 
@@ -89,6 +92,8 @@ def _allocate(call: Call) -> Tensor:
 
 def _output_of(call: Call, fill: _Fill) -> Tensor:
     flag = call.pending.flag
+    if call.pending.copied_at is not None:
+        check_copy(call.pending)
     output: Tensor
     if torch.is_grad_enabled() and (flag.requires_grad or call.weights is not None):
         output = _apply(flag, call.weights, call, fill)
@@ -101,20 +106,21 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flag: Tensor, weights: Tensor | None, call: Call, fill: _Fill) -> Tensor:
         output, saved = fill(call, _allocate(call), True)
-        ctx.kept = call.pending, saved, call.layout, None if weights is None else len(weights)
+        weight_count = None if weights is None else len(weights)
+        ctx.kept = call.pending, saved, call.layout, call.source, weight_count
         ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
     @first_order
     def backward(ctx: Any, output: Tensor | None) -> tuple[Tensor | None, ...]:
-        pending, saved, layout, weight_count = ctx.kept
+        pending, saved, layout, source, weight_count = ctx.kept
         flag, mark, weights = pending.flag, None, None
         if output is not None:
             feature = saved.saved() if isinstance(saved, DeferredLookup) else saved
             gradient = as_matrix(output)
             if accumulates(ctx.next_functions[0][0]):
-                mark = keep([pending], [(pending, feature, gradient, layout)])
+                mark = keep([pending], [(pending, feature, gradient, layout, source)])
                 if mark.get_device() != flag.get_device():
                     mark = mark.to(flag.device)
             if weight_count is not None:

@@ -5,27 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from embedshard import Error, Feature, InvalidArgumentError, Pooling, Table, _core
+from embedshard.torch import _step_records
 from embedshard.torch._flags import new_flag
+from embedshard.torch._ignored import Part, Source
 from embedshard.torch._joint_lookup import Request
 from embedshard.torch._lookup import Call, Prefetched, lookup, needs_gradient, prefetch
+from embedshard.torch._max_norm import limit_norms, renorm
 from embedshard.torch._pending import Pending
+from embedshard.torch._rows import upload
 
-_UPLOAD_VALUES = 1 << 24  # Bounds the host memory that an upload from a GPU takes.
 _INDEX_TYPES = (torch.int64, torch.int32, torch.uint64)
 
 
 class NoWeightError(Error, AttributeError):
     """A use of `.weight`. As an AttributeError, it lets `hasattr` say no."""
-
-
-def upload(table: Table, weight: Tensor) -> None:
-    """Replaces the weights of the ids from 0 on."""
-    step = max(1, _UPLOAD_VALUES // table.dim)
-    for start in range(0, len(weight), step):
-        rows = weight.detach()[start : start + step]
-        table.write(torch.arange(start, start + len(rows), device="cpu"), weights=rows)
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,8 +43,7 @@ class FlagModule(nn.Module):
         super().__setattr__(name, value)
         if name == "flag":
             self._pending.set_flag(value)
-            for watcher in self._pending.watchers:
-                watcher._member_changed(value)
+            self._pending.note_frozen_or_thawed()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -57,24 +52,44 @@ class FlagModule(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.pop(prefix + "flag", None)
+        if destination.pop(prefix + "flag", None) is not None:
+            _step_records.record(self._pending, destination, prefix)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         if "flag" in self._parameters:  # The dictionary is load_state_dict's own copy.
             state_dict[prefix + "flag"] = self.flag
+            with_rows = self._take_rows(state_dict, prefix, rest[-1])
+            _step_records.check(self._pending, rest[0], with_rows)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _take_rows(self, state_dict: Any, prefix: str, errors: list[str]) -> list[str]:
+        """Takes any weights out of the state and uploads them. Returns their tables' names."""
+        raise NotImplementedError
+
+    def _check_real(self, ids: object) -> None:
+        if isinstance(ids, FakeTensor):
+            raise Error(
+                f"table '{self._pending.tables[0].name}': a model on a fleet cannot be exported; "
+                "first es.torch.onload(model)"
+            )
 
 
 class TableModule(FlagModule):
     """One whose rows are in `table`."""
 
-    def __init__(self, table: Table, scale_grad_by_freq: bool) -> None:
+    # Set if the table has no padding_id, so that `.weight` can train that row too.
+    _own_padding: int | None = None
+
+    def __init__(
+        self, table: Table, scale_grad_by_freq: bool, max_norm: float | None, norm_type: float
+    ) -> None:
         super().__init__()
         if not isinstance(table, Table):
             raise InvalidArgumentError(
                 f"{type(self).__name__}: got {type(table).__name__}, want a table from fleet.table"
             )
         self.scale_grad_by_freq = scale_grad_by_freq
+        self.max_norm, self.norm_type = max_norm, norm_type
         flag = new_flag(torch.float32, torch.get_default_device())
         self._attach(Pending([table], flag), table.name)
 
@@ -87,6 +102,7 @@ class TableModule(FlagModule):
         self.num_embeddings = self.table.rows
         self.embedding_dim = self.table.dim
         self.padding_idx = self.table.definition.padding_id
+        self._parts = [Part(0, self.padding_idx, self.table.dim)]
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
@@ -95,31 +111,41 @@ class TableModule(FlagModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise self._no_weight()
-        super().__setattr__(name, value)
+            self._set_weight(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _set_weight(self, value: Any) -> None:
+        raise self._no_weight()
 
     def _no_weight(self) -> NoWeightError:
         return NoWeightError(
             f"{type(self).__name__} '{self._path}' has no weight: its rows are in the fleet's "
-            f"table '{self.table.name}'; use .table.read(ids) and .table.write(ids, weights=...)"
+            f"table '{self.table.name}'. Offload with weight='gather' to have one, or call the "
+            "module with the ids that you need"
         )
 
     def extra_repr(self) -> str:
         return repr(self.table)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        weight = state_dict.pop(prefix + "weight", None)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-        if weight is None:
-            return
-        shape, errors = (self.table.rows, self.table.dim), rest[-1]
+    def _take_rows(self, state_dict: Any, prefix: str, errors: list[str]) -> list[str]:
+        if (weight := state_dict.pop(prefix + "weight", None)) is None:
+            return []
+        self._load_rows(weight, prefix, errors)
+        return [self.table.name]
+
+    def _load_rows(self, weight: object, prefix: str, errors: list[str]) -> None:
+        shape = self.table.rows, self.table.dim
         if self.table.keyed and isinstance(weight, Tensor) and weight.dim() == 2:
             shape = (min(len(weight), self.table.rows), self.table.dim)
-        if not isinstance(weight, Tensor) or weight.is_meta or weight.shape != shape:
+        if self._pending.read_only:
+            errors.append(f"{prefix}weight would replace the rows of a table that was attached")
+        elif not isinstance(weight, Tensor) or weight.is_meta or weight.shape != shape:
             got = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
             errors.append(f"{prefix}weight is {got}, want a tensor with data, of shape {shape}")
         else:
             upload(self.table, weight)
+            self._pending.clock.changes += 1
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, *args: Any, exact: bool = False, **kwargs: Any) -> Prefetched:
@@ -128,20 +154,27 @@ class TableModule(FlagModule):
         Its rows have the steps that were taken before this call, and no later one. With `exact`,
         they have every step that is taken before it is finished.
         """
+        self._check_plain("be prefetched")
         return Prefetched(self, prefetch(self._call(self._request(*args, **kwargs)), bool(exact)))
+
+    def _check_plain(self, what: str) -> None:
+        """For a use that passes over `forward`."""
+        if self.max_norm is not None or self._own_padding is not None:
+            option = "padding_idx and weight='gather'" if self.max_norm is None else "max_norm"
+            raise self._refuse(f"a module with {option} cannot {what}")
 
     def _pooling(self) -> Pooling | None:
         return None
 
     def _call(self, request: Request) -> Call:
-        pending, feature, shape = request
+        pending, feature, shape, source = request
         settings = self._pooling(), bool(self.scale_grad_by_freq)
         if (packing := self._packings.get(settings)) is None:
             packing = _core.make_packing([(self.table, 0, *settings, False)], 1)
             self._packings[settings] = packing
         ids, weights, by_rows = feature.ids, feature.per_sample_weights, bool(feature.by_rows)
         batch = pending.fleet._client.pack(packing, ids, feature.offsets, weights, by_rows)
-        return Call(pending, batch, shape, ids.device, weights if by_rows else None)
+        return Call(pending, batch, shape, ids.device, weights if by_rows else None, source)
 
     def _request(self, *args: Any, **kwargs: Any) -> Request:
         """Takes the arguments of `forward`."""
@@ -151,6 +184,8 @@ class TableModule(FlagModule):
         return InvalidArgumentError(f"table '{self.table.name}': {problem}")
 
     def _check_indices(self, tensor: object, what: str) -> None:
+        if type(tensor) is not Tensor:
+            self._check_real(tensor)
         if not isinstance(tensor, Tensor) or tensor.dtype not in _INDEX_TYPES:
             got = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise self._refuse(f"got {got} for {what}, want an int32, int64 or uint64 tensor")
@@ -159,8 +194,15 @@ class TableModule(FlagModule):
 class Embedding(TableModule):
     """As `nn.Embedding`. The table's `padding_id` is its `padding_idx`."""
 
-    def __init__(self, table: Table, scale_grad_by_freq: bool = False) -> None:
-        super().__init__(table, scale_grad_by_freq)
+    def __init__(
+        self,
+        table: Table,
+        scale_grad_by_freq: bool = False,
+        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+    ) -> None:
+        super().__init__(table, scale_grad_by_freq, max_norm, norm_type)
 
     # A graph break: Inductor may overwrite a gradient that an operator of its graph keeps.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -168,13 +210,22 @@ class Embedding(TableModule):
         """Returns a row for each id. The ids have any shape."""
         if isinstance(input, Prefetched):
             return input._finish(self)  # type: ignore[no-any-return]
-        return lookup(self._call(self._request(input)))
+        request = self._request(input)
+        if self.max_norm is not None and self._pending.read_only:
+            return limit_norms(lookup(self._call(request)), self.max_norm, self.norm_type)
+        if self.max_norm is not None:
+            renorm(self._pending, request.feature.ids, self.max_norm, self.norm_type)
+        rows = lookup(self._call(request))
+        if self._own_padding is not None and rows.requires_grad:
+            return torch.where((input == self._own_padding)[..., None], rows.detach(), rows)
+        return rows
 
     def _request(self, input: Tensor) -> Request:
         self._check_indices(input, "ids")
         ids = input if input.dim() == 1 else input.reshape(-1)
         feature = Feature(self.table, ids, scale_grad_by_freq=self.scale_grad_by_freq)
-        return Request(self._pending, feature, (*input.shape, self.embedding_dim))
+        source = None if self.padding_idx is None else Source(ids, None, self._parts, 1, False)
+        return Request(self._pending, feature, (*input.shape, self.embedding_dim), source)
 
 
 class EmbeddingBag(TableModule):
@@ -186,8 +237,11 @@ class EmbeddingBag(TableModule):
         mode: Pooling = "mean",
         include_last_offset: bool = False,
         scale_grad_by_freq: bool = False,
+        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
     ) -> None:
-        super().__init__(table, scale_grad_by_freq)
+        super().__init__(table, scale_grad_by_freq, max_norm, norm_type)
         if mode not in ("sum", "mean", "max"):
             raise self._refuse(f"got mode {mode!r}, want 'sum', 'mean' or 'max'")
         if mode == "max" and scale_grad_by_freq:
@@ -210,7 +264,10 @@ class EmbeddingBag(TableModule):
             if offsets is not None or per_sample_weights is not None:
                 raise self._refuse("a prefetched lookup has its offsets and weights already")
             return input._finish(self)  # type: ignore[no-any-return]
-        return lookup(self._call(self._request(input, offsets, per_sample_weights)))
+        request = self._request(input, offsets, per_sample_weights)
+        if self.max_norm is not None:
+            renorm(self._pending, request.feature.ids, self.max_norm, self.norm_type)
+        return lookup(self._call(request))
 
     def _pooling(self) -> Pooling | None:
         return self.mode
@@ -257,4 +314,5 @@ class EmbeddingBag(TableModule):
         feature = Feature(
             self.table, ids, offsets, self.mode, weights, self.scale_grad_by_freq, by_rows
         )
-        return Request(self._pending, feature, (max(offsets.shape[0] - 1, 0), self.embedding_dim))
+        shape = max(offsets.shape[0] - 1, 0), self.embedding_dim
+        return Request(self._pending, feature, shape, Source(ids, offsets, self._parts, 1, True))

@@ -1,19 +1,23 @@
 """Moves a model's embeddings to a fleet."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import embedshard as es
-from embedshard.torch._flags import new_flag
-from embedshard.torch._modules import Embedding, EmbeddingBag, TableModule, upload
+from embedshard._warnings import warn
+from embedshard.torch import _torchrec
+from embedshard.torch._convert import WeightOption, convert, limit_of, members_of_collections
+from embedshard.torch._gathered import DEFAULT_LIMIT
 from embedshard.torch._optimizer import Optimizer, check_options
-from embedshard.torch._pending import Pending
 from embedshard.torch._ranks import Ranks
-from embedshard.torch._survey import Include, Local, survey
+from embedshard.torch._rows import upload
+from embedshard.torch._survey import Group, Include, Local, survey
 
 # A table with this after another's name exists while that one's weights are being uploaded, so
 # that a launch which dies meanwhile does not leave it to pass for complete.
@@ -35,15 +39,24 @@ _TABLE_OPTIONS = {
 _LEFT_AS_THEY_ARE = ("sharding", "init", "seed", "gpu_budget_bytes")
 
 
+class _Default(str):
+    """A value that the caller has not given."""
+
+
+_ATTACH: Any = _Default("attach")
+
+
 def offload(
     model: nn.Module,
     fleet: es.Fleet,
     optimizer: es.Optimizer,
     prefix: str = "",
     include: Include = None,
-    if_exists: Literal["attach", "replace", "error"] = "attach",
+    if_exists: Literal["attach", "replace", "error"] = _ATTACH,
     *,
     table_options: TableOptions = None,
+    weight: WeightOption = None,
+    gather_limit: int = DEFAULT_LIMIT,
     process_group: "dist.ProcessGroup | None" = None,
     synchronous: bool = True,
     reduction: Literal["mean", "sum"] = "mean",
@@ -57,16 +70,19 @@ def offload(
     """Converts each `nn.Embedding` and `nn.EmbeddingBag` in place, and returns their optimizer.
 
     Every rank must call it, before DDP and before making the dense optimizer. Rank 0 uploads the
-    weights of the tables that it creates. A module on the meta device gets N(0, 1) from the shards.
-    The options from `process_group` on are those of `Optimizer`.
+    weights of the tables that it creates. A module on the meta device gets N(0, 1) from the shards,
+    or what its TorchRec config says. The options from `process_group` on are those of `Optimizer`.
 
     Args:
         optimizer: The tables' update rule.
         prefix: A table's name is this, then its module's path.
         include: The paths to convert, or a function of a path and its module. The default is all.
-        if_exists: Whether to keep a table of that name, to start it afresh, or to raise.
+        if_exists: Whether to keep a table of that name, to start it afresh, or to raise. Unless
+            it is given, keeping a table that has not just been restored gives a warning.
         table_options: More arguments for `Fleet.table`, or a function of a path and its module that
             returns them. A `capacity` makes the table keyed; the module's rows go to ids 0 and on.
+        weight: With "gather", each module keeps a `.weight`, which looks all of its rows up.
+        gather_limit: The most bytes, in float32, of a table whose `.weight` may be read.
     """
     check_options(synchronous, reduction, max_staleness)
     if if_exists not in ("attach", "replace", "error"):
@@ -74,23 +90,34 @@ def offload(
             f"got if_exists {if_exists!r}, want 'attach', 'replace' or 'error'"
         )
     ranks = Ranks(process_group)
-    groups: dict[str, list[tuple[str, Local]]] = {}
+    limit = limit_of(weight, gather_limit)
+    groups: dict[str, Group] = {}
+    fills = _torchrec.initializers(model)
 
     def find() -> dict[str, dict[str, Any]]:
-        for group in survey(model, include):
-            groups[prefix + (group[0][0].replace("_orig_mod.", "") or "embedding")] = group
-        return {name: _definition(*g[0], optimizer, table_options) for name, g in groups.items()}
+        groups.update(survey(model, include, prefix, with_heads=limit is not None))
+        collected, found = members_of_collections(model), {}
+        for name, group in groups.items():
+            found[name] = _definition(*group.embeddings[0], optimizer, table_options)
+            if group.first.weight.is_meta and isinstance(fills.get(group.first), es.Uniform):
+                found[name].setdefault("init", fills[group.first])
+            if _trains_its_padding(group, found[name], limit, collected):
+                found[name]["padding_id"] = None
+        return found
 
     definitions = ranks.gather(find)
     for rank, other in enumerate(definitions):
         if other != definitions[0]:
             raise es.InvalidArgumentError(f"rank {rank}'s embeddings differ from rank 0's")
-    modules = {name: group[0][1] for name, group in groups.items()}
-    ranks.on_first(lambda: _create(fleet, modules, definitions[0], if_exists))
+    if limit is None and gather_limit != DEFAULT_LIMIT:
+        warn(f"table '{next(iter(groups))}': gather_limit does nothing without weight='gather'")
+    modules = {name: group.first for name, group in groups.items()}
+    ranks.on_first(lambda: _create(fleet, modules, definitions[0], fills, if_exists))
 
-    tables = {name: fleet.table(name) for name in groups}
+    tables = {name: _open(fleet, name, definitions[0][name]["optimizer"]) for name in groups}
     for name, group in groups.items():
-        _convert(group, tables[name])
+        convert(group, tables[name], limit)
+    _torchrec.join(model)
     return Optimizer(
         model,
         process_group,
@@ -103,6 +130,24 @@ def offload(
         accept_half_step=accept_half_step,
         defer=defer,
     )
+
+
+def _open(fleet: es.Fleet, name: str, optimizer: es.Optimizer) -> es.Table:
+    """A table that was there may have been made with another rate."""
+    table = fleet.table(name)
+    if np.float32(table.definition.optimizer.lr) == np.float32(optimizer.lr):
+        return table
+    return fleet.table(**vars(dataclasses.replace(table.definition, optimizer=optimizer)))
+
+
+def _trains_its_padding(
+    group: Group, definition: dict[str, Any], limit: int | None, collected: set[nn.Module]
+) -> bool:
+    """PyTorch trains the padding row through `.weight`, and a table never trains its own."""
+    if limit is None or definition["rows"] is None:
+        return False
+    plain = all(isinstance(m, nn.Embedding) and m not in collected for _, m in group.embeddings)
+    return plain and bool(4 * definition["rows"] * definition["dim"] <= limit)
 
 
 def _definition(
@@ -119,6 +164,15 @@ def _definition(
         raise es.InvalidArgumentError(
             f"cannot offload '{path}': its {rows} rows do not fit a capacity of {capacity}"
         )
+    if (
+        capacity is None
+        and not module.weight.is_meta
+        and (idle := options.keys() & {"init", "seed"})
+    ):
+        warn(
+            f"table '{path}': {' and '.join(sorted(idle))} will do nothing, as the module's own "
+            "weights are uploaded. Build the module on the meta device to have the shards draw them"
+        )
     return {
         "rows": rows if capacity is None else None,
         "dim": module.weight.shape[1],
@@ -133,9 +187,11 @@ def _create(
     fleet: es.Fleet,
     modules: dict[str, Local],
     definitions: dict[str, dict[str, Any]],
+    fills: dict[nn.Module, Any],
     if_exists: str,
 ) -> None:
-    existing = fleet.tables()
+    status = fleet.status()
+    existing = {name: table.definition for name, table in status.items()}
     complete = [name for name in modules if name in existing and name + _UPLOADING not in existing]
     if complete and if_exists == "error":
         error = es.InvalidArgumentError(f"the fleet already has the tables {complete}")
@@ -145,6 +201,12 @@ def _create(
     for name in attached:  # Raises if the definitions differ in anything that the caller fixes.
         free = {key: getattr(existing[name], key) for key in _LEFT_AS_THEY_ARE}
         fleet.table(name, **free | definitions[name])
+    unasked = [n for n in attached if fleet._steps_when_restored.get(n) != status[n].steps]
+    if unasked and if_exists is _ATTACH:
+        warn(
+            f"table '{unasked[0]}' is on the fleet already, so the model takes those rows and not "
+            "its own. Pass if_exists='attach' if that is meant, or else 'replace' or another prefix"
+        )
 
     for name, module in modules.items():
         if name in attached:
@@ -155,18 +217,9 @@ def _create(
         table = fleet.table(name, **{"init": es.Normal(0, 1), **definitions[name]})
         if not module.weight.is_meta:
             upload(table, module.weight)
+        elif callable(fill := fills.get(module)) and "init" not in definitions[name]:
+            fill(rows := torch.empty_like(module.weight, device="cpu"))
+            upload(table, rows)
         elif module.padding_idx is not None:
             table.write([module.padding_idx], weights=torch.zeros(1, table.dim, device="cpu"))
         fleet.drop(name + _UPLOADING)
-
-
-def _convert(group: list[tuple[str, Local]], table: es.Table) -> None:
-    """Changes the modules' class, so that their hooks and all references to them stay good."""
-    weight = group[0][1].weight
-    pending = Pending([table], new_flag(weight.dtype, weight.device))
-    pending.flag.requires_grad_(weight.requires_grad)
-    for path, module in group:
-        del module.weight
-        converted = cast(TableModule, module)
-        converted.__class__ = EmbeddingBag if isinstance(module, nn.EmbeddingBag) else Embedding
-        converted._attach(pending, path or table.name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -25,13 +26,16 @@ from embedshard import (
     new_writer_id,
 )
 from embedshard._errors import make_error
+from embedshard._warnings import warn
 from embedshard._writer import Verb
+from embedshard.torch._flags import mark_of, set_mark
 from embedshard.torch._modules import FlagModule, TableModule
 from embedshard.torch._packed import PackedCollection
 from embedshard.torch._pending import Pending, review
 from embedshard.torch._probes import Probes
 from embedshard.torch._ranks import Ranks
 from embedshard.torch._restore import restore
+from embedshard.torch._step_records import steps_of
 
 _rate = itemgetter("lr")
 
@@ -112,6 +116,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         self._fleet = self._pendings[0].fleet
         if any(pending.fleet is not self._fleet for pending in self._pendings):
             raise InvalidArgumentError("the model's tables must all come from one connection")
+        for pending in self._pendings:
+            if pending.read_only:
+                raise InvalidArgumentError(
+                    f"table '{pending.tables[0].name}' was attached; offload to train it"
+                )
         self._probes = Probes(list(self._tables), self._pendings[0].flag.device)
         groups: dict[str, dict[str, Any]] = {
             name: {"params": [probe], "table": name, "lr": table.definition.optimizer.lr}
@@ -137,10 +146,16 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         self._staged: tuple[StepResult, tuple[float, ...]] | None = None  # And its scales.
         self._open_writer(accept_half_step)
         for pending in self._pendings:
-            pending.owner = weakref.ref(self)
-        for module in model.modules():
-            if isinstance(module, TableModule):
-                module._pending.defer = bool(defer)
+            pending.owner, pending.warned = weakref.ref(self), self._pendings[0].warned
+            pending.copied_at = pending.stand_ins = None
+        separate = [module for module in model.modules() if isinstance(module, TableModule)]
+        for module in separate:
+            module._pending.defer = bool(defer)
+        name = next(iter(self._tables))
+        if defer and not separate:
+            warn(f"table '{name}': defer=True does nothing for a PackedCollection")
+        if reduction == "sum" and not synchronous:
+            warn(f"table '{name}': reduction does nothing without synchronous=True")
 
     def _open_writer(self, accept_half_step: bool = False) -> None:
         ranks = self._ranks
@@ -173,9 +188,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
         Asynchronous ranks never are at one step, and record none.
         """
+        if sys._getframe(1).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
+            raise Error("torch.distributed.checkpoint needs es.torch.combine(dense, sparse)")
         state = super().state_dict()
-        if not self._independent:
-            steps = self._steps()
+        if steps := self._steps_to_record():
             for group in state["param_groups"]:
                 group["step"] = steps[group["table"]]
         return state
@@ -189,22 +205,38 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         names = [group.get("table") for group in groups]
         if names != list(self._tables):
             raise InvalidArgumentError(f"got the state of {names}, want {list(self._tables)}")
-        for group, (name, step) in zip(groups, self._steps().items(), strict=True):
-            if (saved := group.pop("step", step)) != step:
-                raise InvalidArgumentError(
-                    f"table '{name}' is at step {step}, but the optimizer's state is of step "
-                    f"{saved}; first restore the checkpoint that was saved with it"
-                )
+        self._check_steps(
+            {group["table"]: group.pop("step") for group in groups if "step" in group}
+        )
         # The flags hold no state, and a model may have gone from separate ones to a packed one.
         for group, own in zip(groups, super().state_dict()["param_groups"], strict=True):
             group["params"] = own["params"]
         super().load_state_dict(state_dict | {"param_groups": groups})
 
     def _steps(self) -> dict[str, int]:
-        status = self._fleet.status()
-        if missing := [name for name in self._tables if name not in status]:
+        steps = steps_of(self._fleet)
+        if missing := [name for name in self._tables if name not in steps]:
             raise make_error("NOT_FOUND", f"the fleet no longer has the tables {missing}")
-        return {name: max(status[name].steps) for name in self._tables}
+        return steps
+
+    def _steps_to_record(self) -> dict[str, int]:
+        return {} if self._independent else self._steps()
+
+    def _check_steps(self, saved: dict[str, int]) -> None:
+        steps = saved if self._fleet._restores_late else self._steps()
+        for name, step in saved.items():
+            if steps[name] != step:
+                raise InvalidArgumentError(
+                    f"table '{name}' is at step {steps[name]}, but the optimizer's state is of "
+                    f"step {step}; first restore the checkpoint that was saved with it"
+                )
+
+    def _dense_sample(self) -> list[float]:
+        """Changes when an optimizer steps the model's dense parameters."""
+        trained = [
+            p for p in self._model.parameters() if type(p) is nn.Parameter and p.requires_grad
+        ]
+        return [value for p in trained[-2:] for value in p.detach().flatten()[:64].tolist()]
 
     def wait(self) -> None:
         """Waits for a pipelined step, and raises if it has failed."""
@@ -244,6 +276,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             self.zero_grad()
 
         self._ranks.gather(arrive)
+        for pending in self._pendings:
+            pending.clock.changes += 1
         checkpoint = restore(self._fleet, name, self._ranks.group, progress=progress)
         self._open_writer()
         return checkpoint
@@ -255,9 +289,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         self._forget()
         for pending in self._pendings:
             if set_to_none:
-                pending.flag.grad = None
-            elif pending.flag.grad is not None:
-                pending.flag.grad.zero_()
+                set_mark(pending.flag, None)
+            elif (mark := mark_of(pending.flag)) is not None:
+                mark.zero_()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -289,6 +323,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         finally:
             self._staged = None
             self._forget()
+            for pending in self._pendings:
+                pending.passes = pending.other_steps = 0
+                pending.clock.changes += 1
+                if pending.apart:  # The model's zero_grad() does not reach it.
+                    set_mark(pending.flag, None)
         return loss
 
     _observed_step = torch.optim.Optimizer.profile_hook_step(_plain_step)
@@ -302,6 +341,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                 stacklevel=2,
             )
         scaled = found_inf is not None
+        if not reading.finite:
+            self._clean()
         if self._staged is not None and self._staged[0].skipped:
             if not scaled:
                 raise InvalidArgumentError("a table's gradient is not finite; no row has changed")
@@ -326,6 +367,15 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             divisor = values.pop()
             values = [factor / divisor for factor in values or [1.0] * len(self._tables)]
         return _Reading(dropped, finite, tuple(values), overflow)
+
+    def _clean(self) -> None:
+        for pending in self._pendings:
+            pending.clean()
+
+    def _learn_from_overflow(self) -> None:
+        """For when `GradScaler` may skip a step without calling it."""
+        if not self._read().finite:
+            self._clean()
 
     def _send(self, verb: Verb, reading: _Reading, skip_non_finite: bool) -> StepResult:
         features, gradients, known_finite = [], [], reading.finite
@@ -352,6 +402,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             )
         reading = self._read()
         if self._staged is None:
+            if not reading.finite:
+                self._clean()
             self._staged = self._send("stage", reading, skip_non_finite=True), reading.scales
         result = self._staged[0]
         if result.skipped:
@@ -395,7 +447,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         if not kept:
             return
         for parameter in self._model.parameters():
-            grad = parameter.grad
+            grad = mark_of(parameter)
             is_plain = type(grad) is Tensor and grad.layout is torch.strided
             if grad is not None and is_plain and grad.untyped_storage().data_ptr() in kept:
                 parameter.grad = grad.clone()

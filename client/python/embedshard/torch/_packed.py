@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from embedshard import InvalidArgumentError, _core
 from embedshard.torch._collection import check_members, member
 from embedshard.torch._flags import new_flag
+from embedshard.torch._ignored import Part, Source
 from embedshard.torch._jagged import Layout, PackedOutput, places_of, unpack
 from embedshard.torch._lookup import Call, Prefetched, lookup, needs_gradient, prefetch
 from embedshard.torch._modules import FlagModule, TableModule
@@ -25,6 +26,7 @@ class _Plan(NamedTuple):
     packing: _core.Packing
     layout: Layout  # Its sizes are the tables' dims.
     width: int
+    parts: list[Part] | None  # None if no part of a gradient can be ignored.
 
 
 class PackedCollection(FlagModule):
@@ -59,14 +61,13 @@ class PackedCollection(FlagModule):
         flag = new_flag(members[0].flag.dtype, members[0].flag.device)
         flag.requires_grad_(any(m.flag.requires_grad for m in members))
         self._pending = Pending(list({m.table.name: m.table for m in members}.values()), flag)
+        self._pending.read_only = any(m._pending.read_only for m in members)
         self.flag = flag
         self._watch()
 
     def _watch(self) -> None:
         for name in self._members:
-            pending = self[name]._pending
-            pending.watchers.add(self)
-            pending.set_flag(pending.flag)
+            self[name]._pending.watchers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call,unused-ignore]
@@ -107,11 +108,9 @@ class PackedCollection(FlagModule):
             module._apply(fn)  # type: ignore[no-untyped-call,unused-ignore]
         return super()._apply(fn, recurse)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        for name, module in ({} if self._modules else self._members).items():
-            if (key := f"{prefix}{name}.weight") in state_dict:
-                module._load_from_state_dict({key: state_dict.pop(key)}, f"{prefix}{name}.", *rest)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _take_rows(self, state_dict: Any, prefix: str, errors: list[str]) -> list[str]:
+        members = ((self[name], f"{prefix}{name}.") for name in self._members)
+        return [table for one, own in members for table in one._take_rows(state_dict, own, errors)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, features: Any) -> PackedOutput:
@@ -130,7 +129,9 @@ class PackedCollection(FlagModule):
 
     def _call(self, features: Any) -> tuple[Call, Layout]:
         keys, ids, offsets, weights = unpack(features)
-        _, packing, layout, width = self._plan(keys)
+        _, packing, layout, width, parts = self._plan(keys)
+        if type(ids) is not Tensor:
+            self._check_real(ids)
         if not isinstance(ids, Tensor) or not isinstance(offsets, Tensor):
             raise InvalidArgumentError(
                 f"got {type(ids).__name__} and {type(offsets).__name__} for the batch's values and "
@@ -146,7 +147,9 @@ class PackedCollection(FlagModule):
         if not pooled:
             layout = Layout(layout.names, layout.tables, batch.id_counts(), 0)
         shape = batch.rows(), width
-        return Call(pending, batch, shape, device, weights if by_rows else None, layout), layout
+        source = None if parts is None else Source(ids, offsets, parts, len(keys), pooled)
+        call = Call(pending, batch, shape, device, weights if by_rows else None, source, layout)
+        return call, layout
 
     def _plan(self, keys: Sequence[str]) -> _Plan:
         if self._modules:
@@ -166,14 +169,19 @@ class PackedCollection(FlagModule):
         if twice := [name for name in names if counts[name] > 1]:
             raise InvalidArgumentError(f"the batch has the keys {twice} more than once")
         members = [member(self._members, name) for name in names]
+        places = places_of(names, keys)
         features = [
             (m.table, place, m._pooling(), bool(m.scale_grad_by_freq), not m.flag.requires_grad)
-            for m, place in zip(members, places_of(names, keys), strict=True)
+            for m, place in zip(members, places, strict=True)
         ]
         dims, pooled = [m.table.dim for m in members], members[0]._pooling() is not None
         layout = Layout(names, [m.table.name for m in members], dims, int(pooled))
         packing = _core.make_packing(features, len(keys))
-        return _Plan(keys, packing, layout, sum(dims) if pooled else dims[0])
+        parts = list(map(Part, places, (m.padding_idx for m in members), dims))
+        may_ignore = pooled or any(part.padding_id is not None for part in parts)
+        return _Plan(
+            keys, packing, layout, sum(dims) if pooled else dims[0], parts if may_ignore else None
+        )
 
 
 def _check_alike(modules: Mapping[str, Any]) -> None:

@@ -18,7 +18,8 @@ class _Factor(Tensor):
         if name.endswith("norm") or "clamp" in name or "clip" in name:
             raise InvalidArgumentError(
                 "the gradients in the param_groups of embedshard's Optimizer only stand for those "
-                "of the rows, and cannot be measured or clipped; use es.torch.clip_grad_norm_"
+                "of the rows, and cannot be measured or clipped; use es.torch.clip_grad_norm_, or "
+                "es.torch.combine(dense, sparse)"
             )
         return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
@@ -63,7 +64,7 @@ class Probes:
 
     def _move(self, device: torch.device) -> None:
         self._factors = torch.ones(len(self.params), dtype=torch.float32, device=device)
-        self._device = self._factors.device
+        self.device = self._factors.device
         self._views = [view.as_subclass(_Factor) for view in self._factors.unsqueeze(1)]
         for probe, factor in zip(self.params, self._views, strict=True):
             _gradient.__set__(probe, None)
@@ -77,8 +78,8 @@ class Probes:
 
     def reset(self, device: torch.device | None = None) -> None:
         """Sets every factor to 1, on the device where GradScaler will look for it."""
-        device = device or self._device
-        if device != self._device or (self.exposed and self._strays()):
+        device = device or self.device
+        if device != self.device or (self.exposed and self._strays()):
             self._move(device)
         elif self.exposed:
             self._factors.fill_(1)

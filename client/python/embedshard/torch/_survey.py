@@ -1,12 +1,13 @@
 """Finds the modules that `offload` converts, and refuses those that it cannot reproduce."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from embedshard import InvalidArgumentError
+from embedshard.torch._modules import TableModule
 
 Local: TypeAlias = nn.Embedding | nn.EmbeddingBag
 Include: TypeAlias = Iterable[str] | Callable[[str, nn.Module], bool] | None
@@ -14,10 +15,23 @@ Include: TypeAlias = Iterable[str] | Callable[[str, nn.Module], bool] | None
 _MAX_DIM = 4096
 
 
-def survey(model: nn.Module, include: Include) -> list[list[tuple[str, Local]]]:
-    """Returns the chosen modules with their paths, in groups that share a weight."""
+class Group(NamedTuple):
+    """The modules that share one weight."""
+
+    embeddings: list[tuple[str, Local]]  # With their paths.
+    heads: list[nn.Module]  # Those of other kinds.
+
+    @property
+    def first(self) -> Local:
+        """The one that the table is named after."""
+        return self.embeddings[0][1]
+
+
+def survey(model: nn.Module, include: Include, prefix: str, with_heads: bool) -> dict[str, Group]:
+    """Returns the chosen modules, by the names of their tables."""
     paths = list(model.named_modules(remove_duplicate=False))
     found = [(path, m) for path, m in paths if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    found = [(path, module) for path, module in found if not isinstance(module, TableModule)]
     if callable(include):
         found = [(path, module) for path, module in found if include(path, module)]
     elif include is not None:
@@ -34,11 +48,11 @@ def survey(model: nn.Module, include: Include) -> list[list[tuple[str, Local]]]:
     for path, module in found:
         chosen.setdefault(module, path)
 
-    groups: dict[Tensor, list[tuple[str, Local]]] = {}
+    groups: dict[Tensor, Group] = {}
     for module, path in chosen.items():
         if problem := _problem(module):
             raise _refusal(path, problem)
-        group = groups.setdefault(module.weight, [])
+        group = groups.setdefault(module.weight, Group([], [])).embeddings
         if group and group[0][1].padding_idx != module.padding_idx:
             raise _refusal(path, f"it is tied to '{group[0][0]}', whose padding_idx differs")
         group.append((path, module))
@@ -46,9 +60,18 @@ def survey(model: nn.Module, include: Include) -> list[list[tuple[str, Local]]]:
         if isinstance(other, nn.parallel.DistributedDataParallel):
             raise InvalidArgumentError("offload the model before wrapping it in DDP")
         for name, parameter in other.named_parameters(path, recurse=False, remove_duplicate=False):
-            if parameter in groups and other not in chosen:
-                raise _refusal(groups[parameter][0][0], f"its weight is also '{name}', which stays")
-    return list(groups.values())
+            if parameter not in groups or other in chosen or other in groups[parameter].heads:
+                continue
+            is_head = name.rpartition(".")[2] == "weight" and not isinstance(other, Local)
+            if not (is_head and with_heads):
+                remedy = ", unless it is offloaded with weight='gather'" if is_head else ""
+                problem = f"its weight is also '{name}', which stays{remedy}"
+                raise _refusal(groups[parameter].embeddings[0][0], problem)
+            groups[parameter].heads.append(other)
+    return {
+        prefix + (group.embeddings[0][0].replace("_orig_mod.", "") or "embedding"): group
+        for group in groups.values()
+    }
 
 
 def _problem(module: Local) -> str | None:
@@ -62,8 +85,6 @@ def _problem(module: Local) -> str | None:
         return "its weight has gradient hooks"
     if module.weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"its weight is {module.weight.dtype}, want float32, float16 or bfloat16"
-    if module.max_norm is not None:
-        return "max_norm changes rows at lookup"
     if not 1 <= module.weight.shape[1] <= _MAX_DIM:
         return f"its dim is {module.weight.shape[1]}, want 1 to {_MAX_DIM}"
     return None

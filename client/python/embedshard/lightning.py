@@ -1,0 +1,45 @@
+"""Saves and restores a fleet's rows with Lightning's checkpoints."""
+
+import uuid
+from typing import Any
+
+from lightning.pytorch import Callback as _Callback
+
+from embedshard import Error, Fleet
+from embedshard.torch._callbacks import restore_model, save_model
+
+_KEY = "embedshard_checkpoint"
+
+
+class Callback(_Callback):  # type: ignore[misc,unused-ignore]
+    """Saves the fleet whenever the trainer saves, and restores it whenever the trainer loads.
+
+    Args:
+        keep: Keeps only this many of the run's checkpoints on the fleet, the latest. 0 keeps all.
+    """
+
+    def __init__(self, fleet: Fleet, *, keep: int = 0) -> None:
+        self._fleet = fleet
+        self._keep = keep
+        self._series = f"lightning-{uuid.uuid4().hex[:12]}"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """The trainer loads the model's state before it gives a callback its turn."""
+        self._fleet._restores_late = True
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: object) -> None:
+        """States that are loaded from now on are checked again."""
+        self._fleet._restores_late = False
+
+    on_exception = teardown
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Restores the rows that were saved with it."""
+        if _KEY not in checkpoint:
+            raise Error("the trainer's checkpoint was saved without this callback, so has no rows")
+        restore_model(pl_module, self._fleet, checkpoint[_KEY])
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Saves the rows first, so that no file names a checkpoint that is missing."""
+        name = f"{self._series}-{trainer.global_step}"
+        checkpoint[_KEY] = save_model(pl_module, self._fleet, name, self._keep)

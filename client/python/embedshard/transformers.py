@@ -1,0 +1,62 @@
+"""Saves and restores a fleet's rows with the checkpoints of Hugging Face's `Trainer`."""
+
+import uuid
+from typing import Any
+
+from transformers import TrainerCallback
+
+from embedshard import Error, Fleet
+from embedshard.torch._callbacks import restore_model, save_model
+
+_KEY = "embedshard"  # In the trainer's state, which it saves as JSON.
+
+
+class Callback(TrainerCallback):  # type: ignore[misc,unused-ignore]
+    """Saves the fleet whenever the trainer saves, and restores it on resuming or loading the best.
+
+    Args:
+        keep: Keeps only this many of the run's checkpoints on the fleet, the latest. 0 keeps all.
+    """
+
+    def __init__(self, fleet: Fleet, *, keep: int = 0) -> None:
+        self._fleet = fleet
+        self._keep = keep
+        self._saved_step = -1
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """The trainer loads the dense state before it gives a callback its turn."""
+        self._fleet._restores_late = True
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Restores the rows, if the trainer has resumed."""
+        self._saved_step = -1
+        if state.global_step == 0:
+            state.stateful_callbacks[_KEY] = {"series": f"trainer-{uuid.uuid4().hex[:12]}"}
+        elif _KEY in state.stateful_callbacks:
+            restore_model(parts["model"], self._fleet, _name(state, state.global_step))
+        else:
+            raise Error("the trainer's checkpoint was saved without this callback, so has no rows")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Saves before the trainer does, so that none of its checkpoints lacks its rows."""
+        if control.should_save:
+            self.on_save(args, state, control, **parts)
+
+    on_epoch_end = on_step_end
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """For a save that the trainer decides on later, such as that of a new best model."""
+        if self._saved_step != state.global_step:
+            save_model(parts["model"], self._fleet, _name(state, state.global_step), self._keep)
+            self._saved_step = state.global_step
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Restores the rows of the best model, if the trainer has loaded that."""
+        self._fleet._restores_late = False
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            step = int(state.best_model_checkpoint.rpartition("-")[2])
+            restore_model(parts["model"], self._fleet, _name(state, step))
+
+
+def _name(state: Any, step: int) -> str:
+    return f"{state.stateful_callbacks[_KEY]['series']}-{step}"
