@@ -88,15 +88,16 @@ class Transport::FanOut {
       tries.state = State::kUnderWay;
       tries.started = now;
       const ShardCall& call = calls_[shard];
-      wire::Attempt& attempt = attempts_[shard] = {.endpoint = transport_.peers_[shard].endpoint,
-                                                   .request = call.request,
-                                                   .reply = call.reply,
-                                                   .payload = call.payload,
-                                                   .reply_bytes = call.reply_bytes,
-                                                   .reply_may_be_bare = call.reply_may_be_bare,
-                                                   .shortcut = call.shortcut,
-                                                   .epoch = expected_[shard].epoch,
-                                                   .retry = tries.failures > 0};
+      wire::Attempt& attempt =
+          attempts_[shard] = {.endpoint = transport_.peers_[shard].endpoint,
+                              .request = call.request,
+                              .reply = call.reply,
+                              .payload = call.payload,
+                              .reply_bytes = call.reply_bytes,
+                              .reply_may_be_bare = call.go_without_payload != nullptr,
+                              .shortcut = call.shortcut,
+                              .epoch = expected_[shard].epoch,
+                              .retry = tries.failures > 0};
       attempt.envelope.set_size(call.payload.size);
       attempt.envelope.set_first_run(expected_[shard].lineage.first);
       attempt.envelope.set_last_run(expected_[shard].lineage.last);
@@ -128,6 +129,9 @@ class Transport::FanOut {
       Finish(shard, Interrupted());
     } else if (!wire::IsTransient(attempt.status) || !PlanRetry(shard, attempt.status)) {
       Finish(shard, attempt.status);
+    } else if (call.go_without_payload) {
+      call.go_without_payload();
+      call.reply_bytes = 0;
     }
   }
 

@@ -37,8 +37,10 @@ struct ShardCall {
   int64_t reply_bytes = 0;  // Of the reply's payload.
   // If set, it is called on OUT_OF_RANGE to change the request and the payload for another attempt.
   std::function<void(ShardCall&)> if_forgotten;
-  wire::Shortcut shortcut;         // Lend memory only if Transport::HandsOver.
-  bool reply_may_be_bare = false;  // As in wire::Attempt.
+  wire::Shortcut shortcut;  // Lend memory only if Transport::HandsOver.
+  // Set if the reply may lack its payload. It is called before a retry, to stop asking for one:
+  // there may be no room for it.
+  std::function<void()> go_without_payload;
 
   absl::Status status;  // A failure names its shard.
   wire::Payload reply_payload;

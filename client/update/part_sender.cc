@@ -147,7 +147,7 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
                      rides ? ride->shards[calls.size()].reply_bytes : 0,
                      [&](ShardCall& call) { DropTickets(parts, part, call); },
                      {.payload_is_lent = parts.lent},
-                     /*reply_may_be_bare=*/true});
+                     [&] { part.message.clear_then_look_up(); }});
   }
   // The shards time the wait for other ranks, because only they can say who is missing.
   CallOptions options = session_->OptionsFor("Shard/SendPart", parts.workspace);

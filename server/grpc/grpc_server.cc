@@ -114,7 +114,9 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsOf(
 }
 
 void Configure(const Limits& limits, grpc::ServerBuilder& builder) {
-  builder.SetMaxReceiveMessageSize(static_cast<int>(limits.message_bytes));
+  // A payload of the largest size still needs its message around it. Call has the exact checks.
+  const int64_t largest = limits.message_bytes + std::min(limits.message_bytes, int64_t{16} << 20);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(std::min<int64_t>(largest, INT32_MAX)));
   // The receive limit is checked after buffering and before decompression: it bounds no memory.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);

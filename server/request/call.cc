@@ -22,6 +22,12 @@ Call::Call(const CallResources& resources, RequestMetrics& metrics, Exchange exc
 absl::Status Call::Parse(google::protobuf::Message& request) {
   timing_.queue = std::chrono::duration<double>(Clock::now() - start_).count();
   ES_ASSIGN_OR_RETURN(frame_, wire::SplitFrame(exchange_.request));
+  const int64_t size = frame_.has_envelope ? std::ssize(frame_.body) : received_bytes_;
+  if (const int64_t limit = resources_.shard.limits().message_bytes; size > limit) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the message has %d bytes, which is larger than max %d (--max_message_bytes)", size,
+        limit));
+  }
   if (!request.ParseFromString(std::exchange(frame_.body, {})) ||
       !envelope_.ParseFromString(frame_.envelope) || envelope_.size() < 0) {
     return absl::InvalidArgumentError("the request is not a " + request.GetTypeName());
@@ -88,6 +94,7 @@ absl::Status Call::Fetch(google::protobuf::Message& request, uint64_t writer) {
 }
 
 absl::Status Call::Receive(google::protobuf::Message& request, uint64_t writer) {
+  is_part_ = writer != 0;
   const absl::Status status = resources_.shard.Watch(Fetch(request, writer));
   envelope_.clear_transfer();
   Discard();
@@ -120,7 +127,8 @@ absl::Status Call::PlaceReply(std::span<MatrixView* const> matrices,
   } else if (in_place) {
     reply_.payload = {reply_buffer_, layout.size()};
   } else {
-    const int64_t own = std::max({request_.payload.size, received_bytes_, Budget::kLeastCharge});
+    const int64_t own =
+        is_part_ ? 0 : std::max({request_.payload.size, received_bytes_, Budget::kLeastCharge});
     ES_ASSIGN_OR_RETURN(reply_.charge, resources_.budget.Admit(0, layout.size(), own));
     ES_ASSIGN_OR_RETURN(reply_.payload, shard.pools().NewPayload(layout.size()));
   }

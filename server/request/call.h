@@ -76,6 +76,7 @@ class Call {
   Exchange exchange_;
   const Clock::time_point start_ = Clock::now();
   int64_t received_bytes_;
+  bool is_part_ = false;  // Its request then has none of the lookups' budget.
   Timing timing_;
 
   wire::Frame frame_;

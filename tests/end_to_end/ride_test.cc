@@ -1,7 +1,9 @@
 // The rows of an exact prefetch come back with the next step's reply, or else are fetched again.
 
+#include <sys/resource.h>
+
+#include <fstream>
 #include <functional>
-#include <tuple>
 
 #include "base/status_macros.h"
 #include "tests/end_to_end/trainers.h"
@@ -156,6 +158,30 @@ TEST(HeldLookupTest, OneThatTheShardHasNoRoomForIsFetchedAfterTheStep) {
   ASSERT_OK(table.Update({Iota(kRows)}, ViewOf(Floats(kRows * kDim, -1), kDim)));
   EXPECT_THAT(RowsOf(next), Each(1));
   EXPECT_EQ(Lookups(servers), 2);
+}
+
+TEST(HeldLookupTest, AStepGoesOnWhenTheClientHasNoRoomForTheRows) {
+  constexpr int64_t kMany = 500'000;  // Whose rows take 200 MB.
+  const LocalFleet servers(1);
+  const Fleet fleet = servers.Connect({.retry_timeout = std::chrono::seconds(2)});
+  const Table table = ValueOf(fleet.CreateTable(Counter()));
+  const Floats gradient(kDim, -1);
+  const Ids many(kMany, 0);
+  const Feature feature{table, {.ids = many, .by_rows = false}};
+  const Prefetched next = ValueOf(fleet.PrefetchExact({&feature, 1}, {{DType::kFloat32}}));
+  while (Lookups(servers) < 1) std::this_thread::yield();
+
+  int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  rlimit usual{};
+  getrlimit(RLIMIT_AS, &usual);
+  const rlimit tight{static_cast<rlim_t>(pages * getpagesize() + (100 << 20)), usual.rlim_max};
+  setrlimit(RLIMIT_AS, &tight);
+  const absl::Status step = table.Update({Ids{0}}, ViewOf(gradient, kDim));
+  setrlimit(RLIMIT_AS, &usual);
+  EXPECT_OK(step);
+  EXPECT_GT(fleet.statistics().retries, 0);
+  EXPECT_THAT(WeightsOf(table, {0}), Each(1));
 }
 
 TEST(HeldLookupTest, OneThatNoStepHasFollowedIsNotKept) {

@@ -84,6 +84,28 @@ TEST(LimitsTest, TooLargeAMessageIsRefusedByTheClientAndByTheShard) {
   EXPECT_THAT(WeightsOf(table, ids), Each(0)) << "a read goes in pieces that fit";
 }
 
+TEST(LimitsTest, APayloadOfTheLargestSizeGoesByGrpcAsByLanes) {
+  const LocalFleet servers(1, "cpu", {absl::StrCat("--max_message_bytes=", kMiB)});
+  const Ids ids(kMiB / 4 - 8, 0);
+  const Ids offsets = {0, std::ssize(ids)};
+  for (const bool lanes : {true, false}) {
+    const Table table = NewCounter(servers.Connect({.lanes = lanes}));
+    EXPECT_THAT(LookUp(table, {ids, offsets, Pooling::kSum, {}, false, false}), Each(0));
+  }
+}
+
+TEST(LimitsTest, RowsThatTheLookupsHaveNoRoomForDoNotComeWithAStep) {
+  const LocalFleet servers(1, "cpu",
+                           {absl::StrCat("--max_bytes_in_flight=", kMiB), "--transfer_timeout=1h"});
+  const Fleet fleet = servers.Connect();
+  const Table table = NewCounter(fleet);
+  const Ids ids = Iota(kRowsInAMiB);
+  ASSERT_OK(BeginUpload(RawClient(servers.address(0)), kMiB / 2));
+  const Prefetched next = ValueOf(fleet.PrefetchExact({{{table, {ids}}}}, {{DType::kFloat32}}));
+  ASSERT_OK(Count(table, ids));
+  EXPECT_EQ(fleet.statistics().received_bytes, 0);
+}
+
 TEST(LimitsTest, TooLargeAnUpdateChangesNoShard) {
   for (const auto& [flag, limit] :
        {std::pair{"--max_update_ids", kRowsInAMiB - 1}, {"--max_update_bytes", kMiB}}) {

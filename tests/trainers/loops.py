@@ -117,6 +117,8 @@ def under_transformers():
             callbacks=[embedshard.transformers.Callback(FLEET)] * remote,
         )
         trainer.train(f"{folder}/checkpoint-5" if resume else None)
+        if resume:  # And again, with a trainer that has run.
+            trainer.train(f"{folder}/checkpoint-5")
         assert not best or not trainer.state.best_model_checkpoint.endswith("-12")
         return model
 

@@ -1,8 +1,9 @@
 """The connection to a fleet of shards."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Self
+from typing import Any, Self
 
 from embedshard import _core
 from embedshard._arrays import Array
@@ -50,7 +51,7 @@ class Fleet:
         self._open_client: _core.Fleet | None = client
         self._deferred = DeferredQueue(client)
         self._restores = 0  # That it has made or accepted.
-        self._restores_late = False  # A callback will restore it, after the dense state is loaded.
+        self._callbacks: weakref.WeakSet[Any] = weakref.WeakSet()  # Of trainers, that restore it.
         self._steps_when_restored: dict[str, list[int]] = {}
         self.addresses = ",".join(client.addresses())
         self.shard_count = len(client.addresses())

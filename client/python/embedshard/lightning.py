@@ -4,6 +4,7 @@ import uuid
 from typing import Any
 
 from lightning.pytorch import Callback as _Callback
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 from embedshard import Error, Fleet
 from embedshard.torch._callbacks import restore_model, save_model
@@ -21,17 +22,11 @@ class Callback(_Callback):  # type: ignore[misc,unused-ignore]
     def __init__(self, fleet: Fleet, *, keep: int = 0) -> None:
         self._fleet = fleet
         self._keep = keep
+        fleet._callbacks.add(self)
         self._series = f"lightning-{uuid.uuid4().hex[:12]}"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """The trainer loads the model's state before it gives a callback its turn."""
-        self._fleet._restores_late = True
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: object) -> None:
-        """States that are loaded from now on are checked again."""
-        self._fleet._restores_late = False
-
-    on_exception = teardown
+    def _belongs_to(self, caller: object) -> bool:
+        return isinstance(caller, _CheckpointConnector) and self in caller.trainer.callbacks  # type: ignore[attr-defined,unused-ignore]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Restores the rows that were saved with it."""

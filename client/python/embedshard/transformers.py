@@ -3,7 +3,7 @@
 import uuid
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from embedshard import Error, Fleet
 from embedshard.torch._callbacks import restore_model, save_model
@@ -21,11 +21,11 @@ class Callback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def __init__(self, fleet: Fleet, *, keep: int = 0) -> None:
         self._fleet = fleet
         self._keep = keep
+        fleet._callbacks.add(self)
         self._saved_step = -1
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        """The trainer loads the dense state before it gives a callback its turn."""
-        self._fleet._restores_late = True
+    def _belongs_to(self, caller: object) -> bool:
+        return isinstance(caller, Trainer) and self in caller.callback_handler.callbacks
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """Restores the rows, if the trainer has resumed."""
@@ -52,7 +52,6 @@ class Callback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """Restores the rows of the best model, if the trainer has loaded that."""
-        self._fleet._restores_late = False
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             step = int(state.best_model_checkpoint.rpartition("-")[2])
             restore_model(parts["model"], self._fleet, _name(state, step))

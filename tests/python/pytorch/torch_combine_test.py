@@ -29,7 +29,8 @@ def by_hand(parameters, limit):
     gradients = [p.grad for p in parameters if p.grad is not None]
     norm = sum(gradient.data.pow(2).sum() for gradient in gradients).sqrt()
     for parameter in parameters:
-        parameter.grad /= max(norm.item() / limit, 1)
+        parameter.grad /= 2 * max(norm.item() / limit, 1)
+        parameter.grad.view(-1).float().mul_(2)
     return norm
 
 
@@ -98,8 +99,19 @@ def test_the_tables_of_one_flag_keep_their_rates_in_proportion(fleet):
     both = es.torch.combine(torch.optim.SGD(model.parameters()), sparse)
     assert both.param_groups[1]["tables"] == ["packed.users", "packed.tags"]
     both.param_groups[1]["lr"] /= 2
+    rates = []
+    sparse.register_step_pre_hook(lambda *_: rates.extend(g["lr"] for g in sparse.param_groups))
     both.step()
-    assert [group["lr"] for group in sparse.param_groups] == [2, 0.5]
+    es.torch.combine(both.dense, sparse).step()  # It starts afresh.
+    assert rates == [2, 0.5, 4, 1]
+
+
+def test_a_cyclic_scheduler_finds_its_keys_and_one_of_the_dense_part_warns(fleet):
+    side = adam_side(fleet)
+    lr_scheduler.OneCycleLR(side.both, 0.5, total_steps=6)
+    assert [group["lr"] for group in side.both.param_groups] == pytest.approx([0.02] * 3)
+    with pytest.warns(es.EmbedshardWarning, match="scheduler of the dense"):
+        es.torch.combine(side.both.dense, side.sparse)
 
 
 def adam_side(fleet, **options):
@@ -154,6 +166,8 @@ def test_what_it_cannot_do_is_refused_and_changes_nothing(fleet):
         side.model(*batch(0)).backward()
     with pytest.raises(es.InvalidArgumentError, match=r"'users'.*not by value"):
         nn.utils.clip_grad_value_(ours.model.parameters(), 1e6)
+    with pytest.raises(es.InvalidArgumentError, match="written to"):
+        torch.clamp(gradient := ours.model.users.flag.grad, -1, 1, out=gradient)
     with pytest.raises(es.InvalidArgumentError, match="order inf"):
         nn.utils.clip_grad_norm_(ours.model.parameters(), 1e6, math.inf)
     for side in (plain, ours):

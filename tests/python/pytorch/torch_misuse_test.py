@@ -123,6 +123,38 @@ def test_old_dense_weights_over_new_rows(saving_fleet, kind, keep):
     side.model.load_state_dict(best)
 
 
+def test_a_partial_load_a_frozen_copy_and_a_function_named_step_give_no_warning(fleet):
+    _, side = make_twins(fleet)
+
+    def step(number):
+        side.model(*batch(number)).backward()
+        return [parameter.grad.norm() for parameter in side.model.parameters()]
+
+    side.model.state_dict()
+    assert len([step(number) for number in range(8)]) == 8
+    side.step()
+    side.model.load_state_dict({"head.bias": torch.zeros(1)}, strict=False)
+    side.model.requires_grad_(False).head.requires_grad_(True)
+    teacher = copy.deepcopy(side.model)
+    want = teacher(*batch(0))
+    train(side)
+    assert teacher(*batch(0)) == want
+
+
+def test_loading_rows_into_a_copy(fleet):
+    _, side = make_twins(fleet)
+    with pytest.warns(es.EmbedshardWarning, match=r"replaces the original's.*onload"):
+        copy.deepcopy(side.model).load_state_dict(es.torch.full_state_dict(side.model))
+
+
+def test_two_models_that_share_a_weight_are_offloaded_in_turn(fleet):
+    first, second = nn.Embedding(4, 2), nn.Embedding(4, 2)
+    second.weight = first.weight
+    for job, model in (("a", first), ("b", second)):
+        es.torch.offload(model, fleet, es.SGD(), if_exists="attach", job=job)
+    assert list(fleet.tables()) == ["embedding"]
+
+
 def test_the_dense_state_outlasts_the_connection(fleet):
     with es.connect(fleet.addresses) as own:
         _, side = make_twins(own)

@@ -94,6 +94,13 @@ def test_what_cannot_reach_the_table_raises(fleet):
         ours.items.weight.data = torch.zeros(3, 4)
     with pytest.raises(ValueError, match="read-only"):
         ours.items.weight.detach().numpy()[0] = 1
+    for use in (lambda weight: weight.grad, lambda weight: weight.register_hook(print)):
+        with pytest.raises(es.Error, match="summed on the shards"):
+            use(ours.items.weight)
+    with pytest.raises(es.Error, match="a copy"):
+        copy.deepcopy(ours).items.reset_parameters()
+    nn.Embedding.from_pretrained(ours.items.weight)  # Which freezes only its own alias.
+    assert ours.items.flag.requires_grad
     ours.head.weight = ours.items.weight
     old, snapshot = ours.items.weight, copy.deepcopy(ours.items.weight)
     ours(batch(0)[1]).backward()

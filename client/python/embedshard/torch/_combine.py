@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from embedshard import Error, InvalidArgumentError
+from embedshard._warnings import warn
 from embedshard.torch._optimizer import Optimizer
 from embedshard.torch._stand_in import StandIns
 
@@ -30,6 +31,11 @@ def combine(dense: torch.optim.Optimizer, sparse: Optimizer) -> "CombinedOptimiz
         raise InvalidArgumentError(
             f"got {type(dense).__name__} for the dense optimizer, want a torch.optim.Optimizer "
             "that evaluates the loss at most once a step"
+        )
+    if any("initial_lr" in group for group in dense.param_groups):
+        warn(
+            f"table '{next(iter(sparse._tables))}': a scheduler of the dense optimizer does not "
+            "change the tables' rates. Make it on the optimizer that combine returns"
         )
     return CombinedOptimizer(dense, sparse)
 
@@ -56,7 +62,9 @@ class CombinedOptimizer(torch.optim.Optimizer):
             place = len(self._own_groups)
             self._shares += [(place, float(group["lr"]) / lr if lr else 1.0) for group in groups]
             names = [group["table"] for group in groups]
-            self._own_groups.append({"params": [pending.flag], "tables": names, "lr": lr})
+            # Schedulers expect every group to have every key.
+            own = dense.defaults | {"params": [pending.flag], "tables": names, "lr": lr}
+            self._own_groups.append(own)
             pending.stand_ins = weakref.ref(self._stand_ins)
 
         flags = {pending.flag for pending in sparse._pendings}
@@ -93,9 +101,15 @@ class CombinedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for group, (place, share) in zip(self.sparse.param_groups, self._shares, strict=True):
+        groups = self.sparse.param_groups
+        unscheduled = [group["lr"] for group in groups]  # Another `combine` starts from these.
+        for group, (place, share) in zip(groups, self._shares, strict=True):
             group["lr"] = share * float(self._own_groups[place]["lr"])
-        self.sparse.step()
+        try:
+            self.sparse.step()
+        finally:
+            for group, lr in zip(groups, unscheduled, strict=True):
+                group["lr"] = lr
         self.sparse.zero_grad()
         self.dense.step()
         return loss

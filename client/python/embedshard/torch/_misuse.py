@@ -79,6 +79,23 @@ def watch_old_weight(pending: "Pending", weight: Tensor) -> None:
         weight.register_hook(hook)  # type: ignore[no-untyped-call,unused-ignore]
 
 
+def has_users_hooks(weight: Tensor) -> bool:
+    """Those of `watch_old_weight` do not count."""
+    hooks = (weight._backward_hooks or {}).values()
+    theirs = [hook for hook in hooks if getattr(hook, "__module__", None) != __name__]
+    return bool(theirs or weight._post_accumulate_grad_hooks)
+
+
+def note_load_into_copy(pending: "Pending") -> None:
+    """For when rows are loaded into a deep copy of a module."""
+    warn_once(
+        pending,
+        "load into copy",
+        "this module is a copy, and shares its rows with the original, so loading them replaces "
+        "the original's too. For a model of its own, first es.torch.onload(the copy)",
+    )
+
+
 def check_copy(pending: "Pending") -> None:
     """For a lookup through a deep copy of a module."""
     if pending.clock.changes != pending.copied_at:

@@ -14,6 +14,7 @@ from embedshard.torch._ignored import Part, Source
 from embedshard.torch._joint_lookup import Request
 from embedshard.torch._lookup import Call, Prefetched, lookup, needs_gradient, prefetch
 from embedshard.torch._max_norm import limit_norms, renorm
+from embedshard.torch._misuse import note_load_into_copy
 from embedshard.torch._pending import Pending
 from embedshard.torch._rows import upload
 
@@ -144,6 +145,8 @@ class TableModule(FlagModule):
             got = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
             errors.append(f"{prefix}weight is {got}, want a tensor with data, of shape {shape}")
         else:
+            if self._pending.is_copy:
+                note_load_into_copy(self._pending)
             upload(self.table, weight)
             self._pending.clock.changes += 1
 

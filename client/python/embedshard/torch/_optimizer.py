@@ -35,9 +35,10 @@ from embedshard.torch._pending import Pending, review
 from embedshard.torch._probes import Probes
 from embedshard.torch._ranks import Ranks
 from embedshard.torch._restore import restore
-from embedshard.torch._step_records import steps_of
+from embedshard.torch._step_records import callback_will_restore, steps_of
 
 _rate = itemgetter("lr")
+_requires_grad = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
 class _Reading(NamedTuple):
@@ -148,6 +149,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         for pending in self._pendings:
             pending.owner, pending.warned = weakref.ref(self), self._pendings[0].warned
             pending.copied_at = pending.stand_ins = None
+            pending.is_copy = False
         separate = [module for module in model.modules() if isinstance(module, TableModule)]
         for module in separate:
             module._pending.defer = bool(defer)
@@ -223,9 +225,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         return {} if self._independent else self._steps()
 
     def _check_steps(self, saved: dict[str, int]) -> None:
-        steps = saved if self._fleet._restores_late else self._steps()
+        steps = self._steps()
         for name, step in saved.items():
-            if steps[name] != step:
+            if steps[name] != step and not callback_will_restore(self._fleet):
                 raise InvalidArgumentError(
                     f"table '{name}' is at step {steps[name]}, but the optimizer's state is of "
                     f"step {step}; first restore the checkpoint that was saved with it"
@@ -325,7 +327,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             self._forget()
             for pending in self._pendings:
                 pending.passes = pending.other_steps = 0
-                pending.clock.changes += 1
+                pending.clock.changes += _requires_grad(pending.flag)
                 if pending.apart:  # The model's zero_grad() does not reach it.
                     set_mark(pending.flag, None)
         return loss

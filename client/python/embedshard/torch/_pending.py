@@ -86,7 +86,7 @@ class Pending:
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.arriving: weakref.ref[Any] | None = None
         self.entries: dict[int, Entry] = {}  # By the identity of the feature.
-        self.read_only = self.coarse = self.apart = False
+        self.read_only = self.is_copy = self.coarse = self.apart = False
         self.cleans: bool | None = None
         self.passes = self.other_steps = 0
         self.other_has_stepped = False  # Since the last pass.
@@ -101,7 +101,7 @@ class Pending:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pending":
         twin = Pending(self.tables, copy.deepcopy(self.flag, memo))
-        twin.defer, twin.read_only = self.defer, self.read_only
+        twin.defer, twin.read_only, twin.is_copy = self.defer, self.read_only, True
         twin.clock, twin.copied_at = self.clock, self.clock.changes
         return twin
 
@@ -133,8 +133,8 @@ class Pending:
         """Returns what `flag.grad` is to others than this package."""
         if self.stand_ins is not None and (stand_ins := self.stand_ins()) is not None:
             return stand_ins.gradient_of(self)  # type: ignore[no-any-return]
-        if reader.f_code.co_name in ("step", "_init_group"):
-            self.other_has_stepped = True
+        if self.passes > 1 and reader.f_code.co_name in ("step", "_init_group"):
+            self.other_has_stepped |= isinstance(reader.f_locals.get("self"), torch.optim.Optimizer)
         elif self.entries and reader.f_globals is vars(nn.utils.clip_grad):
             note_clipping(self)
         return mark_of(self.flag)
@@ -147,8 +147,12 @@ class Pending:
     def check_writable(self, how: str) -> None:
         """Raises unless this process alone may replace the rows."""
         owner = self.optimizer()
-        if self.read_only or (owner is not None and owner._ranks.size > 1):
-            reason = "it was attached" if self.read_only else "several ranks share it"
+        reasons = {
+            "it was attached": self.read_only,
+            "this module is a copy, which shares its rows": self.is_copy,
+            "several ranks share it": owner is not None and owner._ranks.size > 1,
+        }
+        if reason := next(filter(reasons.get, reasons), None):
             raise Error(
                 f"table '{self.tables[0].name}' cannot be written {how}, as {reason}; set its "
                 "rows before offload, or with table.write"

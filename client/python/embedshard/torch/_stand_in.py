@@ -28,6 +28,16 @@ _SCALING = {
     "_foreach_div_",
 }
 _ITSELF = {"data", "detach", "detach_", "requires_grad_"}
+_MAY_BE_VIEWS = {
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "contiguous",
+    "float",
+    "to",
+    "__getitem__",
+}
 _OF_NO_VALUE = {"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "__hash__"}
 
 
@@ -92,6 +102,14 @@ class StandIn(Tensor):
                 return _in_place(func, args, kwargs)
             if name in ("__set__", "__setitem__", "__iadd__", "__isub__") and _among(args[0]):
                 raise _refusal(args[0], "be written to")
+            if _among(kwargs.get("out")):
+                raise _refusal(kwargs["out"], "be written to")
+            if name in _MAY_BE_VIEWS and isinstance(args[0], StandIn):
+                view = func(*args, **kwargs)
+                if view.data_ptr() == args[0].data_ptr():
+                    view = view.as_subclass(StandIn)
+                    view.source = args[0].source
+                    return view
             order = kwargs.get("ord", kwargs.get("p", args[1] if len(args) > 1 else 2))
             if name.endswith("norm") and order not in (2, None, "fro"):
                 raise _refusal(args[0], f"give a norm of order {order}")
@@ -100,7 +118,9 @@ class StandIn(Tensor):
 
 
 def _as_norms(values: Any) -> Any:
-    return tree_map_only(StandIn, lambda one: one.source[0].norm(one.source[1]), values)
+    return tree_map_only(
+        StandIn, lambda one: one.source[0].norm(one.source[1]).view(one.shape), values
+    )
 
 
 def _among(target: Any) -> list[StandIn]:

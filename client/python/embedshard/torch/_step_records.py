@@ -3,9 +3,13 @@
 They lie in its `_metadata`, so that its keys stay those of the dense parameters.
 """
 
+import sys
+import traceback
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
+
+from torch import nn
 
 from embedshard import Error, Fleet
 from embedshard._warnings import warn
@@ -21,6 +25,29 @@ _latest: list[tuple["weakref.ref[Any]", "weakref.ref[Fleet]", dict[str, int]]] =
 def steps_of(fleet: Fleet) -> dict[str, int]:
     """Returns each table's step."""
     return {name: max(status.steps) for name, status in fleet.status().items()}
+
+
+def _callers_variables() -> Iterator[dict[str, Any]]:
+    return (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def callback_will_restore(fleet: Fleet) -> bool:
+    """Whether a trainer is loading a state, and has a callback for this fleet.
+
+    A trainer loads the dense state before it gives any callback a turn, so only the stack shows it.
+    """
+    return bool(fleet._callbacks) and any(
+        callback._belongs_to(variables.get("self"))
+        for variables in _callers_variables()
+        for callback in fleet._callbacks
+    )
+
+
+def _loads_only_a_part() -> bool:
+    """PyTorch tells a module that every load is strict."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    load = next((f for f in frames if f.f_code is nn.Module.load_state_dict.__code__), None)
+    return load is not None and not load.f_locals["strict"]
 
 
 def _steps_if_known(pending: Pending) -> dict[str, int]:
@@ -54,9 +81,10 @@ def check(pending: Pending, metadata: dict[str, Any], with_rows: Collection[str]
         pending.copied_at = pending.clock.changes
     # A state that has been rebuilt key by key has no record, and is likely to be the latest taken.
     restores, latest = pending.recorded
-    saved = metadata.get(_KEY, latest if restores == pending.fleet._restores else {})
+    likely = restores == pending.fleet._restores and not _loads_only_a_part()
+    saved = metadata.get(_KEY, latest if likely else {})
     saved = {name: step for name, step in saved.items() if name not in with_rows}
-    if not saved or pending.fleet._restores_late:
+    if not saved or callback_will_restore(pending.fleet):
         return
     steps = _steps_if_known(pending)
     for name, step in saved.items():

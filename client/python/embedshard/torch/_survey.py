@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from embedshard import InvalidArgumentError
+from embedshard.torch._misuse import has_users_hooks
 from embedshard.torch._modules import TableModule
 
 Local: TypeAlias = nn.Embedding | nn.EmbeddingBag
@@ -81,7 +82,7 @@ def _problem(module: Local) -> str | None:
         return "its forward has been replaced"
     if type(module.weight) is not nn.Parameter:
         return "its weight is not a plain parameter"
-    if module.weight._backward_hooks or module.weight._post_accumulate_grad_hooks:
+    if has_users_hooks(module.weight):
         return "its weight has gradient hooks"
     if module.weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"its weight is {module.weight.dtype}, want float32, float16 or bfloat16"

@@ -12,6 +12,7 @@ from embedshard.torch._pending import Pending
 from embedshard.torch._rows import upload
 
 _OF_NO_VALUE = {"__get__", "size", "dim", "numel", "__len__", "__hash__", "is_floating_point"}
+_OF_GRADIENTS = {"grad", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"}
 
 
 class _Fetched(NamedTuple):
@@ -39,6 +40,7 @@ class Weight(Tensor):
     """Writes to it, or to a view of it, reach the table. What is computed from it is plain."""
 
     fetched: _Fetched
+    is_whole = False  # It is what the module gave, and no view or alias of that.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,8 +50,15 @@ class Weight(Tensor):
             if name not in _OF_NO_VALUE:
                 for weight in weights:
                     weight.fetched.check_current()
-            if name in ("__set__", "requires_grad_") and isinstance(args[0], Weight):
-                return _set(func, *args, *kwargs.values())
+            attribute = func.__self__.__name__ if name in ("__get__", "__set__") else name
+            if args and isinstance(args[0], Weight) and args[0].is_whole:
+                if attribute in _OF_GRADIENTS:
+                    raise Error(
+                        f"table '{args[0].fetched.pending.tables[0].name}': its .weight has no "
+                        f"{attribute}, as the rows' gradients are summed on the shards"
+                    )
+                if name in ("__set__", "requires_grad_"):
+                    return _set(func, *args, *kwargs.values())
             versions = [weight._version for weight in weights]
             result = func(*args, **kwargs)
             for weight, version in zip(weights, versions, strict=True):
@@ -73,7 +82,9 @@ def gather(pending: Pending) -> Weight:
     with torch.inference_mode(False), torch.set_grad_enabled(tracked):  # Or writes leave no trace.
         ids = torch.arange(table.rows, device=pending.flag.device)
         (rows,) = lookup_all([Request(pending, Feature(table, ids), (table.rows, table.dim))])
-        return _wrap(rows, _Fetched(pending, rows.detach(), [pending.clock.changes]))
+        weight = _wrap(rows, _Fetched(pending, rows.detach(), [pending.clock.changes]))
+    weight.is_whole = True
+    return weight
 
 
 def _wrap(tensor: Tensor, fetched: _Fetched) -> Weight:
@@ -95,7 +106,7 @@ def _set(func: Any, weight: Weight, value: Any = True) -> Any:
     pending, rows, _ = weight.fetched
     if attribute == "requires_grad":
         pending.flag.requires_grad_(value)
-    elif attribute == "data" and value.shape == weight.shape == rows.shape:
+    elif attribute == "data" and value.shape == rows.shape:
         rows.copy_(value.detach())
         weight.fetched.store()
     else:
