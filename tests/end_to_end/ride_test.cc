@@ -161,9 +161,10 @@ TEST(HeldLookupTest, OneThatTheShardHasNoRoomForIsFetchedAfterTheStep) {
 }
 
 TEST(HeldLookupTest, AStepGoesOnWhenTheClientHasNoRoomForTheRows) {
-  constexpr int64_t kMany = 500'000;  // Whose rows take 200 MB.
+  constexpr int64_t kMany = 2'000'000;  // Whose rows take 800 MB.
   const LocalFleet servers(1);
-  const Fleet fleet = servers.Connect({.retry_timeout = std::chrono::seconds(2)});
+  const Fleet fleet = servers.Connect(
+      {.retry_timeout = std::chrono::seconds(2), .connections = 1, .cpu_threads = 1});
   const Table table = ValueOf(fleet.CreateTable(Counter()));
   const Floats gradient(kDim, -1);
   const Ids many(kMany, 0);
@@ -175,7 +176,7 @@ TEST(HeldLookupTest, AStepGoesOnWhenTheClientHasNoRoomForTheRows) {
   std::ifstream("/proc/self/statm") >> pages;
   rlimit usual{};
   getrlimit(RLIMIT_AS, &usual);
-  const rlimit tight{static_cast<rlim_t>(pages * getpagesize() + (100 << 20)), usual.rlim_max};
+  const rlimit tight{static_cast<rlim_t>(pages * getpagesize() + (400 << 20)), usual.rlim_max};
   setrlimit(RLIMIT_AS, &tight);
   const absl::Status step = table.Update({Ids{0}}, ViewOf(gradient, kDim));
   setrlimit(RLIMIT_AS, &usual);

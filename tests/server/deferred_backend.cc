@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <cstring>
 
 #include "base/status_macros.h"
@@ -127,6 +128,28 @@ absl::Status DeferredBackend::CopyNow(const void* from, void* to, size_t bytes) 
   if (bytes > 0) std::memcpy(to, from, bytes);
   Protect(PROT_NONE);
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Ferry>> DeferredBackend::NewFerry() {
+  class LateFerry final : public Ferry {
+   public:
+    explicit LateFerry(Backend& backend) : backend_(backend) {}
+
+    absl::Status Start(int slot, const void* from, void* to, size_t bytes) override {
+      if (copies_[slot]) return absl::InternalError("the slot's last copy has not been finished");
+      copies_[slot] = [=, this] { return backend_.CopyNow(from, to, bytes); };
+      return absl::OkStatus();
+    }
+
+    absl::Status Finish(int slot) override {
+      return copies_[slot] ? std::exchange(copies_[slot], nullptr)() : absl::OkStatus();
+    }
+
+   private:
+    Backend& backend_;
+    std::array<std::function<absl::Status()>, kSlots> copies_;
+  };
+  return std::make_unique<LateFerry>(*this);
 }
 
 absl::Status DeferredBackend::Copy(const void* from, void* to, size_t bytes) {

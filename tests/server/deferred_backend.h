@@ -32,6 +32,7 @@ class DeferredBackend final : public Backend {
   std::unique_ptr<Region> NewRegion(Memory memory) override;
   bool is_host() const override { return false; }
   absl::Status CopyNow(const void* from, void* to, size_t bytes) override;
+  absl::StatusOr<std::unique_ptr<Ferry>> NewFerry() override;  // Its copies run only in Finish.
   absl::Status Copy(const void* from, void* to, size_t bytes) override;
   absl::Status Follow(uintptr_t stream) override {
     return Enqueue([this, stream] { return run_stream ? run_stream(stream) : absl::OkStatus(); });

@@ -1,1 +1,3 @@
-embedshard_test(wire_test SOURCES codec_test.cc LIBRARIES embedshard_wire)
+embedshard_test(wire_test
+  SOURCES codec_test.cc pump_test.cc ../server/deferred_backend.cc
+  LIBRARIES embedshard_wire_lanes)
