@@ -2,7 +2,7 @@
 
     step = fixed + 2 * round trip + load * (a trainer's bytes / min(link, host) + kernels)
 
-The defaults are from one H100 host; take your own from fleet_step.py.
+The defaults are from one H100 host; take your own from fleet_scaling.py.
 """
 
 import argparse
@@ -44,9 +44,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="dlrm-v2", choices=WORKLOADS)
     parser.add_argument("--trainers", type=int, default=32)
-    parser.add_argument("--fixed_ms", type=float, default=4.5)
+    parser.add_argument("--fixed_ms", type=float, default=4.1)
     parser.add_argument("--kernel_ms", type=float, default=0.5, help="for one trainer's batch")
-    parser.add_argument("--host_gb_s", type=float, default=7.8, help="that one process moves")
+    parser.add_argument("--host_gb_s", type=float, default=22.1, help="that one process moves")
     parser.add_argument("--round_trip_ms", type=float, default=0.0)
     parser.add_argument("--shards", type=int, nargs="+", default=[8, 16, 32, 64])
     args = parser.parse_args()

@@ -30,7 +30,10 @@ TEST_P(TablesTest, CreatingAgainAttachesAndADifferenceIsNamed) {
   EXPECT_THAT(WeightsOf(ValueOf(fleet().CreateTable(definition)), Iota(12)), Each(-1));
   EXPECT_EQ(ValueOf(fleet().OpenTable("t")).definition().sharding, GetParam().sharding);
   definition.optimizer.lr = 0.5F;
-  EXPECT_FAILS(fleet().CreateTable(definition), kAlreadyExists, "optimizer.lr 1, not 0.5");
+  EXPECT_EQ(ValueOf(fleet().CreateTable(definition)).definition().optimizer.lr, 0.5F);
+  EXPECT_EQ(ValueOf(fleet().OpenTable("t")).definition().optimizer.lr, 1);
+  definition.seed = 5;
+  EXPECT_FAILS(fleet().CreateTable(definition), kAlreadyExists, "seed 0, not 5");
   EXPECT_THAT(WeightsOf(ValueOf(fleet().OpenTable("t")), Iota(12)), Each(-1));
 }
 

@@ -31,10 +31,12 @@ AFTER_RESTART = "the_restarted_job_goes_on"
 @pytest.mark.parametrize(("device", "shards_on"), [("cpu", "cpu"), ("cuda", "cuda:0")])
 @pytest.mark.parametrize("shards", [1, 2])
 def test_every_scenario_passes_on_both_ranks(device, shards_on, shards, tmp_path):
+    # Two ranks on one GPU cannot use NCCL, and on Gloo PyTorch's full_tensor() crashes there.
+    scenarios = [name for name in SCENARIOS if device == "cpu" or "fsdp" not in name]
     with es.local_fleet(shards, shards_on, tmp_path / "checkpoints", cpu_threads=2) as fleet:
-        args = fleet.addresses, device, tmp_path, ",".join(SCENARIOS), AFTER_RESTART
+        args = fleet.addresses, device, tmp_path, ",".join(scenarios), AFTER_RESTART
         launch(Path(__file__).with_name("ranks.py"), *args, ranks=2, restarts=1)
-    files = [f"{name}.{rank}" for name in [*SCENARIOS, AFTER_RESTART] for rank in range(2)]
+    files = [f"{name}.{rank}" for name in [*scenarios, AFTER_RESTART] for rank in range(2)]
     files.remove("a_dead_rank_is_named.1")
     outcomes = {file: (tmp_path / file).read_text() for file in files}
     failures = [f"{file}: {text}" for file, text in outcomes.items() if text != "passed"]
