@@ -144,7 +144,7 @@ class Pending:
         for watcher in self.watchers:
             watcher._member_changed(self.flag)
 
-    def check_writable(self, how: str) -> None:
+    def check_weight_writable(self) -> None:
         """Raises unless this process alone may replace the rows."""
         owner = self.optimizer()
         reasons = {
@@ -154,8 +154,8 @@ class Pending:
         }
         if reason := next(filter(reasons.get, reasons), None):
             raise Error(
-                f"table '{self.tables[0].name}' cannot be written {how}, as {reason}; set its "
-                "rows before offload, or with table.write"
+                f"table '{self.tables[0].name}' cannot be written through .weight, as {reason}; "
+                "set its rows before offload, or with table.write"
             )
 
     def is_arriving(self) -> bool:

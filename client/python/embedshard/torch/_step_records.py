@@ -7,6 +7,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Collection, Iterator
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -27,8 +28,8 @@ def steps_of(fleet: Fleet) -> dict[str, int]:
     return {name: max(status.steps) for name, status in fleet.status().items()}
 
 
-def _callers_variables() -> Iterator[dict[str, Any]]:
-    return (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe(1)))
+def _callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def callback_will_restore(fleet: Fleet) -> bool:
@@ -37,16 +38,15 @@ def callback_will_restore(fleet: Fleet) -> bool:
     A trainer loads the dense state before it gives any callback a turn, so only the stack shows it.
     """
     return bool(fleet._callbacks) and any(
-        callback._belongs_to(variables.get("self"))
-        for variables in _callers_variables()
+        callback._belongs_to(frame.f_locals.get("self"))
+        for frame in _callers()
         for callback in fleet._callbacks
     )
 
 
 def _loads_only_a_part() -> bool:
     """PyTorch tells a module that every load is strict."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    load = next((f for f in frames if f.f_code is nn.Module.load_state_dict.__code__), None)
+    load = next((f for f in _callers() if f.f_code is nn.Module.load_state_dict.__code__), None)
     return load is not None and not load.f_locals["strict"]
 
 
@@ -79,10 +79,10 @@ def check(pending: Pending, metadata: dict[str, Any], with_rows: Collection[str]
     """Warns unless the tables are where they were, but for those whose rows the state has."""
     if pending.copied_at is not None:
         pending.copied_at = pending.clock.changes
-    # A state that has been rebuilt key by key has no record, and is likely to be the latest taken.
-    restores, latest = pending.recorded
-    likely = restores == pending.fleet._restores and not _loads_only_a_part()
-    saved = metadata.get(_KEY, latest if likely else {})
+    saved = metadata.get(_KEY)
+    if saved is None:  # It has been rebuilt key by key, and is likely to be the latest taken.
+        restores, latest = pending.recorded
+        saved = latest if restores == pending.fleet._restores and not _loads_only_a_part() else {}
     saved = {name: step for name, step in saved.items() if name not in with_rows}
     if not saved or callback_will_restore(pending.fleet):
         return

@@ -40,10 +40,8 @@ def initializers(model: nn.Module) -> dict[nn.Module, Any]:
 
 def _features(collection: Any, batch: Any) -> list[tuple[Any, Any]]:
     """Returns each feature's module, and its part of the batch."""
-    by_key, tables = (
-        batch.to_dict(),
-        zip(_members(collection), collection._feature_names, strict=True),
-    )
+    by_key = batch.to_dict()
+    tables = zip(_members(collection), collection._feature_names, strict=True)
     return [(member, by_key[key]) for (member, _), keys in tables for key in keys]
 
 

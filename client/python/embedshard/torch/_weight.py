@@ -31,7 +31,7 @@ class _Fetched(NamedTuple):
 
     def store(self) -> None:
         changes, self.changes[0] = self.changes[0], -1
-        self.pending.check_writable("through .weight")
+        self.pending.check_weight_writable()
         upload(self.pending.tables[0], self.rows)
         self.changes[0] = self.pending.clock.changes = changes + 1
 
