@@ -71,9 +71,9 @@ class Writer::State {
     client::UpdateMessages update;
     // With other ranks, a part may wait for long, and the caller must be free to give up.
     const bool may_lend = lone_rank_ && mode != Mode::kBeginStep;
-    const absl::Status encoded =
-        EncodeUpdate(*session_, features, gradients,
-                     {options.streams, ranks_, options.known_finite, may_lend}, update);
+    const absl::Status encoded = EncodeUpdate(
+        *session_, features, gradients,
+        {options.streams, ranks_, options.known_finite, may_lend, options.in_stream_order}, update);
     const auto finite = [](float scale) { return std::isfinite(scale); };
     if (options.skip_non_finite &&
         (!update.non_finite_table.empty() ||

@@ -67,7 +67,8 @@ void SetValues(nb::handle given, const char* name, std::map<std::string, float>&
 
 template <Verb kVerb>
 nb::tuple Send(const Writer& writer, nb::handle features, nb::handle gradients, nb::handle lr,
-               nb::handle scale, nb::handle reduction, bool skip_non_finite, bool known_finite) {
+               nb::handle scale, nb::handle reduction, bool skip_non_finite, bool known_finite,
+               bool in_stream_order) {
   return OrFailStep(writer, [&] {
     StepOptions options{
         .reduction = ToChoice<Reduction>(reduction, "reduction",
@@ -75,7 +76,8 @@ nb::tuple Send(const Writer& writer, nb::handle features, nb::handle gradients, 
                                           {"mean_of_active", Reduction::kMeanOfActive},
                                           {"sum", Reduction::kSum}}),
         .skip_non_finite = skip_non_finite,
-        .known_finite = known_finite};
+        .known_finite = known_finite,
+        .in_stream_order = in_stream_order};
     SetValues(lr, "lr", options.lr, options.lr_by_place);
     SetValues(scale, "gradient_scale", options.gradient_scale, options.gradient_scale_by_place);
     Arrays arrays;
@@ -128,10 +130,12 @@ void Close(const Writer& writer) {
 
 void BindWriter(nb::module_& module) {
   nb::class_<Writer>(module, "Writer", nb::is_final())
-      .def("step", Send<Verb::kStep>, Any(), Any(), Any(), Any(), Any(), nb::arg(), nb::arg())
-      .def("begin_step", Send<Verb::kBeginStep>, Any(), Any(), Any(), Any(), Any(), nb::arg(),
+      .def("step", Send<Verb::kStep>, Any(), Any(), Any(), Any(), Any(), nb::arg(), nb::arg(),
            nb::arg())
-      .def("stage", Send<Verb::kStage>, Any(), Any(), Any(), Any(), Any(), nb::arg(), nb::arg())
+      .def("begin_step", Send<Verb::kBeginStep>, Any(), Any(), Any(), Any(), Any(), nb::arg(),
+           nb::arg(), nb::arg())
+      .def("stage", Send<Verb::kStage>, Any(), Any(), Any(), Any(), Any(), nb::arg(), nb::arg(),
+           nb::arg())
       .def("wait", Wait)
       .def("commit", Commit, Any(), Any())
       .def("skip", Skip)

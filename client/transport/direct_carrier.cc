@@ -143,7 +143,8 @@ class DirectCarrier::Flight final : public wire::Flight {
       local.handover = {
           shortcut.payload_is_lent ? Lend(attempt.payload, call.progress) : attempt.payload,
           has_room ? Lend(attempt.reply_payload, call.progress) : attempt.reply_payload,
-          shortcut.summaries, has_room ? shortcut.stream : std::nullopt};
+          shortcut.summaries,
+          has_room || shortcut.payload_is_lent ? shortcut.stream : std::nullopt};
     } else if (attempt.payload.size > 0) {
       ES_ASSIGN_OR_RETURN(local.payload,
                           round_trip_.pools->Read(attempt.payload, 0, attempt.payload.size));

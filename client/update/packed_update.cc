@@ -96,21 +96,21 @@ absl::StatusOr<bool> EncodeWhole(Session& session, const SavedFeature& feature,
   }
 
   bool finite = true;
-  const auto stream = options.streams.find(workspace.gpu());
-  ES_RETURN_IF_ERROR(workspace.Run(
-      stream == options.streams.end() ? 0 : stream->second, [&](wire::Work& work) -> absl::Status {
-        const MatrixView to{part.payload.data(), sent.dtype, sent.rows, sent.cols};
-        if (!lent) {
-          ES_RETURN_IF_ERROR(rows_are_dense && gradient.row_stride == gradient.cols
-                                 ? work.backend().Copy(gradient.data, to.data, bytes)
-                                 : work.backend().CopyRows({{{gradient, to}}}));
-        }
-        if (options.known_finite) return absl::OkStatus();
-        ES_ASSIGN_OR_RETURN(const auto verdicts,
-                            work.backend().Check({{kernels::FiniteCheck{gradient, "gradient"}}}));
-        finite = verdicts[0].status.ok();
-        return absl::OkStatus();
-      }));
+  const auto given = options.streams.find(workspace.gpu());
+  const uintptr_t stream = given == options.streams.end() ? 0 : given->second;
+  ES_RETURN_IF_ERROR(workspace.Run(stream, [&](wire::Work& work) -> absl::Status {
+    const MatrixView to{part.payload.data(), sent.dtype, sent.rows, sent.cols};
+    if (!lent) {
+      ES_RETURN_IF_ERROR(rows_are_dense && gradient.row_stride == gradient.cols
+                             ? work.backend().Copy(gradient.data, to.data, bytes)
+                             : work.backend().CopyRows({{{gradient, to}}}));
+    }
+    if (options.known_finite) return absl::OkStatus();
+    ES_ASSIGN_OR_RETURN(const auto verdicts,
+                        work.backend().Check({{kernels::FiniteCheck{gradient, "gradient"}}}));
+    finite = verdicts[0].status.ok();
+    return absl::OkStatus();
+  }));
   if (!finite || feature->routing->spent.exchange(true)) return false;
 
   part.payload.checked = true;
@@ -122,6 +122,7 @@ absl::StatusOr<bool> EncodeWhole(Session& session, const SavedFeature& feature,
   update.parts = {
       .workspace = &workspace,
       .lent = lent,
+      .stream = lent && options.in_stream_order ? std::optional(stream) : std::nullopt,
       .unpack = std::bind_front(Unpack, std::ref(session), feature, sent, options.ranks)};
   update.parts.shards.push_back(std::move(part));
   return true;

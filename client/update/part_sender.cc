@@ -146,7 +146,7 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
                      part.payload,
                      rides ? ride->shards[calls.size()].reply_bytes : 0,
                      [&](ShardCall& call) { DropTickets(parts, part, call); },
-                     {.payload_is_lent = parts.lent},
+                     {.payload_is_lent = parts.lent, .stream = parts.stream},
                      [&] { part.message.clear_then_look_up(); }});
   }
   // The shards time the wait for other ranks, because only they can say who is missing.

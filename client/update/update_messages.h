@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,8 +25,9 @@ struct Parts {
   };
 
   std::vector<ForShard> shards;
-  Workspace* workspace = nullptr;  // That the payloads are in, if there are any.
-  bool lent = false;               // The one payload is the caller's memory after all.
+  Workspace* workspace = nullptr;   // That the payloads are in, if there are any.
+  bool lent = false;                // The one payload is the caller's memory after all.
+  std::optional<uintptr_t> stream;  // If so, and it may be read in this stream's order.
   // Set for a packed update: makes its part one of separate features, with their ids.
   std::function<absl::Status(ForShard&)> unpack;
   std::shared_ptr<Ride> ride;  // Whose rows the replies are to bring, if they can.
@@ -44,6 +46,7 @@ struct EncodeOptions {
   int ranks = 1;              // Whose parts make the update.
   bool known_finite = false;  // As in StepOptions.
   bool may_lend = false;      // The parts will have been answered before the caller's call returns.
+  bool in_stream_order = false;  // As in StepOptions.
 };
 
 // Checks the gradients, and gathers each shard's straight into its payload.

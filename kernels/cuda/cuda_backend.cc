@@ -98,6 +98,10 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Follow(uintptr_t stream) override {
+    const DeviceScope scope(index_);
+    // Asking costs less than an event, and leaves the queue idle.
+    if (cudaStreamQuery(ToStream(stream)) == cudaSuccess) return absl::OkStatus();
+    cudaGetLastError();  // Any real one comes again.
     return Order(ToStream(stream), queue_->stream());
   }
   absl::Status Lead(uintptr_t stream) override { return Order(queue_->stream(), ToStream(stream)); }

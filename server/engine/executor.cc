@@ -4,8 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-#include "base/log/log.h"
 #include "base/status_macros.h"
 #include "server/engine/slots.h"
 #include "server/storage/eviction.h"
@@ -89,22 +87,7 @@ absl::StatusOr<std::vector<double>> SquaredNorms(const UpdateOp& op, PlanPool& p
   return norms;
 }
 
-void CountNonFiniteRows(TablePartition& table, int64_t rows) {
-  constexpr int64_t kSecondsBetweenWarnings = 60;
-  if (rows == 0) return;
-  TablePartition::Counters& counters = table.counters();
-  counters.non_finite_rows += rows;
-  const int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(1);
-  if (now < counters.next_non_finite_warning) return;
-  counters.next_non_finite_warning = now + kSecondsBetweenWarnings;
-  Log(Level::kWarning,
-      absl::StrFormat("table '%s': step %d left %d rows as they were (%d so far), because their "
-                      "weights or optimizer state would not be finite; check the gradients' size "
-                      "and the learning rate, and overwrite any row that is not finite already",
-                      table.name(), counters.step + 1, rows, counters.non_finite_rows.load()));
-}
-
-absl::Status ApplyGradients(UpdateOp& op, PlanPool& plans, wire::Work& work) {
+absl::Status ApplyGradients(UpdateOp& op, PlanPool& plans, Tally& tally, wire::Work& work) {
   Batch& batch = BatchOf(op);
   if (batch.members().empty()) return absl::OkStatus();
   Slots slots(batch, Purpose::kUpdate, work);
@@ -113,28 +96,22 @@ absl::Status ApplyGradients(UpdateOp& op, PlanPool& plans, wire::Work& work) {
   ES_RETURN_IF_ERROR(slots.FillSlots());
   ES_ASSIGN_OR_RETURN(const kernels::Plan* const plan, batch.Sort(plans, work.backend()));
 
-  // A table has two counts. Each takes two counters, of which the second stays 0.
   const std::vector<size_t> places = PlacesOfMembers(op);
-  ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(4 * places.size()));
+  ES_ASSIGN_OR_RETURN(Tally::Counts* const counts, tally.For(batch.members()));
   std::vector<kernels::TableStep> steps;
   steps.reserve(places.size());
   for (const size_t place : places) {
-    uint64_t* const counts = reinterpret_cast<uint64_t*>(counters.on_device) + 2 * steps.size();
     steps.push_back({.lr = op.learning_rates[place],
                      .number = op.tables[place]->counters().step + 1,
                      .gradient_scale = op.gradient_scales[place],
-                     .rows_updated = counts,
-                     .non_finite_rows = counts + 1});
+                     .rows_updated = &counts[steps.size()].rows_updated,
+                     .non_finite_rows = &counts[steps.size()].non_finite_rows});
   }
   ES_RETURN_IF_ERROR(
       work.backend().Apply(slots.ForApply().get(), *plan, batch.Pick(op.gradients), steps));
   ES_RETURN_IF_ERROR(slots.Settle(/*admit=*/true));
-  ES_RETURN_IF_ERROR(Fatal(work.Read(counters)));
-  for (size_t i = 0; i < places.size(); ++i) {
-    TablePartition::Counters& own = op.tables[places[i]]->counters();
-    AddAsHolder(own.rows_updated, counters.values[4 * i]);
-    CountNonFiniteRows(*op.tables[places[i]], counters.values[4 * i + 2]);
-    AddAsHolder(own.ids_updated, batch.members()[i].id_count);
+  for (const Batch::Member& member : batch.members()) {
+    AddAsHolder(member.table->counters().ids_updated, member.id_count);
   }
   return absl::OkStatus();
 }
@@ -155,14 +132,17 @@ absl::Status RunLookup(LookupOp& op, wire::Work& work) {
   return absl::OkStatus();
 }
 
-absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, wire::Work& work) {
-  const absl::Status applied = ApplyGradients(op, plans, work);
+absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, Tally& tally, wire::Work& work) {
+  const absl::Status applied = ApplyGradients(op, plans, tally, work);
   if (absl::IsResourceExhausted(applied)) {  // Gives another attempt all the memory that is idle.
     ES_RETURN_IF_ERROR(Fatal(work.backend().Wait()));
+    ES_RETURN_IF_ERROR(tally.Collect());
     work.pools().Trim(std::chrono::seconds(0));
     plans.Clear();
   }
   ES_RETURN_IF_ERROR(applied);
+  if (op.batch->any_mapped()) op.stream.reset();
+  if (!op.stream) ES_RETURN_IF_ERROR(tally.Collect(/*in_update=*/true));
   op.steps.reserve(op.tables.size());
   for (const std::shared_ptr<TablePartition>& table : op.tables) {
     if (!table->counters().changed) table->counters().changed = true;  // A store costs far more.

@@ -8,12 +8,14 @@
 #include "absl/status/status.h"
 #include "server/engine/batch.h"
 #include "server/engine/op.h"
+#include "server/engine/tally.h"
 #include "wire/work.h"
 
 namespace embedshard::server {
 
 absl::Status RunLookup(LookupOp& op, wire::Work& work);
-absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, wire::Work& work);
+// Waits for the device, unless the op still has its `stream` afterwards.
+absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, Tally& tally, wire::Work& work);
 
 // Sets room aside for an update's new rows. If `squared_norms` is given, it gets each table's sum
 // of squares of its rows' summed gradients, unscaled.

@@ -81,7 +81,8 @@ struct UpdateOp : Op {
   bool staged = false;  // Room for its new rows has been set aside.
   // Those reservations, and its share of the bytes in flight.
   std::vector<std::shared_ptr<void>> claims;
-  std::vector<FeatureRun> runs;  // Of those features that have come by ticket.
+  std::vector<FeatureRun> runs;     // Of those features that have come by ticket.
+  std::optional<uintptr_t> stream;  // As in wire::Handover.
 };
 
 // Reads or writes rows of one table, which its one feature names.

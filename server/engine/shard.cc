@@ -272,6 +272,17 @@ void Shard::AwaitFollowUps() {
   reached.wait();
 }
 
+void Shard::LeaveRunning(std::vector<std::shared_ptr<const void>> in_use, wire::Work& work) {
+  running_ = std::move(in_use);
+  std::ranges::move(work.LeaveRunning(), std::back_inserter(running_));
+}
+
+void Shard::CollectCounts() {
+  if (!idle() || !uncounted_.exchange(false)) return;
+  Timing ignored;
+  Hold({}, ignored, [&](wire::Work& /*work*/) { return tally_.Collect(); }).IgnoreError();
+}
+
 absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
   std::shared_ptr<Batch> unsorted;
   const bool at_once = op.sort_at_once || op.stream;
@@ -281,11 +292,7 @@ absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
     if (op.stream) ES_RETURN_IF_ERROR(backend_->Lead(*op.stream));
     if (op.will_update && !op.batch->members().empty()) unsorted = forecasts_.NoteLookup(op);
     if (unsorted != nullptr && at_once) ES_RETURN_IF_ERROR(SortAhead(*unsorted, work));
-    if (!op.stream || op.batch->any_mapped()) {
-      return absl::OkStatus();
-    }
-    running_ = {op.batch, unsorted};
-    std::ranges::move(work.LeaveRunning(), std::back_inserter(running_));
+    if (op.stream && !op.batch->any_mapped()) LeaveRunning({op.batch, unsorted}, work);
     return absl::OkStatus();
   }));
   FollowUp(op, at_once ? nullptr : IfWorthSorting(unsorted));
@@ -297,9 +304,13 @@ absl::Status Shard::Update(UpdateOp& op, Timing& timing) {
   ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) {
     forecasts_.Match(op);
     const bool early = op.batch != nullptr && op.batch->sorted();
-    ES_RETURN_IF_ERROR(RunUpdate(op, plans_, work));
+    ES_RETURN_IF_ERROR(RunUpdate(op, plans_, tally_, work));
     if (!op.features.empty()) ++(early ? sorted_early_ : sorted_late_);
     next = IfWorthSorting(forecasts_.NoteUpdate(op));
+    if (!op.stream) return absl::OkStatus();
+    ES_RETURN_IF_ERROR(Fatal(backend_->Lead(*op.stream)));
+    LeaveRunning({op.batch, std::make_shared<std::vector<kernels::Loan>>(op.memory)}, work);
+    uncounted_ = true;
     return absl::OkStatus();
   }));
   if (next != nullptr) FollowUp({}, next);
@@ -334,6 +345,7 @@ void Shard::MeasureUsage() {
 }
 
 void Shard::Housekeep(std::chrono::seconds idle) {
+  CollectCounts();
   forecasts_.Sweep(Clock::now());
   pools_.Trim(idle);
   if (Clock::now() - last_used_.load() >= idle) {

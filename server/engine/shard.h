@@ -18,6 +18,7 @@
 #include "server/engine/forecasts.h"
 #include "server/engine/limits.h"
 #include "server/engine/op.h"
+#include "server/engine/tally.h"
 #include "server/storage/table_partition.h"
 #include "wire/lineage.h"
 #include "wire/work.h"
@@ -104,6 +105,10 @@ class Shard {
   absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
                     absl::FunctionRef<absl::Status(wire::Work&)> use);
 
+  // Brings the tables' counters up to date with updates that were left running, unless the device
+  // is in use. If there have been any, it waits for them.
+  void CollectCounts();
+
   // Returns once the sorting and trimming that earlier ops have left is done.
   void AwaitFollowUps();
   // How many updates have found their ids sorted, and how many have not.
@@ -119,6 +124,8 @@ class Shard {
   // Does what an op has left that no reply need wait for: sorting, and trimming caches.
   void FollowUp(const Op& op, const std::shared_ptr<Batch>& unsorted);
   absl::Status SortAhead(Batch& batch, wire::Work& work);
+  // Lets the holder go before its work is done. The next one waits for that.
+  void LeaveRunning(std::vector<std::shared_ptr<const void>> in_use, wire::Work& work);
   void MeasureUsage();
 
   const ShardId id_;
@@ -128,13 +135,15 @@ class Shard {
   const std::function<void(const absl::Status&)> on_failure_;
   wire::Pools pools_;
   PlanPool plans_;
+  Tally tally_{pools_};
   Forecasts forecasts_;
 
   Mutex device_ ABSL_ACQUIRED_BEFORE(mutex_);
   std::atomic<int> users_ = 0;  // That hold the device, or wait to.
   std::atomic<Clock::time_point> last_used_;
-  // For the holder of the device: what is in use by a lookup that has been left running.
+  // For the holder of the device: what is in use by an op that has been left running.
   std::vector<std::shared_ptr<const void>> running_;
+  std::atomic<bool> uncounted_ = false;
   std::atomic<int64_t> drops_ = 0;
   std::atomic<int64_t> sorted_early_ = 0;
   std::atomic<int64_t> sorted_late_ = 0;

@@ -146,6 +146,7 @@ void CollectLoad(const ServiceLoad& load, Samples& samples) {
 }  // namespace
 
 std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
+  shard_.CollectCounts();
   Samples samples;
   samples.Gauge("embedshard_shard_info", "Which shard this is. Always 1.",
                 {{"shard_index", std::to_string(shard_.id().index)},

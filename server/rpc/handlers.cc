@@ -124,6 +124,7 @@ absl::Status Handlers::Handle(v1::LookupRequest& request, v1::LookupResponse& re
                        : Decode(request, payload, shard_, call.timing()));
   op.name = {request.source(), request.sequence()};
   op.will_update = request.want_ticket() && call.access() == Access::kAll;
+  if (handover != nullptr && !request.hold()) op.stream = handover->stream;
   if (!request.hold()) return LookUp(std::move(op), reply, call);
   // Only a token that may send the part can take up room for it.
   if (call.access() == Access::kAll) reply.set_ticket(tickets_.Hold(std::move(op)));
@@ -140,7 +141,6 @@ absl::Status Handlers::LookUp(LookupOp op, v1::LookupResponse& reply, Call& call
   ES_RETURN_IF_ERROR(call.PlaceReply(outputs, tensors));
   if (op.packed) UnpackOutput(op);
   op.sort_at_once = call.shares_gpu();
-  if (call.handover()) op.stream = call.handover()->stream;
   ES_RETURN_IF_ERROR(shard_.Lookup(op, call.timing()));
   if (op.will_update) reply.set_ticket(tickets_.Add(std::move(op)));
   return absl::OkStatus();
@@ -192,6 +192,9 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
     if (absl::IsOutOfRange(part.status()) || absl::IsInternal(part.status())) return part.status();
     if (absl::IsResourceExhausted(part.status())) return RetryIfShort(part.status());
     if (part.ok()) part->op.claims.push_back(std::move(charge));
+    if (part.ok() && part->kind == Part::Kind::kApply && payload.handed_over) {
+      part->op.stream = call->handover()->stream;
+    }
   }
   call->Discard();
   // A bad part still takes its turn, so that the other ranks hear of it.

@@ -109,6 +109,7 @@ class Writer:
         reduction: str,
         skip_non_finite: bool,
         known_finite: bool,
+        in_stream_order: bool,
         /,
     ) -> tuple[bool, dict[str, float]]: ...
     def begin_step(
@@ -120,6 +121,7 @@ class Writer:
         reduction: str,
         skip_non_finite: bool,
         known_finite: bool,
+        in_stream_order: bool,
         /,
     ) -> tuple[bool, dict[str, float]]: ...
     def stage(
@@ -131,6 +133,7 @@ class Writer:
         reduction: str,
         skip_non_finite: bool,
         known_finite: bool,
+        in_stream_order: bool,
         /,
     ) -> tuple[bool, dict[str, float]]: ...
     def wait(self) -> None: ...

@@ -132,8 +132,9 @@ class Writer:
         reduction: Reduction,
         skip_non_finite: bool,
         known_finite: bool = False,
+        in_stream_order: bool = False,
     ) -> StepResult:
-        options = (lr, gradient_scale, reduction, skip_non_finite, known_finite)
+        options = (lr, gradient_scale, reduction, skip_non_finite, known_finite, in_stream_order)
         return StepResult(*getattr(self._changing, verb)(features, gradients, *options))
 
     def begin_step(

@@ -1,5 +1,6 @@
 """Each training loop runs on plain PyTorch and on the fleet, and must end with the same weights."""
 
+import contextlib
 import copy
 import math
 
@@ -247,6 +248,29 @@ def test_lookups_and_updates_follow_a_side_stream(way_fleet, style):
                 side.step()
         torch.cuda.synchronize()
     assert_same_weights(plain, ours)
+
+
+@pytest.mark.parametrize("way", ["in-process"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_gradients_memory_is_free_once_the_step_has_returned(way_fleet, device, elsewhere):
+    """Its update takes long enough on a GPU for the write to overtake it."""
+    table = way_fleet.table("t", rows=4, dim=512, optimizer=es.SGD(1), init=es.Constant(0))
+    packed = es.torch.PackedCollection({"a": es.torch.Embedding(table)}).to(device)
+    sparse, count = es.torch.Optimizer(packed), 1 << (18 if device == "cuda" else 4)
+    ids = torch.arange(count, device=device) % 4
+    jagged = es.torch.Jagged(["a"], ids, torch.tensor([0, count], device=device))
+    for _ in range(3):
+        gradient = torch.ones(count, 512, device=device)
+        packed(jagged).values().backward(gradient)
+        with contextlib.ExitStack() as stack:
+            if elsewhere and device == "cuda":
+                torch.cuda.synchronize()
+                stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+            sparse.step()
+        gradient[count // 2 :] = 7
+    assert metric(way_fleet, "embedshard_rows_updated_total", 'table="t"') == 12
+    assert table.read(torch.arange(4))["weights"].eq(-3 * count / 4).all()
 
 
 @near_and_far

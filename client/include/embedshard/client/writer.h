@@ -69,6 +69,9 @@ struct StepOptions {
   // The caller has found the gradients finite, so they need not be read for that. If it is wrong,
   // the step is refused, or the rows that it would spoil are left as they were.
   bool known_finite = false;
+  // Step may return while a shard in this process still reads the gradients, as a kernel launched
+  // on their stream would. Later lookups see the update all the same.
+  bool in_stream_order = false;
 };
 
 // All ranks must agree on these.

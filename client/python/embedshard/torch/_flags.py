@@ -112,8 +112,10 @@ def is_cleared(value: float) -> bool:
 
 def read(tensors: Sequence[Tensor]) -> list[float]:
     """Returns the elements of vectors, one after another, waiting for their device once."""
-    if len(tensors) <= 1:
-        return tensors[0].tolist() if tensors else []
+    if not tensors:
+        return []
+    if len(tensors) == 1 and tensors[0].numel() == 1:
+        return [tensors[0].item()]  # Which copies to pinned memory, as tolist does not.
     device = tensors[0].device
     return torch.cat([t if t.device == device else t.to(device) for t in tensors]).tolist()
 

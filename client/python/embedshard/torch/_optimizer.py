@@ -28,7 +28,7 @@ from embedshard import (
 from embedshard._errors import make_error
 from embedshard._warnings import warn
 from embedshard._writer import Verb
-from embedshard.torch._flags import mark_of, set_mark
+from embedshard.torch._flags import mark_of, raw_stream, set_mark
 from embedshard.torch._modules import FlagModule, TableModule
 from embedshard.torch._packed import PackedCollection
 from embedshard.torch._pending import Pending, review
@@ -392,7 +392,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             self._writer.fail(str(error))
             raise
         rates = tuple(map(_rate, self.param_groups))
-        options = (rates, reading.scales, self._reduction, skip_non_finite, known_finite)
+        # On another stream, PyTorch could give the gradient's memory away while it is read.
+        in_order = len(gradients) == 1 and entry.stream == raw_stream(entry.gradient.device)
+        options = (rates, reading.scales, self._reduction, skip_non_finite, known_finite, in_order)
         return self._writer._send(verb, features, gradients, *options)
 
     def _squared_norms(self) -> dict[str, float]:

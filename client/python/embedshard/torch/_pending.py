@@ -12,7 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from embedshard import Error, SavedFeature, Table
-from embedshard.torch._flags import LEAST_MARK, Flag, is_cleared, mark_of, read, set_mark
+from embedshard.torch._flags import (
+    LEAST_MARK,
+    Flag,
+    is_cleared,
+    mark_of,
+    raw_stream,
+    read,
+    set_mark,
+)
 from embedshard.torch._ignored import Source
 from embedshard.torch._jagged import Layout
 from embedshard.torch._misuse import note_clipping, note_penalty
@@ -58,6 +66,7 @@ class Entry:
     version: int
     layout: Layout | None  # If it is of a packed collection.
     source: Source | None  # If some of it may be ignored.
+    stream: int  # On which it was given.
     owned: bool = False
 
 
@@ -168,7 +177,8 @@ class Pending:
         """Keeps the gradient as it is, unless this lookup has one already."""
         entry = self.entries.get(id(feature))
         if entry is None:
-            self.entries[id(feature)] = Entry(feature, gradient, gradient._version, layout, source)
+            version, stream = gradient._version, raw_stream(gradient.device)
+            self.entries[id(feature)] = Entry(feature, gradient, version, layout, source, stream)
         else:
             self._own(entry).add_(gradient)
 
