@@ -73,6 +73,27 @@ def choose_device(name: str) -> tuple[torch.device, str]:
     return device, "gloo" if shared else "nccl"  # NCCL cannot share a GPU.
 
 
+def join_ranks(backend: str, rank: int, world: int) -> None:
+    """Makes the default process group, after a restart too."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        dist.init_process_group(backend)
+        return
+    # torchrun's own store outlives a restart, and still has the last attempt's addresses. Each node
+    # counts its own restarts, so only on one can that count keep the attempts apart.
+    nodes, restarts = (
+        os.environ[name] for name in ("GROUP_WORLD_SIZE", "TORCHELASTIC_MAX_RESTARTS")
+    )
+    if nodes != "1" and restarts != "0" and rank == 0:
+        print(
+            "warning: a restart on several nodes will hang, unless torchrun is started with "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 and --rdzv-backend=c10d",
+            file=sys.stderr,
+        )
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    store = dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0])  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+
+
 def train(
     model: nn.Module,
     data: Data,
@@ -91,10 +112,7 @@ def train(
             local = es.local_fleet(1, str(device), directory, in_process=True)
             addresses = [stack.enter_context(local).addresses]
         if world > 1:
-            # torchrun's store outlives a restart, and still has the last attempt's addresses.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0])  # type: ignore[attr-defined]
-            dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+            join_ranks(backend, rank, world)
             stack.callback(dist.destroy_process_group)
             dist.broadcast_object_list(addresses)
         fleet = stack.enter_context(es.connect(addresses[0], wire_dtype=arguments.wire_dtype))

@@ -43,6 +43,8 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            # Or the nodes could not meet again after a restart.
+            - {name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE, value: "1"}
             - {name: HOME, value: /tmp}
             - {name: USER, value: embedshard}
             {{- include "embedshard.clientEnvironment" . | nindent 12 }}

@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 
-def launch(script, *args, ranks=None, restarts=0):
-    """Returns what the script printed, and fails if it does."""
+def launch(script, *args, ranks=None, restarts=0, node=None):
+    """Returns what the script printed, and fails if it does. `node` is (count, port, is_host)."""
+    nodes, port, is_host = node or (1, 0, True)
     command = [sys.executable]
     if ranks is not None:
         command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+        command += ["--local-addr=127.0.0.1", f"--nnodes={nodes}", f"--rdzv-conf=is_host={is_host}"]
         command += [f"--max-restarts={restarts}"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -2,7 +2,10 @@
 
 import gzip
 import importlib
+import os
 import re
+import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -46,6 +49,31 @@ def test_keyed_dlrm_recovers_unattended_from_a_killed_shard(tmp_path):
                 output = job.result()
             finally:
                 replacement.terminate()
+    assert "resuming after step" in output
+    assert numbers(output)[0] > 0.7
+
+
+def test_two_nodes_go_on_after_one_of_their_trainers_is_killed(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    script = tmp_path / "noted.py"
+    script.write_text(
+        f"import os, pathlib, runpy, sys; sys.path.insert(0, {str(EXAMPLES)!r})\n"
+        f"pathlib.Path({str(tmp_path)!r}, os.environ['RANK']).write_text(str(os.getpid()))\n"
+        "runpy.run_module('dlrm', run_name='__main__')\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    with es.local_fleet(1, "cpu", tmp_path) as fleet, ThreadPoolExecutor(2) as pool:
+        args = ["--device=cpu", f"--addresses={fleet.addresses}"]
+        args += [f"--checkpoint_dir={tmp_path}", "--checkpoint_every=5"]
+        nodes = [
+            pool.submit(launch, script, *args, ranks=1, restarts=2, node=(2, port, is_host))
+            for is_host in (True, False)
+        ]
+        while not (tmp_path / "Dlrm.pt").exists():
+            assert not wait(nodes, 0.01).done, [node.result() for node in nodes]
+        os.kill(int((tmp_path / "1").read_text()), signal.SIGKILL)
+        output = "".join(node.result() for node in nodes)
     assert "resuming after step" in output
     assert numbers(output)[0] > 0.7
 
