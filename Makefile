@@ -14,7 +14,7 @@ CONFIGURE_ALL = $(CONFIGURE) -DEMBEDSHARD_TESTS=ON -DEMBEDSHARD_PYTHON=ON '-U_Py
     '-DPython_EXECUTABLE=$(shell command -v '$(PYTHON)' || echo '$(PYTHON)')'
 COMPILE = cmake --build '$(BUILD)' --parallel $(JOBS)
 
-.PHONY: programs install demo test trainers compatibility lint bundle wheel
+.PHONY: programs install demo test trainers old-torch compatibility lint bundle wheel
 .NOTPARALLEL:
 
 # The tests' libraries are needed only in a folder that has been used for tests before.
@@ -42,6 +42,15 @@ trainers:
 	@$(CONFIGURE_ALL)
 	@$(COMPILE) --target embedshard_python
 	@PYTHONPATH='$(abspath $(BUILD))/python' '$(PYTHON)' -m pytest -v tests/trainers
+
+# Runs the PyTorch tests on the oldest version that is supported, or on TORCH.
+TORCH ?= 2.6.0
+old-torch:
+	@scripts/setup old-torch '$(TORCH)'
+	@$(CONFIGURE_ALL)
+	@$(COMPILE) --target embedshard_python
+	@cd tests/python && PYTHONPATH='$(abspath $(BUILD))/python' \
+	    '$(CURDIR)/.tools/torch-$(TORCH)/bin/python' -m pytest -m 'not gpu' -n $(JOBS) pytorch
 
 # Runs the last release, built from git, beside this checkout.
 compatibility:

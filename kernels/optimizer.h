@@ -24,8 +24,8 @@ struct Optimizer {
   float lr = 0.01F;                        // For an update that names no learning rate.
   float eps = 1e-8F;                       // All but SGD. Must be positive.
   float initial_accumulator = 0;           // Both Adagrads.
-  float weight_decay = 0;                  // Row-wise Adagrad.
-  Decay weight_decay_mode = Decay::kNone;  // Row-wise Adagrad.
+  float weight_decay = 0;                  // Of the rows that a step names.
+  Decay weight_decay_mode = Decay::kNone;  // With kNone there is no decay.
   float max_norm = 0;                      // Row-wise Adagrad: clips after the step. 0 is off.
   float beta1 = 0.9F;                      // Adam.
   float beta2 = 0.999F;                    // Adam.

@@ -119,7 +119,8 @@ EMBEDSHARD_HOST_DEVICE void StepRowwiseAdagrad(const UpdateRule& rule, Row& row)
 template <typename Row>
 EMBEDSHARD_HOST_DEVICE void StepSgd(const UpdateRule& rule, Row& row) {
   const float step = rule.lr * rule.gradient_scale;
-  row.Map([=](float w, float g) { return MultiplyAdd(-step, g, w); });
+  const float kept = rule.kept - rule.lr * rule.l2;
+  row.Map([=](float w, float g) { return MultiplyAdd(-step, g, kept * w); });
 }
 
 template <typename Row>
@@ -131,22 +132,24 @@ EMBEDSHARD_HOST_DEVICE void StepRow(const UpdateRule& rule, Row& row) {
   const float scale = rule.gradient_scale;
   const float lr = rule.lr;
   const float eps = rule.eps;
+  const float l2 = rule.l2;
+  const float kept = rule.kept;
   if (rule.kind == Optimizer::Kind::kSgd) {
     StepSgd(rule, row);
   } else if (rule.kind == Optimizer::Kind::kAdagrad) {
     row.MapWithState([=](float w, float g, float& s) {
-      g *= scale;
+      g = MultiplyAdd(l2, w, scale * g);
       s += g * g;
-      return w - lr * g / (sqrtf(s) + eps);
+      return kept * w - lr * g / (sqrtf(s) + eps);
     });
   } else {
     const float beta1 = rule.beta1;
     const float beta2 = rule.beta2;
     row.MapWithMoments([=](float w, float g, float& a, float& v) {
-      g *= scale;
+      g = MultiplyAdd(l2, w, scale * g);
       a = beta1 * a + (1 - beta1) * g;
       v = beta2 * v + (1 - beta2) * g * g;
-      return w - lr * a / (sqrtf(v) + eps);
+      return kept * w - lr * a / (sqrtf(v) + eps);
     });
   }
 }

@@ -23,7 +23,7 @@ constexpr int64_t kMaxTableRows = int64_t{1} << 46;
 constexpr float kNormalReach = 6;
 
 template <typename Value>
-absl::Status Require(bool holds, const char* field, const Value& value, const std::string& want) {
+absl::Status Require(bool holds, const char* field, const Value& value, absl::string_view want) {
   if (holds) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(field, " is ", value, ", want ", want));
 }
@@ -140,6 +140,8 @@ absl::Status InFeature(const std::string& table, size_t feature, const absl::Sta
   if (status.ok()) return status;
   return InTable(table, {status.code(), absl::StrCat("feature ", feature, ": ", status.message())});
 }
+
+absl::Status CheckFirstStep(int64_t step) { return RequireRange("step", step, 0, INT32_MAX); }
 
 absl::Status CheckName(const std::string& name) {
   if (!name.empty() && name.size() <= kMaxNameLength &&

@@ -21,6 +21,7 @@ absl::Status CheckName(const std::string& name);
 absl::Status CheckDefinition(const TableDefinition& definition);
 
 // INVALID_ARGUMENT unless `lr` is finite and not negative.
+absl::Status CheckFirstStep(int64_t step);
 absl::Status CheckLearningRate(float lr);
 absl::Status CheckGradientScale(float scale);
 

@@ -88,6 +88,15 @@ absl::StatusOr<Table> HandleOf(const std::shared_ptr<Session>& session, const v1
       session, definition, info.instance(), TableLayout::Of(definition, shards), shards}));
 }
 
+// An older shard ignores what it does not know.
+bool IsHonoured(const v1::CreateTableRequest& request, const v1::TableInfo& made) {
+  const v1::Optimizer& optimizer = request.definition().optimizer();
+  const bool decays =
+      optimizer.weight_decay() > 0 && optimizer.weight_decay_mode() != v1::Optimizer::NONE;
+  return (!decays || made.always_decays() || optimizer.kind() == v1::Optimizer::ROWWISE_ADAGRAD) &&
+         (made.step() >= request.step() || made.changed());
+}
+
 // Shard 0 settles races: the first creation to reach it fixes the definition and the instance,
 // which `request` then takes to the others.
 absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTableRequest& request) {
@@ -95,6 +104,7 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
   first[0] = &request;
   ES_ASSIGN_OR_RETURN(v1::TableInfo info,
                       std::move(session.Call<v1::TableInfo>("Shard/CreateTable", first)[0]));
+  if (info.instance() != request.instance()) request.set_step(info.changed() ? 0 : info.step());
   request.set_instance(info.instance());
   *request.mutable_definition() = info.definition();
 
@@ -106,6 +116,14 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
   ES_ASSIGN_OR_RETURN(const Survey survey, Combine(replies));
   ES_RETURN_IF_ERROR(CheckAgreement(session, info.definition().name(), survey));
   for (int shard = 0; shard < session.shard_count(); ++shard) {
+    if (!replies[shard].ok() || IsHonoured(request, *replies[shard])) continue;
+    return InTable(info.definition().name(),
+                   absl::FailedPreconditionError(absl::StrCat(
+                       session.transport().label(shard),
+                       " is too old for this optimizer's weight decay, or for a table that starts "
+                       "at a step; upgrade it")));
+  }
+  for (int shard = 0; shard < session.shard_count(); ++shard) {
     if (!replies[shard].ok() || replies[shard]->warning().empty()) continue;
     Warn(absl::StrCat(session.transport().label(shard), ": ", replies[shard]->warning()));
     break;
@@ -116,8 +134,9 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
 }  // namespace
 
 absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
-                                  const TableDefinition& definition) {
+                                  const TableDefinition& definition, int64_t step) {
   ES_RETURN_IF_ERROR(CheckDefinition(definition));
+  ES_RETURN_IF_ERROR(InTable(definition.name, CheckFirstStep(step)));
   ES_RETURN_IF_ERROR(session->Refresh(/*restores=*/false));
   ES_RETURN_IF_ERROR(session->CheckWhole());
   ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*session, definition.name));
@@ -130,9 +149,11 @@ absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
     // No row has changed, so the parts that are missing can be made exactly.
     *request.mutable_definition() = survey.info->definition();
     request.set_instance(survey.info->instance());
+    request.set_step(survey.info->step());
   } else {
     *request.mutable_definition() = wire::Encode(definition);
     request.set_instance(NewRandomName());
+    request.set_step(step);
   }
   const absl::StatusOr<v1::TableInfo> info = CreateParts(*session, request);
   if (info.ok()) return HandleOf(session, *info, definition.optimizer.lr);

@@ -11,7 +11,7 @@
 namespace embedshard::client {
 
 absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
-                                  const TableDefinition& definition);
+                                  const TableDefinition& definition, int64_t step);
 absl::StatusOr<Table> OpenTable(const std::shared_ptr<Session>& session, const std::string& name);
 absl::Status DropTable(Session& session, const std::string& name);
 absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session);

@@ -111,7 +111,12 @@ std::vector<ShardStatus> Fleet::Shards() const {
 }
 
 absl::StatusOr<Table> Fleet::CreateTable(const TableDefinition& definition) const {
-  return client::CreateTable(session_, definition);
+  return client::CreateTable(session_, definition, /*step=*/0);
+}
+
+absl::StatusOr<Table> Fleet::CreateTableAtStep(const TableDefinition& definition,
+                                               int64_t step) const {
+  return client::CreateTable(session_, definition, step);
 }
 
 absl::StatusOr<Table> Fleet::OpenTable(const std::string& name) const {

@@ -41,9 +41,9 @@ Fleet Connect(const nb::dict& given) {
   return ValueOf(ResultWithoutGil([&] { return Fleet::Connect(options); }));
 }
 
-Table CreateTable(const Fleet& fleet, nb::handle object) {
+Table CreateTable(const Fleet& fleet, nb::handle object, int64_t step) {
   const TableDefinition definition = ToDefinition(object);
-  return ValueWithWarnings([&] { return fleet.CreateTable(definition); });
+  return ValueWithWarnings([&] { return fleet.CreateTableAtStep(definition, step); });
 }
 
 Table OpenTable(const Fleet& fleet, nb::handle object) {

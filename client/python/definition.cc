@@ -48,6 +48,12 @@ double Widen(float value) {
   return static_cast<float>(result) == value ? result : value;
 }
 
+// These classes' mode is "l2" unless it is given. Tables that other clients make have none.
+bool HasNoDecayByDefault(const Optimizer& optimizer) {
+  return optimizer.kind != Optimizer::Kind::kRowwiseAdagrad && optimizer.weight_decay == 0 &&
+         optimizer.weight_decay_mode == Decay::kL2;
+}
+
 Optimizer ToOptimizer(nb::handle object) {
   for (const auto& [name, kind] : kOptimizers) {
     if (!nb::isinstance(object, Class(name))) continue;
@@ -55,11 +61,10 @@ Optimizer ToOptimizer(nb::handle object) {
     for (const auto& [field, member] : kOptimizerFields) {
       if (nb::hasattr(object, field)) optimizer.*member = FloatField(object, "optimizer", field);
     }
-    if (kind == Optimizer::Kind::kRowwiseAdagrad) {
-      optimizer.weight_decay_mode = ToChoice<Decay>(
-          nb::getattr(object, "weight_decay_mode"), "optimizer.weight_decay_mode",
-          {{"none", Decay::kNone}, {"l2", Decay::kL2}, {"decoupled", Decay::kDecoupled}});
-    }
+    optimizer.weight_decay_mode = ToChoice<Decay>(
+        nb::getattr(object, "weight_decay_mode"), "optimizer.weight_decay_mode",
+        {{"none", Decay::kNone}, {"l2", Decay::kL2}, {"decoupled", Decay::kDecoupled}});
+    if (HasNoDecayByDefault(optimizer)) optimizer.weight_decay_mode = Decay::kNone;
     return optimizer;
   }
   throw Unwanted(object, "optimizer", "embedshard's RowwiseAdagrad, Adagrad, SGD or Adam");
@@ -74,7 +79,9 @@ nb::object FromOptimizer(const Optimizer& optimizer) {
   for (const auto& [field, member] : kOptimizerFields) {
     if (nb::hasattr(type, field)) fields[field] = Widen(optimizer.*member);
   }
-  if (optimizer.weight_decay_mode != Decay::kNone && nb::hasattr(type, "weight_decay_mode")) {
+  if (optimizer.weight_decay_mode == Decay::kNone) {
+    if (optimizer.weight_decay != 0) fields["weight_decay_mode"] = "none";
+  } else {
     fields["weight_decay_mode"] = optimizer.weight_decay_mode == Decay::kL2 ? "l2" : "decoupled";
   }
   return type(**fields);

@@ -185,11 +185,11 @@ absl::Status Loader::CreateTables() {
   }
   for (Target& target : targets_) {
     const TablePartition& table = *target.table;
-    const change::CreateTable::Restored restored{target.saved->step(), target.saved->changed(),
-                                                 target.keys};
-    ES_ASSIGN_OR_RETURN(const Applied applied,
-                        state_.Apply(change::CreateTable{table.space(), table.definition(),
-                                                         table.instance(), restored}));
+    const change::CreateTable::Restored restored{target.saved->changed(), target.keys};
+    ES_ASSIGN_OR_RETURN(
+        const Applied applied,
+        state_.Apply(change::CreateTable{table.space(), table.definition(), table.instance(),
+                                         target.saved->step(), restored}));
     target.table = applied.table;
   }
   return absl::OkStatus();

@@ -179,7 +179,8 @@ absl::Status Shard::Hold(std::span<const std::shared_ptr<TablePartition>> tables
 absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Create(const TableDefinition& definition,
                                                               uint64_t instance, Timing& timing,
                                                               bool initialize,
-                                                              const Namespace& space) {
+                                                              const Namespace& space,
+                                                              int64_t step) {
   std::shared_ptr<TablePartition> table;
   ES_RETURN_IF_ERROR(Hold({}, timing, [&](wire::Work& /*work*/) {
     table = Find(definition.name, 0, space).value_or(nullptr);
@@ -202,6 +203,7 @@ absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Create(const TableDefinit
       ES_RETURN_IF_ERROR(Fatal(backend_->Wait()));
     }
     ES_RETURN_IF_ERROR(InTable(definition.name, status));
+    table->counters().step = step;
     table->Publish();
     const MutexLock lock(mutex_);
     tables_[table->key()] = table;

@@ -88,9 +88,11 @@ class Shard {
 
   // Returns the table that has the name if its definition is the same. `instance` is not 0. A
   // restore, which writes every row, passes false for `initialize`.
-  absl::StatusOr<std::shared_ptr<TablePartition>> Create(
-      const TableDefinition& definition, uint64_t instance, Timing& timing, bool initialize = true,
-      const Namespace& space = kDefaultNamespace);
+  absl::StatusOr<std::shared_ptr<TablePartition>> Create(const TableDefinition& definition,
+                                                         uint64_t instance, Timing& timing,
+                                                         bool initialize = true,
+                                                         const Namespace& space = kDefaultNamespace,
+                                                         int64_t step = 0);
   absl::Status Drop(const std::string& name, uint64_t instance, bool only_if_unchanged,
                     Timing& timing, const Namespace& space = kDefaultNamespace);
   absl::Status Update(UpdateOp& op, Timing& timing);

@@ -29,6 +29,7 @@ void Describe(TablePartition& table, v1::TableInfo& info) {
   info.set_memory_bytes(table.memory_bytes());
   info.set_host_memory_bytes(table.counters().host_bytes);
   info.set_rows(table.counters().rows);
+  info.set_always_decays(true);
 }
 
 }  // namespace
@@ -79,11 +80,13 @@ absl::Status Handlers::Handle(v1::JoinFleetRequest& request, v1::JoinFleetRespon
 
 absl::Status Handlers::Handle(v1::CreateTableRequest& request, v1::TableInfo& reply, Call& call) {
   ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(request.definition()));
+  ES_RETURN_IF_ERROR(InTable(definition.name, CheckFirstStep(request.step())));
   ES_RETURN_IF_ERROR(checkpointer_.NoteServing());
   const uint64_t instance = request.instance() != 0 ? request.instance() : NewRandomName();
   ES_ASSIGN_OR_RETURN(
       const Applied created,
-      state_.Apply(change::CreateTable{call.space(), definition, instance}, {&call.timing()}));
+      state_.Apply(change::CreateTable{call.space(), definition, instance, request.step()},
+                   {&call.timing()}));
   Describe(*created.table, reply);
   reply.set_warning(
       WarnOfOutgrowing(*created.table, shard_.Tables(), shard_.backend(), shard_.usage()));

@@ -19,9 +19,8 @@ namespace embedshard::server {
 namespace change {
 
 struct CreateTable {
-  // How far a table had come whose rows are about to be loaded.
+  // Of a table whose rows are about to be loaded.
   struct Restored {
-    int64_t step = 0;
     bool changed = false;
     int64_t keys = 0;  // To make room for.
   };
@@ -29,6 +28,7 @@ struct CreateTable {
   Namespace space;
   TableDefinition definition;
   uint64_t instance = 0;
+  int64_t step = 0;
   std::optional<Restored> restored;
 };
 

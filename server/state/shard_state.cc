@@ -9,11 +9,11 @@ namespace {
 // Has an overload for each kind of change.
 struct Applier {
   absl::Status operator()(const change::CreateTable& change) const {
-    ES_ASSIGN_OR_RETURN(applied.table, shard.Create(change.definition, change.instance, timing,
-                                                    /*initialize=*/!change.restored, change.space));
+    ES_ASSIGN_OR_RETURN(applied.table,
+                        shard.Create(change.definition, change.instance, timing,
+                                     /*initialize=*/!change.restored, change.space, change.step));
     if (!change.restored) return absl::OkStatus();
     TablePartition& table = *applied.table;
-    table.counters().step = change.restored->step;
     table.counters().changed = change.restored->changed;
     if (!table.keyed()) return absl::OkStatus();
     return shard.Hold({&applied.table, 1}, timing, [&](wire::Work& work) {

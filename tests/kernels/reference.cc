@@ -150,6 +150,9 @@ Row Step(const HostTable& table, const TableValues& before, int64_t row,
   const auto t = static_cast<double>(table.step.number);
   const double correction = std::sqrt(1 - std::pow(b2, t)) / (1 - std::pow(b1, t));
   for (int64_t c = 0; c < table.dim; ++c) {
+    const double decay = optimizer.weight_decay * after.weights[c];
+    if (optimizer.weight_decay_mode == Optimizer::Decay::kL2) g[c] += decay;
+    if (optimizer.weight_decay_mode == Optimizer::Decay::kDecoupled) after.weights[c] -= lr * decay;
     double direction = g[c];
     if (optimizer.kind == Optimizer::Kind::kAdagrad) {
       after.state[c] += g[c] * g[c];

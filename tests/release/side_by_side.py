@@ -6,6 +6,7 @@ Every run is compared with one in which all was the release's, and nothing was d
 import json
 import re
 
+import embedshard as es
 import numpy as np
 import pytest
 from builds import Build
@@ -174,3 +175,12 @@ def test_a_job_goes_on_through_a_rolling_upgrade(builds, wanted, tmp_path, versi
         for name, steps in [("before", 6), ("after", 18)]:
             ahead("restore", name)
             assert_same(job.dump(), wanted[steps])
+
+
+@pytest.mark.parametrize("shards", [(OLD, NEW), (NEW, OLD)], ids="+".join)
+def test_what_the_release_would_ignore_is_refused(builds, tmp_path, shards):
+    with Fleet(builds(*shards), tmp_path) as servers, es.connect(servers.addresses) as fleet:
+        for rule, step in ((es.Adam(weight_decay=0.1), 0), (es.Adam(), 5)):
+            with pytest.raises(es.Error, match=rf"shard {shards.index(OLD)}.*upgrade it"):
+                fleet._create(es.TableDefinition("t", 10, 2, rule), step)
+            assert not fleet.tables()

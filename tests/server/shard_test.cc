@@ -208,6 +208,39 @@ TEST_F(ShardTest, AnOpThatADropOvertakesIsRefusedAndKeepsNoMemory) {
   EXPECT_FAILS(shard.Update(op, timing), kNotFound, "table 't': it was dropped");
 }
 
+TEST_F(ShardTest, AnUpdateThatIsLeftRunningIsSeenByLaterOpsAndIsCounted) {
+  const auto leave_running = [&] {
+    auto request = Parse<v1::UpdateRequest>(UpdateText());
+    const wire::Payload payload = ValueOf(wire::Pack(request, shard.pools()));
+    Tickets tickets(0);
+    Timing timing;
+    UpdateOp op = ValueOf(Decode(request, payload, tickets, shard, timing));
+    op.stream = 1;
+    ASSERT_OK(shard.Update(op, timing));
+  };
+  const std::atomic<int64_t>& counted = ValueOf(shard.Find("t", 0))->counters().rows_updated;
+  leave_running();
+  leave_running();
+  EXPECT_EQ(counted, 0);
+  shard.CollectCounts();
+  EXPECT_EQ(counted, 2);
+
+  leave_running();
+  const auto rows = ValueOf(Read(absl::StrCat("table { name: 't' } ids ", Int32s({a}))));
+  EXPECT_THAT(FloatsOf(rows.fields(1).values()), ElementsAre(27, 48));
+  ASSERT_OK(Update(UpdateText()));
+  EXPECT_EQ(counted, 4);
+}
+
+TEST_F(ShardTest, ATableCanStartAtAStep) {
+  EXPECT_FAILS(Create("definition { name: 'u' rows: 2 dim: 1 } step: -1"), kInvalidArgument,
+               "table 'u': step is -1");
+  for (const char* step : {"7", "9"}) {
+    ASSERT_OK(Create(absl::StrCat("definition { name: 'u' rows: 2 dim: 1 } step: ", step)));
+  }
+  EXPECT_THAT(ValueOf(Update("tables { table { name: 'u' } }")).steps(), ElementsAre(8));
+}
+
 TEST_F(ShardTest, TakingBackACreationSparesATrainedTable) {
   ASSERT_OK(Update(UpdateText()));
   EXPECT_FAILS(Drop("table { name: 't' } only_if_unchanged: true"), kFailedPrecondition, "updated");

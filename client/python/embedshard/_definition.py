@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 DType: TypeAlias = Literal["float32", "float16", "bfloat16"]
 Sharding: TypeAlias = Literal["auto", "rows", "table"]
+Decay: TypeAlias = Literal["none", "l2", "decoupled"]
 WhenFull: TypeAlias = Literal["refuse", "evict_least_recent", "evict_least_frequent"]
 
 
@@ -20,7 +21,7 @@ class RowwiseAdagrad:
     eps: float = 1e-8
     initial_accumulator: float = 0.0
     weight_decay: float = 0.0
-    weight_decay_mode: Literal["none", "l2", "decoupled"] = "none"
+    weight_decay_mode: Decay = "none"
     max_norm: float = 0.0
 
 
@@ -32,6 +33,8 @@ class Adagrad:
     _: KW_ONLY
     eps: float = 1e-10
     initial_accumulator: float = 0.0
+    weight_decay: float = 0.0
+    weight_decay_mode: Decay = "l2"
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,22 @@ class SGD:
     """As `torch.optim.SGD` without momentum."""
 
     lr: float = 0.001
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    weight_decay_mode: Decay = "l2"
 
 
 @dataclass(frozen=True)
 class Adam:
-    """As `torch.optim.SparseAdam`."""
+    """As `torch.optim.SparseAdam`. Decay is as Adam's, or with "decoupled" as AdamW's."""
 
     lr: float = 0.001
     _: KW_ONLY
     eps: float = 1e-8
     beta1: float = 0.9
     beta2: float = 0.999
+    weight_decay: float = 0.0
+    weight_decay_mode: Decay = "l2"
 
 
 @dataclass(frozen=True)

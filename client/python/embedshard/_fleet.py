@@ -23,6 +23,7 @@ from embedshard._errors import Error, InvalidArgumentError
 from embedshard._paths import text_of
 from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
 from embedshard._table import Feature, Table
+from embedshard._warnings import warn
 
 
 class Prefetched:
@@ -121,13 +122,23 @@ class Fleet:
         keys = (capacity, when_full, admit_after, time_to_live)
         if (rows is None) != (capacity is None) and dim is not None and optimizer is not None:
             wanted = TableDefinition(name, rows, dim, optimizer, *options, *keys, gpu_budget_bytes)
-            return Table(self, self._client.create_table(wanted))
+            return self._create(wanted)
         if (rows, dim, optimizer, *options, *keys, gpu_budget_bytes) != _NO_DEFINITION:
             raise InvalidArgumentError(
                 f"table '{name}': a definition needs dim, optimizer and one of rows and capacity; "
                 "to attach to the table as it is, give only its name"
             )
         return Table(self, self._client.open_table(name))
+
+    def _create(self, definition: TableDefinition, step: int = 0) -> Table:
+        table = Table(self, self._client.create_table(definition, step))
+        rule = definition.optimizer
+        if rule.weight_decay > 0 and rule.weight_decay_mode == "none":
+            warn(
+                f"table '{table.name}': weight_decay does nothing without a weight_decay_mode of "
+                "'l2' or 'decoupled'"
+            )
+        return table
 
     def tables(self) -> dict[str, TableDefinition]:
         """Returns the fleet's tables by name."""

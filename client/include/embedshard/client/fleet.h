@@ -85,6 +85,8 @@ class Fleet {
   // at once. ALREADY_EXISTS names a field that differs. DATA_LOSS means that a shard has lost its
   // part of a table that was trained or written. A failure takes back the parts that it made.
   absl::StatusOr<Table> CreateTable(const TableDefinition& definition) const;
+  // The same, but a new table counts as having had `step` updates, which Adam's state needs.
+  absl::StatusOr<Table> CreateTableAtStep(const TableDefinition& definition, int64_t step) const;
   // Attaches to a table that exists.
   absl::StatusOr<Table> OpenTable(const std::string& name) const;
   // NOT_FOUND if no shard has the table.

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _foreach_supported_types
 
+from embedshard import InvalidArgumentError
+
 LEAST_MARK = -(2.0**-70)  # Of any sum of them, unless one is float16.
 _FLAG_VALUE = -(2.0**-30)
 _MARKS_AT_ONCE = 256  # Making one costs a launch, which is a good part of a small step.
@@ -65,6 +67,19 @@ class Flag(nn.Parameter):
     def requires_grad_(self, requires_grad: bool = True) -> Self:  # type: ignore[override,unused-ignore]
         self.requires_grad = requires_grad
         return self
+
+    def is_floating_point(self) -> bool:
+        """An optimizer asks this as it loads each tensor of a parameter's state."""
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "_process_value_according_to_param_policy":
+            state = caller.f_locals.get("value")
+            if isinstance(state, Tensor) and state.dim() > 1 and self.requires_grad:
+                raise InvalidArgumentError(
+                    f"the optimizer's state has a tensor of shape {tuple(state.shape)} for a "
+                    "table's flag, so it is from before offload. Load it first, and then pass that "
+                    "optimizer to offload as optimizer_state"
+                )
+        return super().is_floating_point()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter, (self.data, self.requires_grad)

@@ -12,6 +12,7 @@ from torch import nn
 import embedshard as es
 from embedshard._warnings import warn
 from embedshard.torch import _torchrec
+from embedshard.torch._carried_state import CarriedState, carried_states
 from embedshard.torch._convert import WeightOption, convert, limit_of, members_of_collections
 from embedshard.torch._gathered import DEFAULT_LIMIT
 from embedshard.torch._optimizer import Optimizer, check_options
@@ -57,6 +58,7 @@ def offload(
     table_options: TableOptions = None,
     weight: WeightOption = None,
     gather_limit: int = DEFAULT_LIMIT,
+    optimizer_state: torch.optim.Optimizer | None = None,
     process_group: "dist.ProcessGroup | None" = None,
     synchronous: bool = True,
     reduction: Literal["mean", "sum"] = "mean",
@@ -83,6 +85,8 @@ def offload(
             returns them. A `capacity` makes the table keyed; the module's rows go to ids 0 and on.
         weight: With "gather", each module keeps a `.weight`, which looks all of its rows up.
         gather_limit: The most bytes, in float32, of a table whose `.weight` may be read.
+        optimizer_state: The Adagrad, Adam, AdamW or SparseAdam that has trained the model so far.
+            The tables that are created take its state for their weights, and its step.
     """
     check_options(synchronous, reduction, max_staleness)
     if if_exists not in ("attach", "replace", "error"):
@@ -92,6 +96,7 @@ def offload(
     ranks = Ranks(process_group)
     limit = limit_of(weight, gather_limit)
     groups: dict[str, Group] = {}
+    carried: dict[str, CarriedState] = {}
     fills = _torchrec.initializers(model)
 
     def find() -> dict[str, dict[str, Any]]:
@@ -103,6 +108,9 @@ def offload(
                 found[name].setdefault("init", fills[group.first])
             if _trains_its_padding(group, found[name], limit, collected):
                 found[name]["padding_id"] = None
+        weights = {name: group.first.weight for name, group in groups.items()}
+        rules = {name: definition["optimizer"] for name, definition in found.items()}
+        carried.update(carried_states(optimizer_state, weights, rules))
         return found
 
     definitions = ranks.gather(find)
@@ -112,7 +120,7 @@ def offload(
     if limit is None and gather_limit != DEFAULT_LIMIT:
         warn(f"table '{next(iter(groups))}': gather_limit does nothing without weight='gather'")
     modules = {name: group.first for name, group in groups.items()}
-    ranks.on_first(lambda: _create(fleet, modules, definitions[0], fills, if_exists))
+    ranks.on_first(lambda: _create(fleet, modules, definitions[0], fills, carried, if_exists))
 
     tables = {name: _open(fleet, name, definitions[0][name]["optimizer"]) for name in groups}
     for name, group in groups.items():
@@ -188,6 +196,7 @@ def _create(
     modules: dict[str, Local],
     definitions: dict[str, dict[str, Any]],
     fills: dict[nn.Module, Any],
+    carried: dict[str, CarriedState],
     if_exists: str,
 ) -> None:
     status = fleet.status()
@@ -214,7 +223,9 @@ def _create(
         fleet.table(name + _UPLOADING, rows=1, dim=1, optimizer=es.SGD())
         if name in existing:
             fleet.drop(name)
-        table = fleet.table(name, **{"init": es.Normal(0, 1), **definitions[name]})
+        fields, step = carried.get(name, ({}, 0))
+        wanted = es.TableDefinition(name, **{"init": es.Normal(0, 1), **definitions[name]})
+        table = fleet._create(wanted, step)
         if not module.weight.is_meta:
             upload(table, module.weight)
         elif callable(fill := fills.get(module)) and "init" not in definitions[name]:
@@ -222,4 +233,6 @@ def _create(
             upload(table, rows)
         elif module.padding_idx is not None:
             table.write([module.padding_idx], weights=torch.zeros(1, table.dim, device="cpu"))
+        for field, values in fields.items():
+            upload(table, values, field)
         fleet.drop(name + _UPLOADING)

@@ -17,10 +17,10 @@ def _pieces(table: Table, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield torch.arange(start, start + len(piece), device="cpu"), piece
 
 
-def upload(table: Table, weight: Tensor) -> None:
-    """Replaces the weights of the ids from 0 on."""
-    for ids, rows in _pieces(table, weight.detach()):
-        table.write(ids, weights=rows)
+def upload(table: Table, values: Tensor, field: str = "weights") -> None:
+    """Replaces one of the fields of `Table.write`, for the ids from 0 on."""
+    for ids, rows in _pieces(table, values.detach()):
+        table.write(ids, **{field: rows})
 
 
 def download(table: Table) -> Tensor:
