@@ -90,7 +90,13 @@ absl::Status CheckLearningRates(const UpdateOptions& options, const client::Tabl
 
 absl::Status Prefetched::Finish(std::span<const MatrixView> outputs,
                                 std::vector<SavedFeature>* saved, uintptr_t stream) const {
-  return state_->Finish(outputs, saved, stream);
+  return state_->Finish(outputs, saved, stream, /*in_stream_order=*/false);
+}
+
+absl::Status Prefetched::FinishInStreamOrder(std::span<const MatrixView> outputs,
+                                             std::vector<SavedFeature>* saved,
+                                             uintptr_t stream) const {
+  return state_->Finish(outputs, saved, stream, /*in_stream_order=*/true);
 }
 
 absl::StatusOr<Fleet> Fleet::Connect(const FleetOptions& options) {
@@ -175,6 +181,7 @@ absl::Status Fleet::LookupPacked(std::span<const PackedBatch> batches,
   for (const PackedBatch& batch : batches) checked.push_back(batch.batch_);
   ES_ASSIGN_OR_RETURN(const auto lookup,
                       BeginPackedLookup(*session_, checked, TypesOf(outputs), saved != nullptr));
+  if (batches.size() == 1) lookup->FinishInStreamOrder();
   return Complete(*session_, *lookup, outputs, saved, stream);
 }
 

@@ -154,15 +154,30 @@ class Writer::State {
     return result;
   }
 
+  // True if the update should cross the wire while a prefetch's rows still come the other way.
+  bool IsWorthStagingEarly(const Parts& parts) const {
+    constexpr int64_t kLeastBytes = int64_t{1} << 20;  // Fewer take less than the commit does.
+    int64_t bytes = 0;
+    for (const Parts::ForShard& part : parts.shards) bytes += part.payload.size;
+    return bytes >= kLeastBytes && (ranks_ == 1 || sender_.may_stage()) &&
+           !session_->transport().SharesDevice(*parts.workspace);
+  }
+
   StepResult Begin(Parts parts, bool stage) {
     const auto held = std::make_shared<Parts>(std::move(parts));
-    begun_ = session_->pipeline().Start(Pipeline::Kind::kStep, [this, held, stage] {
+    const auto send = [this, held, stage](const Pipeline::Turn& turn) {
       const std::function<bool()> never;
       sender_.set_interrupted(&never);
-      const absl::Status status = Note(sender_.Apply(std::move(*held), stage)).status();
+      const bool early = !turn.has_come() && IsWorthStagingEarly(*held);
+      if (!early) turn.Await();
+      const absl::Status status =
+          Note(early ? sender_.StageAndCommit(std::move(*held), [&] { turn.Await(); })
+                     : sender_.Apply(std::move(*held), stage))
+              .status();
       sender_.set_interrupted(nullptr);
       return status;
-    });
+    };
+    begun_ = session_->pipeline().StartAtOnce(Pipeline::Kind::kStep, send);
     session_->NoteStep();
     return {};
   }

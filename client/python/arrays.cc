@@ -172,7 +172,10 @@ Device Arrays::DeviceOf(int gpu) {
   if (gpu == kHost) return {};
   auto stream = streams_.find(gpu);
   if (stream == streams_.end()) {
-    stream = streams_.emplace(gpu, nb::cast<uintptr_t>(module_.attr("stream")(gpu))).first;
+    const std::optional<uintptr_t> known = exchange_.StreamOf(gpu);
+    stream =
+        streams_.emplace(gpu, known ? *known : nb::cast<uintptr_t>(module_.attr("stream")(gpu)))
+            .first;
   }
   return {gpu, stream->second};
 }

@@ -4,8 +4,8 @@
 #include <nanobind/ndarray.h>
 
 #include <cstdint>
-#include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <optional>
 #include <span>
@@ -70,15 +70,15 @@ class Arrays {
 
   const nanobind::handle module_;
   TensorExchange exchange_;
-  std::deque<nanobind::ndarray<nanobind::ro>> exported_;
+  std::list<nanobind::ndarray<nanobind::ro>> exported_;
 
   std::optional<int> only_gpu_;  // Of the arrays so far; kHost if they must meet there.
   int64_t bytes_ = 0;
 
   Streams streams_;
   std::map<int, HostMirrorLease> mirrors_;
-  std::deque<std::vector<int64_t>> index_copies_;
-  std::deque<std::vector<float>> float_copies_;
+  std::list<std::vector<int64_t>> index_copies_;
+  std::list<std::vector<float>> float_copies_;
   std::vector<kernels::Buffer> gpu_copies_;
   // Fill those copies once the mirrors have fetched, and empty them before the mirrors deliver.
   std::vector<std::function<void()>> before_;

@@ -96,7 +96,9 @@ Prefetch Begin(const Fleet& fleet, const Packed& packed, nb::handle type, bool e
   const DType dtype = ToDType(type, "the output's type");
   Prefetched begun =
       ValueOf(ResultWithoutGil([&] { return fleet.PrefetchPacked(packed.batch, dtype, exact); }));
-  return {std::move(begun), {packed.table}, packed.gpu};
+  Prefetch prefetch(std::move(begun), {packed.table}, packed.gpu);
+  prefetch.packed = true;
+  return prefetch;
 }
 
 }  // namespace

@@ -51,7 +51,10 @@ nb::list Finish(const Prefetch& pending, nb::handle output_list) {
       ToOutputs(pending.tables, output_list, pending.gpu, arrays);
   const uintptr_t stream = arrays.DeviceOf(pending.gpu).stream;
   std::vector<SavedFeature> saved;
-  Check(arrays.Run([&] { return pending.lookup->Finish(outputs, &saved, stream); }));
+  Check(arrays.Run([&] {
+    return pending.packed ? pending.lookup->FinishInStreamOrder(outputs, &saved, stream)
+                          : pending.lookup->Finish(outputs, &saved, stream);
+  }));
   nb::list result;
   for (size_t i = 0; i < saved.size(); ++i)
     result.append(Saved{pending.tables[i], saved[i], pending.gpu});

@@ -21,6 +21,7 @@ struct Prefetch {
   std::shared_ptr<Prefetched> lookup;
   std::vector<Table> tables;  // For each output, the one that an error names.
   int gpu;
+  bool packed = false;
 };
 
 }  // namespace embedshard::python

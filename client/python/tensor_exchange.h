@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -13,7 +14,7 @@ namespace embedshard::python {
 // makes no capsule. It keeps them alive.
 class TensorExchange {
  public:
-  TensorExchange();
+  TensorExchange() = default;
   TensorExchange(const TensorExchange&) = delete;
   TensorExchange& operator=(const TensorExchange&) = delete;
   ~TensorExchange();
@@ -21,11 +22,10 @@ class TensorExchange {
   // None unless `array` is a plain tensor that can be borrowed in this way.
   std::optional<nanobind::dlpack::dltensor> Borrow(nanobind::handle array);
 
+  // PyTorch's current stream. None unless a tensor on that GPU has been borrowed.
+  std::optional<uintptr_t> StreamOf(int gpu) const;
+
  private:
-  nanobind::object type_;
-  nanobind::object is_negated_;
-  nanobind::object storage_offset_;
-  const DLPackExchangeAPI* functions_ = nullptr;
   std::vector<DLManagedTensorVersioned*> borrowed_;
 };
 

@@ -53,6 +53,7 @@ absl::Status Lookup::BeginWith(Routes routes, std::span<const DType> dtypes, boo
 }
 
 absl::Status Lookup::Prepare(std::span<const DType> dtypes, bool save, wire::Work& work) {
+  will_update_ = save;
   ES_RETURN_IF_ERROR(ChooseRoutes(session_, routes_, dtypes, work));
   ES_RETURN_IF_ERROR(Encode(dtypes, save, work));
   return work.backend().Wait();
@@ -176,7 +177,7 @@ absl::Status Lookup::Combine(std::span<MatrixView> targets, wire::Work& work) {
 }
 
 absl::Status Lookup::Pool(std::span<const MatrixView> rows, std::span<const MatrixView> outputs,
-                          wire::Work& work) {
+                          uintptr_t stream, wire::Work& work) {
   std::vector<kernels::TableView> tables;
   std::vector<kernels::Feature> features;
   std::vector<MatrixView> pooled;
@@ -189,19 +190,31 @@ absl::Status Lookup::Pool(std::span<const MatrixView> rows, std::span<const Matr
       zeroings.push_back(workspace_.Zeroing(outputs[i]));
       continue;
     }
+    route.place_in_plan = tables.size();
     features.push_back(route.feature);
     features.back().table = static_cast<int32_t>(tables.size());
     tables.push_back(route.LocalTable(rows[i]));
     pooled.push_back(outputs[i]);
   }
   if (!zeroings.empty()) ES_RETURN_IF_ERROR(work.backend().CopyRows(zeroings));
-  return pooled.empty() ? absl::OkStatus() : work.backend().Lookup({tables, features}, pooled);
+  if (!pooled.empty()) ES_RETURN_IF_ERROR(work.backend().Lookup({tables, features}, pooled));
+  Routing& routing = *routes_[0]->routing;
+  routing.pooled_here = tables.size();
+  if (!in_stream_order_) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(work.backend().Lead(stream));
+  if (!will_update_ || tables.empty() || !workspace_.updates_match_lookups()) {
+    return absl::OkStatus();
+  }
+  // This runs beside the model. A failure only leaves it to the update.
+  std::shared_ptr<kernels::Plan> plan = workspace_.BorrowPlan();
+  if (work.backend().MakePlan({tables, features}, *plan).ok()) routing.plan = std::move(plan);
+  return absl::OkStatus();
 }
 
 absl::Status Lookup::Finish(std::span<const MatrixView> outputs, uintptr_t stream) {
   if (routes_.empty()) return absl::OkStatus();
   Statistics statistics;
-  ES_RETURN_IF_ERROR(workspace_.Run(stream, [&](wire::Work& work) {
+  const auto finish = [&](wire::Work& work) {
     const Stopwatch combining(statistics.combine_seconds);
     std::vector<MatrixView> targets(outputs.begin(), outputs.end());
     kernels::Carving kept;
@@ -215,9 +228,14 @@ absl::Status Lookup::Finish(std::span<const MatrixView> outputs, uintptr_t strea
     ES_RETURN_IF_ERROR(work.Borrow(kept, &routes_[0]->routing->memory));
     ES_RETURN_IF_ERROR(work.Borrow(passing));
     ES_RETURN_IF_ERROR(Combine(targets, work));
-    ES_RETURN_IF_ERROR(Pool(targets, outputs, work));
-    return work.backend().Wait();
-  }));
+    ES_RETURN_IF_ERROR(Pool(targets, outputs, stream, work));
+    if (!in_stream_order_) return work.backend().Wait();
+    for (const ShardCall& call : calls_) work.Hold(call.reply_payload.block);
+    for (const kernels::Loan& loan : routes_[0]->routing->memory) work.Hold(loan);
+    return absl::OkStatus();
+  };
+  ES_RETURN_IF_ERROR(in_stream_order_ ? workspace_.Begin(stream, finish)
+                                      : workspace_.Run(stream, finish));
   calls_.clear();
   session_.transport().Count(statistics);
   return absl::OkStatus();

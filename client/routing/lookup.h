@@ -39,10 +39,11 @@ class Lookup : public PendingLookup {
   absl::StatusOr<ConstMatrixView> Received(const Route& route, int shard) const;
   absl::Status Combine(std::span<MatrixView> targets, wire::Work& work);
   absl::Status Pool(std::span<const MatrixView> rows, std::span<const MatrixView> outputs,
-                    wire::Work& work);
+                    uintptr_t stream, wire::Work& work);
 
   Workspace& workspace_;
   Routes routes_;
+  bool will_update_ = false;
   std::vector<DType> wire_types_;  // Of each route's output.
   std::vector<ShardCall> calls_;
 };

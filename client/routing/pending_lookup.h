@@ -36,6 +36,9 @@ class PendingLookup {
     return Finish(outputs, stream);
   }
 
+  // Lets Finish return before the outputs are written, which is then in the order of its stream.
+  void FinishInStreamOrder() { in_stream_order_ = true; }
+
   virtual std::vector<SavedFeature> saved() const = 0;
   virtual Workspace& workspace() const = 0;
 
@@ -47,6 +50,7 @@ class PendingLookup {
   void Exchange(std::span<ShardCall> calls, const std::function<bool()>* interrupted) const;
 
   Session& session_;
+  bool in_stream_order_ = false;
   std::vector<v1::LookupRequest> requests_;  // These two have one for each shard.
   std::vector<v1::LookupResponse> replies_;
 };

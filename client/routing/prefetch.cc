@@ -53,7 +53,7 @@ void Prefetch::Launch() {
 }
 
 absl::Status Prefetch::Finish(std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
-                              uintptr_t stream) {
+                              uintptr_t stream, bool in_stream_order) {
   ES_RETURN_IF_ERROR(CheckNotForked());
   if (saved != nullptr) saved->clear();
   ES_RETURN_IF_ERROR(lookup_->CheckOutputs(outputs));
@@ -72,6 +72,7 @@ absl::Status Prefetch::Finish(std::span<const MatrixView> outputs, std::vector<S
   if (finished_.exchange(true)) {
     return absl::FailedPreconditionError("the prefetch has been finished before");
   }
+  if (in_stream_order) lookup_->FinishInStreamOrder();
   ES_RETURN_IF_ERROR(fetched ? lookup_->Finish(outputs, stream)
                              : lookup_->FetchInto(outputs, stream));
   if (saved != nullptr) *saved = lookup_->saved();

@@ -24,7 +24,7 @@ class Prefetch {
   ~Prefetch();
 
   absl::Status Finish(std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
-                      uintptr_t stream);
+                      uintptr_t stream, bool in_stream_order);
 
  private:
   Prefetch(std::shared_ptr<Session> session, std::unique_ptr<PendingLookup> lookup, bool exact)

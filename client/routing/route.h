@@ -25,6 +25,9 @@ struct Routing {
   std::vector<kernels::Loan> memory;
   std::vector<uint64_t> tickets;            // For each shard, or 0.
   mutable std::atomic<bool> spent = false;  // An update has used those.
+  // Set if the ids of the routes that go by rows were sorted ahead of their update.
+  std::shared_ptr<kernels::Plan> plan;
+  size_t pooled_here = 0;  // How many such routes have ids.
 };
 
 // All that a lookup or an update needs of one feature. It refers to none of the caller's memory.
@@ -49,6 +52,7 @@ struct Route {
   bool keeps_rows = false;  // The caller has asked for that way, and may want weights' gradients.
   IndexView distinct;
   int64_t padding_row = kernels::kNoPadding;
+  size_t place_in_plan = 0;
   MatrixView rows;  // As of the lookup, if they are kept.
 
   Split split;  // Of the distinct ids if it goes by rows.

@@ -1,5 +1,6 @@
 #include "client/session/pipeline.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/status_macros.h"
@@ -7,10 +8,17 @@
 #include "client/transport/interruption.h"
 
 namespace embedshard::client {
+namespace {
+
+bool HasEnded(const Pipeline::Handle& task) {
+  return task->result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+}  // namespace
 
 std::vector<Pipeline::Handle> Pipeline::Pending(Kind kind) {
   std::erase_if(tasks_, [](const Handle& task) {
-    return task->result.wait_for(std::chrono::seconds(0)) == std::future_status::ready &&
+    return HasEnded(task) &&
            (task->kind == Kind::kLookup || task->reported || task->result.get().ok());
   });
   std::vector<Handle> pending = tasks_;
@@ -18,14 +26,26 @@ std::vector<Pipeline::Handle> Pipeline::Pending(Kind kind) {
   return pending;
 }
 
+bool Pipeline::Turn::has_come() const { return std::ranges::all_of(earlier_, HasEnded); }
+
+void Pipeline::Turn::Await() const {
+  for (const Handle& task : earlier_) task->result.wait();
+}
+
 Pipeline::Handle Pipeline::Start(Kind kind, std::function<absl::Status()> work) {
+  return StartAtOnce(kind, [work = std::move(work)](const Turn& turn) {
+    turn.Await();
+    return work();
+  });
+}
+
+Pipeline::Handle Pipeline::StartAtOnce(Kind kind, std::function<absl::Status(const Turn&)> work) {
   const auto promise = std::make_shared<std::promise<absl::Status>>();
   const Handle task(new Task{kind, promise->get_future()});
   const MutexLock lock(mutex_);
   threads_.Post([promise, work = std::move(work),
-                 earlier = Pending(kind == Kind::kStep ? Kind::kLookup : Kind::kStep)] {
-    for (const Handle& other : earlier) other->result.wait();
-    promise->set_value(work());
+                 turn = Turn(Pending(kind == Kind::kStep ? Kind::kLookup : Kind::kStep))] {
+    promise->set_value(work(turn));
   });
   tasks_.push_back(task);
   return task;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -27,7 +28,20 @@ class Pipeline {
   };
   using Handle = std::shared_ptr<Task>;
 
+  // The tasks that one must follow.
+  class Turn {
+   public:
+    explicit Turn(std::vector<Handle> earlier) : earlier_(std::move(earlier)) {}
+    bool has_come() const;
+    void Await() const;
+
+   private:
+    std::vector<Handle> earlier_;
+  };
+
   Handle Start(Kind kind, std::function<absl::Status()> work);
+  // For work that awaits its turn itself, before anything that the earlier tasks could see.
+  Handle StartAtOnce(Kind kind, std::function<absl::Status(const Turn&)> work);
 
   // These give CANCELLED if `interrupted` ends the wait.
   static absl::Status Await(const Task& task, const std::function<bool()>& interrupted);

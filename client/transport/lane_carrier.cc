@@ -209,7 +209,8 @@ void LaneCarrier::Accept(int endpoint) {
   const std::string address(absl::StripPrefix(addresses_[endpoint], "dns:///"));
   const absl::StatusOr<HostPort> host_port = ParseHostPort(address);
   if (!host_port.ok() || host_port->host == "unix" || host_port->host == "unix-abstract") return;
-  pools_[endpoint] = std::make_shared<LanePool>(dialer_, *host_port, connections_);
+  // A pipelined step and a prefetch use the link at once, one in each direction.
+  pools_[endpoint] = std::make_shared<LanePool>(dialer_, *host_port, 2 * connections_);
 }
 
 std::unique_ptr<wire::Flight> LaneCarrier::Begin(const wire::RoundTrip& round_trip,

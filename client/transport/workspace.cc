@@ -1,5 +1,7 @@
 #include "client/transport/workspace.h"
 
+#include <algorithm>
+#include <iterator>
 #include <vector>
 
 #include "base/status_macros.h"
@@ -26,7 +28,23 @@ absl::Status Workspace::Run(std::optional<uintptr_t> stream,
   if (stream) ES_RETURN_IF_ERROR(backend_->Follow(*stream));
   absl::Status status = use(work);
   status.Update(backend_->Wait());
+  running_.clear();
   return status;
+}
+
+absl::Status Workspace::Begin(uintptr_t stream, absl::FunctionRef<absl::Status(wire::Work&)> use) {
+  if (backend_->is_host()) return Run(stream, use);
+  ES_RETURN_IF_ERROR(CheckNotForked());
+  const MutexLock lock(mutex_);
+  wire::Work work(pools_);
+  ES_RETURN_IF_ERROR(backend_->Follow(stream));
+  ES_RETURN_IF_ERROR(use(work));
+  std::ranges::move(work.LeaveRunning(), std::back_inserter(running_));
+  return absl::OkStatus();
+}
+
+absl::Status Workspace::Settle() {
+  return Run(std::nullopt, [](wire::Work& /*work*/) { return absl::OkStatus(); });
 }
 
 }  // namespace embedshard::client

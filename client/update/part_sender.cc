@@ -173,15 +173,26 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
   return combined;
 }
 
-absl::StatusOr<PartSender::Reply> PartSender::Apply(Parts parts, bool may_refuse) {
-  const bool stage = may_refuse && session_->shard_count() > 1;
+absl::StatusOr<PartSender::Reply> PartSender::SendAndCommit(Kind kind, Parts parts,
+                                                            absl::FunctionRef<void()> ready) {
   Parts commit = NewParts(*session_);
   commit.ride = parts.ride;
-  // Another rank may have it staged all the same.
-  absl::StatusOr<Reply> reply =
-      Send(stage ? v1::PartRequest::STAGE : v1::PartRequest::APPLY, std::move(parts));
+  // Whatever the kind, another rank may have it staged.
+  absl::StatusOr<Reply> reply = Send(kind, std::move(parts));
+  ready();
   if (!reply.ok() || !reply->staged) return reply;
   return Send(v1::PartRequest::COMMIT, std::move(commit));
+}
+
+absl::StatusOr<PartSender::Reply> PartSender::Apply(Parts parts, bool may_refuse) {
+  const bool stage = may_refuse && session_->shard_count() > 1;
+  return SendAndCommit(stage ? v1::PartRequest::STAGE : v1::PartRequest::APPLY, std::move(parts),
+                       [] {});
+}
+
+absl::StatusOr<PartSender::Reply> PartSender::StageAndCommit(Parts parts,
+                                                             absl::FunctionRef<void()> ready) {
+  return SendAndCommit(v1::PartRequest::STAGE, std::move(parts), ready);
 }
 
 absl::Status PartSender::Close(bool leave) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "client/session/session.h"
 #include "client/update/update_messages.h"
@@ -40,11 +41,15 @@ class PartSender {
   absl::StatusOr<Reply> Send(Kind kind, Parts parts);
   // Where a shard may refuse an update that others could take, it is staged and then committed.
   absl::StatusOr<Reply> Apply(Parts parts, bool may_refuse);
+  // Stages the update, and commits it once `ready` has returned.
+  absl::StatusOr<Reply> StageAndCommit(Parts parts, absl::FunctionRef<void()> ready);
   absl::Status Close(bool leave);
 
  private:
   PartSender(Session& session, uint64_t id, int rank, std::chrono::milliseconds wait)
       : session_(&session), id_(id), rank_(rank), wait_(wait) {}
+
+  absl::StatusOr<Reply> SendAndCommit(Kind kind, Parts parts, absl::FunctionRef<void()> ready);
 
   Session* session_;
   uint64_t id_;

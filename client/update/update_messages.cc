@@ -77,6 +77,7 @@ class Encoder {
     if (groups_.size() > 1) {
       ES_ASSIGN_OR_RETURN(home, session_.WorkspaceOn(kHost));
     }
+    ES_RETURN_IF_ERROR(home->Settle());  // The gradients can then take the memory of the rows.
     for (int shard = 0; shard < std::ssize(shards_); ++shard) {
       Parts::ForShard& part = shards_[shard];
       ES_ASSIGN_OR_RETURN(const wire::Payload payload,
@@ -160,9 +161,12 @@ class Encoder {
     std::vector<ConstMatrixView> gradients;
     std::vector<MatrixView> targets;
     std::vector<kernels::RowCopy> zeroings;
+    bool matches = true;  // These are the routes that one lookup has pooled, in its order.
     for (size_t i = 0; i < sums.size(); ++i) {
       const Route& route = *group.items[i]->route;
       if (route.distinct.empty()) continue;
+      matches &=
+          route.routing == group.items[0]->route->routing && route.place_in_plan == tables.size();
       features.push_back(route.feature);
       features.back().table = static_cast<int32_t>(tables.size());
       // Only the table's shape matters here, so the rows need not have been fetched.
@@ -174,11 +178,15 @@ class Encoder {
         zeroings.push_back(workspace.Zeroing(sums[i].Rows(route.padding_row, 1)));
     }
     if (tables.empty()) return sums;
+    const Routing& first = *group.items[0]->route->routing;
+    matches &= tables.size() == first.pooled_here;
+    workspace.set_updates_match_lookups(matches);
     kernels::Backend& backend = work.backend();
     ES_RETURN_IF_ERROR(backend.CopyRows(zeroings));
-    ES_RETURN_IF_ERROR(backend.MakePlan({tables, features}, workspace.plan()));
-    ES_RETURN_IF_ERROR(
-        backend.SumGradients({tables, features}, workspace.plan(), gradients, targets));
+    const std::shared_ptr<kernels::Plan> plan =
+        matches && first.plan ? first.plan : workspace.BorrowPlan();
+    if (plan != first.plan) ES_RETURN_IF_ERROR(backend.MakePlan({tables, features}, *plan));
+    ES_RETURN_IF_ERROR(backend.SumGradients({tables, features}, *plan, gradients, targets));
     return sums;
   }
 

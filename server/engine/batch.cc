@@ -6,23 +6,6 @@
 
 namespace embedshard::server {
 
-std::shared_ptr<kernels::Plan> PlanPool::Borrow(kernels::Backend& backend) {
-  const MutexLock lock(mutex_);
-  if (idle_.empty()) idle_.push_back(backend.NewPlan());
-  kernels::Plan* const plan = idle_.back().release();
-  idle_.pop_back();
-  return {plan, [this](kernels::Plan* returned) {
-            const MutexLock returning(mutex_);
-            idle_.emplace_back(returned);
-          }};
-}
-
-void PlanPool::Clear() {
-  std::vector<std::unique_ptr<kernels::Plan>> freed;
-  const MutexLock lock(mutex_);
-  freed.swap(idle_);
-}
-
 Batch::Batch(const Op& op) : memory_(op.memory) {
   std::vector<int32_t> places(op.tables.size(), -1);
   members_.reserve(op.tables.size());
@@ -150,7 +133,8 @@ Batch::Views Batch::ForApply() const {
   return views;
 }
 
-absl::StatusOr<const kernels::Plan*> Batch::Sort(PlanPool& plans, kernels::Backend& backend) {
+absl::StatusOr<const kernels::Plan*> Batch::Sort(kernels::PlanPool& plans,
+                                                 kernels::Backend& backend) {
   if (plan_ != nullptr) return plan_.get();
   std::shared_ptr<kernels::Plan> plan = plans.Borrow(backend);
   ES_RETURN_IF_ERROR(backend.MakePlan(ForApply().get(), *plan));

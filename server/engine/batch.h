@@ -8,22 +8,11 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "base/mutex.h"
+#include "kernels/plan_pool.h"
 #include "server/engine/op.h"
 #include "wire/work.h"
 
 namespace embedshard::server {
-
-// Plans keep their memory, so they are reused. Any thread may return one, and it must outlive them.
-class PlanPool {
- public:
-  std::shared_ptr<kernels::Plan> Borrow(kernels::Backend& backend);
-  void Clear();
-
- private:
-  Mutex mutex_;
-  std::vector<std::unique_ptr<kernels::Plan>> idle_ ABSL_GUARDED_BY(mutex_);
-};
 
 // What can be worked out from an op's ids: which are distinct, and their sorted order. That stays
 // true whatever happens to the tables, so a ticket can keep it. Only the holder of the device may
@@ -102,7 +91,7 @@ class Batch {
   // For Apply. A keyed table's rows are sorted as they are numbered, and any other's by row.
   Views ForApply() const;
   // Sorts that, unless it has been. Number must have been called.
-  absl::StatusOr<const kernels::Plan*> Sort(PlanPool& plans, kernels::Backend& backend);
+  absl::StatusOr<const kernels::Plan*> Sort(kernels::PlanPool& plans, kernels::Backend& backend);
 
  private:
   std::vector<Member> members_;

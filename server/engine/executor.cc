@@ -42,7 +42,7 @@ absl::Status Trim(const Op& op, wire::Work& work) {
 }
 
 // The distinct rows' gradients are summed into small tables, and one number a row comes back.
-absl::StatusOr<std::vector<double>> SquaredNorms(const UpdateOp& op, PlanPool& plans,
+absl::StatusOr<std::vector<double>> SquaredNorms(const UpdateOp& op, kernels::PlanPool& plans,
                                                  wire::Work& work) {
   Batch& batch = *op.batch;
   ES_RETURN_IF_ERROR(batch.Number(/*all=*/true, work));
@@ -87,7 +87,8 @@ absl::StatusOr<std::vector<double>> SquaredNorms(const UpdateOp& op, PlanPool& p
   return norms;
 }
 
-absl::Status ApplyGradients(UpdateOp& op, PlanPool& plans, Tally& tally, wire::Work& work) {
+absl::Status ApplyGradients(UpdateOp& op, kernels::PlanPool& plans, Tally& tally,
+                            wire::Work& work) {
   Batch& batch = BatchOf(op);
   if (batch.members().empty()) return absl::OkStatus();
   Slots slots(batch, Purpose::kUpdate, work);
@@ -132,7 +133,7 @@ absl::Status RunLookup(LookupOp& op, wire::Work& work) {
   return absl::OkStatus();
 }
 
-absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, Tally& tally, wire::Work& work) {
+absl::Status RunUpdate(UpdateOp& op, kernels::PlanPool& plans, Tally& tally, wire::Work& work) {
   const absl::Status applied = ApplyGradients(op, plans, tally, work);
   if (absl::IsResourceExhausted(applied)) {  // Gives another attempt all the memory that is idle.
     ES_RETURN_IF_ERROR(Fatal(work.backend().Wait()));
@@ -151,7 +152,7 @@ absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, Tally& tally, wire::Work& 
   return Trim(op, work);
 }
 
-absl::Status RunStage(UpdateOp& op, std::vector<double>* squared_norms, PlanPool& plans,
+absl::Status RunStage(UpdateOp& op, std::vector<double>* squared_norms, kernels::PlanPool& plans,
                       wire::Work& work) {
   // It makes a promise of its own, in place of its lookups'.
   for (const std::shared_ptr<Promise>& promise : std::exchange(op.promises, {})) promise->Release();

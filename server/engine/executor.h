@@ -15,11 +15,11 @@ namespace embedshard::server {
 
 absl::Status RunLookup(LookupOp& op, wire::Work& work);
 // Waits for the device, unless the op still has its `stream` afterwards.
-absl::Status RunUpdate(UpdateOp& op, PlanPool& plans, Tally& tally, wire::Work& work);
+absl::Status RunUpdate(UpdateOp& op, kernels::PlanPool& plans, Tally& tally, wire::Work& work);
 
 // Sets room aside for an update's new rows. If `squared_norms` is given, it gets each table's sum
 // of squares of its rows' summed gradients, unscaled.
-absl::Status RunStage(UpdateOp& op, std::vector<double>* squared_norms, PlanPool& plans,
+absl::Status RunStage(UpdateOp& op, std::vector<double>* squared_norms, kernels::PlanPool& plans,
                       wire::Work& work);
 
 absl::Status RunRead(RowsOp& op, wire::Work& work);

@@ -136,7 +136,7 @@ class Shard {
   const std::unique_ptr<kernels::Backend> backend_;
   const std::function<void(const absl::Status&)> on_failure_;
   wire::Pools pools_;
-  PlanPool plans_;
+  kernels::PlanPool plans_;
   Tally tally_{pools_};
   Forecasts forecasts_;
 

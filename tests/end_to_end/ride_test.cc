@@ -145,6 +145,34 @@ TEST_P(RideTest, ALookupMayLeaveAShardOut) {
   EXPECT_EQ(Lookups(servers()) - before, 1);
 }
 
+TEST_P(RideTest, AStepThatIsStagedBesideAnEarlierPrefetchIsNotInItsRows) {
+  constexpr int kSteps = 20;
+  for (const int ranks : {1, 2}) {
+    Create(Counter());
+    const auto parts = [&] {
+      return servers().Metric(R"(embedshard_requests_total{code="OK",method="SendPart"})");
+    };
+    const double before = parts();
+    const auto train = [&](const Trainer& trainer) {
+      const Feature feature{ValueOf(trainer.fleet.OpenTable("t")), {all_}};
+      const Backward part = trainer.Uniform(all_, -1);
+      // Each prefetch but the first is held up by the step before it, and ends after the next
+      // begins.
+      std::vector<Prefetched> ahead;
+      for (int step = 0; step < kSteps; ++step) {
+        ahead.push_back(ValueOf(trainer.fleet.Prefetch({&feature, 1}, {{DType::kFloat32}})));
+        ASSERT_OK(trainer.writer.BeginStep(part.features, part.gradients()));
+      }
+      for (int step = 0; step < kSteps; ++step) EXPECT_THAT(RowsOf(ahead[step]), Each(step));
+      ASSERT_OK(trainer.writer.Wait());
+    };
+    Together(Launch(servers(), {.world_size = ranks}, {"t"}, Ways()[0]), train);
+    EXPECT_GT(parts() - before, kSteps * ranks * GetParam().shards);
+    EXPECT_THAT(WeightsOf(ValueOf(fleet().OpenTable("t")), all_), Each(kSteps));
+    ASSERT_OK(fleet().DropTable("t"));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Fleets, RideTest,
                          testing::Values(Arrangement{false, 1}, Arrangement{false, 2},
                                          Arrangement{true, 1}, Arrangement{true, 2}),

@@ -74,3 +74,33 @@ def test_the_ids_of_a_step_are_sorted_before_its_gradients_come(way_fleet, devic
     # The first step teaches the shard which lookups make an update. Far from the trainer, it sorts
     # on another thread, which an update may overtake.
     assert metric(way_fleet, "embedshard_sorts_total", 'when="early"') - before >= 3
+
+
+@pytest.mark.parametrize("way", ["tcp", "two-shards"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_ids_that_are_sorted_ahead_serve_only_an_update_of_their_own_lookup(way_fleet, device):
+    """The batches repeat their ids so often that the client sums their gradients."""
+    tables = [
+        way_fleet.table(name, rows=50, dim=32, optimizer=es.SGD(1), init=es.Constant(0))
+        for name in "ab"
+    ]
+    packed = es.torch.PackedCollection({t.name: es.torch.EmbeddingBag(t, "sum") for t in tables})
+    sparse, wanted = es.torch.Optimizer(packed.to(device)), torch.zeros(2, 50)
+    generator = torch.Generator().manual_seed(0)
+    # Each step's lookups, and which of them get a gradient.
+    for step, used in enumerate([[1], [1], [1, 1], [1], [1, 0], [0, 1], [1], [1], [1]]):
+        packed["a"].requires_grad_(step != 7)
+        ids = torch.randint(50, (len(used), 2, 2048, 3), generator=generator)
+        batches = [jagged_of(dict(zip("ab", own.to(device), strict=True))) for own in ids]
+        outputs = [packed(packed.prefetch(b) if step % 2 else b).values() for b in batches]
+        for own, output, use in zip(ids, outputs, used, strict=True):
+            sums = wanted.gather(1, own.flatten(1)).view_as(own).sum(2)
+            assert output[:, ::32].T.tolist() == sums.tolist()
+            if use:
+                output.backward(torch.arange(2048, device=device)[:, None].expand(-1, 64) % 4.0)
+        for own in ids[torch.tensor(used, dtype=torch.bool)]:
+            terms = (torch.arange(2048) % 4.0).repeat_interleave(3)
+            for place in range(int(step == 7), 2):
+                wanted[place].index_add_(0, own[place].flatten(), -terms)
+        sparse.step()
+    assert [t.read(torch.arange(50))["weights"][:, 0].tolist() for t in tables] == wanted.tolist()

@@ -56,6 +56,9 @@ class Prefetched {
   // Waits for the rows, and does the rest of Fleet::Lookup. It can succeed only once.
   absl::Status Finish(std::span<const MatrixView> outputs,
                       std::vector<SavedFeature>* saved = nullptr, uintptr_t stream = 0) const;
+  // The same, but on a GPU the outputs may be written after this returns, as by LookupPacked.
+  absl::Status FinishInStreamOrder(std::span<const MatrixView> outputs,
+                                   std::vector<SavedFeature>* saved, uintptr_t stream) const;
 
  private:
   friend class Fleet;
