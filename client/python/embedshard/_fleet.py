@@ -289,7 +289,7 @@ def connect(
         retry_timeout: How long a call goes on trying a shard that is down, busy or silent, up to
             half an hour. It should cover a shard's restart.
         wire_dtype: Rounds float32 rows and gradients to this type on the wire.
-        connections: The most lanes to each shard. Small batches use one.
+        connections: The most lanes of one call to a shard. Small batches use one.
         share_memory: Uses the buffers that shards on this host offer.
         lanes: Sends rows and gradients over plain sockets where that works, and not by gRPC.
         cpu_threads: The threads that gather and pool rows. 0 means one for each core.

@@ -306,6 +306,6 @@ def test_pickling_exporting_and_distributed_checkpoints_name_the_remedy(fleet, k
     with pytest.raises(es.Error, match=r"cannot be pickled.*full_state_dict"):
         torch.save(side.model, io.BytesIO())
     with pytest.raises(es.Error, match=r"cannot be exported.*onload"):
-        torch.export.export(side.model, batch(0))
+        torch.export.export(side.model, batch(0), strict=False)
     with pytest.raises(es.Error, match="combine"):
         get_state_dict(side.model, side.sparse)
