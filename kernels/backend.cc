@@ -1,5 +1,7 @@
 #include "kernels/backend.h"
 
+#include "base/status_macros.h"
+
 namespace embedshard::kernels {
 namespace {
 
@@ -20,6 +22,13 @@ class BlockingFerry final : public Ferry {
 
 absl::StatusOr<std::unique_ptr<Ferry>> Backend::NewFerry() {
   return std::make_unique<BlockingFerry>(*this);
+}
+
+absl::Status Backend::DeduplicateAndWait(std::span<const Deduplication> lists,
+                                         absl::FunctionRef<absl::Status()> meanwhile) {
+  ES_RETURN_IF_ERROR(Deduplicate(lists));
+  ES_RETURN_IF_ERROR(meanwhile());
+  return Wait();
 }
 
 }  // namespace embedshard::kernels

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/batch.h"
@@ -150,10 +151,19 @@ class Backend {
                                          std::span<float* const> results) = 0;
 
   virtual absl::Status Deduplicate(std::span<const Deduplication> lists) = 0;
+  // The same, then `meanwhile`, which may Copy and Run, and read all but `inverse` and
+  // `frequencies`. Returns once that work is done. Those two are written in the time that the
+  // caller takes to go on.
+  virtual absl::Status DeduplicateAndWait(std::span<const Deduplication> lists,
+                                          absl::FunctionRef<absl::Status()> meanwhile);
   virtual absl::Status Partition(std::span<const Partitioning> lists) = 0;
 
   // The operations of one call run in any order, so none may read what another writes.
   virtual absl::Status Run(std::span<const Operation> operations) = 0;
+  // As Run, but they may overlap the other work that has been queued since the last Fork. Later
+  // work follows both.
+  virtual absl::Status Fork() { return absl::OkStatus(); }
+  virtual absl::Status RunBeside(std::span<const Operation> operations) { return Run(operations); }
 };
 
 // Opens "cpu", "cuda:N", "cuda" (which is cuda:0) or "auto": cuda:0 if there is a GPU, and the CPU

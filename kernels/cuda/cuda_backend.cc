@@ -204,7 +204,19 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Deduplicate(std::span<const Deduplication> lists) override {
-    return Enqueue([&] { return cuda::Deduplicate(lists, *queue_); });
+    return Enqueue([&] { return cuda::Deduplicate(lists, absl::OkStatus, *queue_); });
+  }
+
+  absl::Status DeduplicateAndWait(std::span<const Deduplication> lists,
+                                  absl::FunctionRef<absl::Status()> meanwhile) override {
+    const auto between = [&] {
+      ES_RETURN_IF_ERROR(meanwhile());
+      return queue_->Note();
+    };
+    return Enqueue([&] {
+      ES_RETURN_IF_ERROR(cuda::Deduplicate(lists, between, *queue_));
+      return queue_->WaitForNote();
+    });
   }
 
   absl::Status Partition(std::span<const Partitioning> lists) override {
@@ -213,6 +225,15 @@ class CudaBackend final : public Backend {
 
   absl::Status Run(std::span<const Operation> operations) override {
     return Enqueue([&] { return cuda::Run(operations, *queue_); });
+  }
+
+  absl::Status Fork() override {
+    const DeviceScope scope(index_);
+    return queue_->Fork();
+  }
+
+  absl::Status RunBeside(std::span<const Operation> operations) override {
+    return Enqueue([&] { return queue_->Beside([&] { return cuda::Run(operations, *queue_); }); });
   }
 
  private:

@@ -77,16 +77,16 @@ absl::Status Batch::Number(bool all, wire::Work& work,
                      .result = counts + calls.size()});
   }
   ES_RETURN_IF_ERROR(work.backend().Run(joins));
-  ES_RETURN_IF_ERROR(work.backend().Deduplicate(calls));
-  for (size_t i = 0; i < lists.size(); ++i) {
-    lists[i].member->distinct = {lists[i].unique, lists[i].member->id_count};
-    lists[i].member->distinct_count = &counts[i].count;
-  }
-  const absl::Status queued = meanwhile();
-  for (const List& list : lists) list.member->distinct_count = nullptr;
-  ES_RETURN_IF_ERROR(queued);
-  ES_RETURN_IF_ERROR(work.backend().Copy(counts, results.data(), results.size_bytes()));
-  ES_RETURN_IF_ERROR(work.backend().Wait());
+  ES_RETURN_IF_ERROR(work.backend().DeduplicateAndWait(calls, [&] {
+    for (size_t i = 0; i < lists.size(); ++i) {
+      lists[i].member->distinct = {lists[i].unique, lists[i].member->id_count};
+      lists[i].member->distinct_count = &counts[i].count;
+    }
+    const absl::Status queued = meanwhile();
+    for (const List& list : lists) list.member->distinct_count = nullptr;
+    ES_RETURN_IF_ERROR(queued);
+    return work.backend().Copy(counts, results.data(), results.size_bytes());
+  }));
   for (size_t i = 0; i < lists.size(); ++i) {
     Member& member = *lists[i].member;
     member.numbered = true;

@@ -367,6 +367,12 @@ absl::Status Slots::FillCaches() {
 absl::Status Slots::FillSlots() {
   if (mapped_.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(FillCaches());
+  ES_RETURN_IF_ERROR(InitializeFresh());
+  // Admission touches no row, and so can overlap what the caller does to them.
+  return changes() ? work_.backend().Fork() : absl::OkStatus();
+}
+
+absl::Status Slots::InitializeFresh() {
   kernels::Carving carving;
   for (Mapped& mapped : mapped_) {
     mapped.fresh_slots = mapped.keys.missing.slots;
@@ -488,7 +494,7 @@ absl::Status Slots::Admit() {
                                               .released = admissions_.on_device + 2 * i + 1});
   }
   for (const Operations* operations : {&inserts, &second, &third, &fourth}) {
-    if (!operations->empty()) ES_RETURN_IF_ERROR(work_.backend().Run(*operations));
+    if (!operations->empty()) ES_RETURN_IF_ERROR(work_.backend().RunBeside(*operations));
   }
   if (!inserts.empty()) ES_RETURN_IF_ERROR(work_.Read(admissions_));
   for (size_t i = 0; i < mapped_.size(); ++i) {

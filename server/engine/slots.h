@@ -91,6 +91,7 @@ class Slots {
   // The same for the keyed tables' ids, which it numbers first.
   absl::Status LendKeys(bool urgent);
   absl::Status FillCaches();
+  absl::Status InitializeFresh();
   absl::Status Admit();
   absl::Status MarkChanges();
 

@@ -1,6 +1,7 @@
 #include "server/storage/directory.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
@@ -29,7 +30,9 @@ kernels::DirectoryView Directory::view() const {
   return {.index = {.entries = entries_->data<uint32_t>(),
                     .ids = ids_->data<int64_t>(),
                     .salt = kernels::HashSalt(),
-                    .size = static_cast<uint32_t>(kEntriesPerSlot * slots_)},
+                    .size = static_cast<uint32_t>(kEntriesPerSlot * slots_),
+                    .slot_mask = static_cast<uint32_t>(
+                        std::bit_ceil(static_cast<uint64_t>(slots_) + 2) - 1)},
           .usage = usage_->data<kernels::SlotUsage>(),
           .free_slots = free_slots_->data<int32_t>(),
           .slots = static_cast<int32_t>(slots_),

@@ -43,11 +43,18 @@ std::vector<Distinct> Deduplicated(Backend& backend, const std::vector<IdList>& 
     calls.push_back({added.ids.view(), added.unique.data(), added.frequencies.data(),
                      added.inverse.data(), list.sought, added.count.data()});
   }
-  Must(backend.Deduplicate(calls));
+  // The counts are there first. A wait in between must not upset the rest.
+  std::vector<DistinctCount> early(lists.size());
+  Must(backend.DeduplicateAndWait(calls, [&] {
+    for (size_t i = 0; i < lists.size(); ++i) early[i] = arrays[i].count.Read()[0];
+    const DeviceArray<int32_t> filled(backend, std::vector<int32_t>(8));
+    Must(backend.Run({{FillBytes{filled.data(), 32}}}));
+    return backend.Wait();
+  }));
   std::vector<Distinct> results;
   for (const Arrays& written : arrays) {
     Distinct result{written.unique.Read(), written.frequencies.Read(), written.inverse.Read()};
-    const auto [count, sought_place] = written.count.Read()[0];
+    const auto [count, sought_place] = early[results.size()];
     result.sought_place = sought_place;
     EXPECT_TRUE(count >= 0 && count <= std::ssize(result.inverse)) << "the count is " << count;
     result.unique.resize(std::clamp<int64_t>(count, 0, std::ssize(result.inverse)));

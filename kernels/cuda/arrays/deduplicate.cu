@@ -1,6 +1,7 @@
 // A hash table for each list, in which each distinct id's entry ends up as its first position. A
 // bit marks each such position, and the number of marks before it numbers the id.
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "kernels/cuda/arrays/deduplicate.h"
@@ -16,20 +17,31 @@ constexpr const char* kDoing = "removing repeated ids";
 constexpr int kIdsPerThread = 4;
 constexpr int kTileIds = kIdsPerThread * kBlockThreads;
 
+// Marks are counted in stretches of this many words, so that a tile need not count all before it.
+constexpr int kStretchWords = 4 * kBlockThreads;
+
 struct alignas(8) RankedMarks {
+  // Among the distinct ids, of the one whose first position is in this word.
+  __device__ int32_t PlaceOf(uint32_t position) const {
+    return static_cast<int32_t>(before + __popc(marks & ((1U << position % kWarpSize) - 1)));
+  }
+
   uint32_t marks;
   uint32_t before;  // In earlier words.
 };
 
 struct ListSegment {
   int64_t blocks() const { return DivideUp(count, kTileIds); }
+  int64_t stretches() const { return std::max<int64_t>(DivideUp(words(), kStretchWords), 1); }
+  __host__ __device__ uint32_t words() const { return (count + kWarpSize - 1) / kWarpSize; }
 
   Deduplication list;
   uint64_t salt;
   uint32_t* entries;   // Twice as many as there are ids.
   uint32_t* unmarked;  // A bit for each id, inverted so that one fill prepares the entries too.
   RankedMarks* ranks;  // For each word of those.
-  uint32_t* probes;    // Each id's entry.
+  uint32_t* stretch_counts;
+  uint32_t* probes;  // Each id's entry.
   uint32_t count;
 };
 
@@ -141,62 +153,95 @@ __global__ void __launch_bounds__(kBlockThreads) EnterIdsKernel(SegmentList<List
   }
 }
 
-constexpr int kRankThreads = kWarpSize * kWarpSize;
+// The sum of `value` over the block, in its first warp.
+__device__ uint32_t SumOverBlock(uint32_t value) {
+  constexpr int kWarps = kBlockThreads / kWarpSize;
+  __shared__ uint32_t of_warps[kWarps];
+  value = SumUpToLane(value);
+  if (threadIdx.x % kWarpSize == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  value = 0;
+#pragma unroll
+  for (const uint32_t each : of_warps) value += each;
+  return value;
+}
 
-// A block takes a list, and a warp a stretch of its words.
-__global__ void __launch_bounds__(kRankThreads) RankMarksKernel(const ListSegment* segments) {
-  constexpr uint32_t kInFlight = 8;
-  __shared__ uint32_t warp_counts[kWarpSize];
-  const ListSegment segment = segments[blockIdx.x];
-  const uint32_t lane = threadIdx.x % kWarpSize;
-  const uint32_t warp = threadIdx.x / kWarpSize;
-  const uint32_t words = (segment.count + kWarpSize - 1) / kWarpSize;
-  const uint32_t stretch = (words + kRankThreads - 1) / kRankThreads * kWarpSize;
-  const uint32_t end = min((warp + 1) * stretch, words);
-  const auto for_each_word = [&](auto f) {
-    for (uint32_t first = warp * stretch; first < end; first += kInFlight * kWarpSize) {
-      uint32_t marks[kInFlight];
+// A thread's share of the marks in words [begin, end), which are at most a stretch.
+__device__ uint32_t CountMarks(const ListSegment& segment, uint32_t begin, uint32_t end) {
+  uint32_t count = 0;
 #pragma unroll
-      for (uint32_t n = 0; n < kInFlight; ++n) {
-        const uint32_t word = first + n * kWarpSize + lane;
-        marks[n] = word < end ? ~__ldcg(segment.unmarked + word) : 0;
-      }
-#pragma unroll
-      for (uint32_t n = 0; n < kInFlight; ++n) f(first + n * kWarpSize + lane, marks[n]);
-    }
-  };
+  for (int n = 0; n < kStretchWords / kBlockThreads; ++n) {
+    const uint32_t word = begin + n * kBlockThreads + threadIdx.x;
+    count += word < end ? __popc(~__ldcg(segment.unmarked + word)) : 0;
+  }
+  return count;
+}
+
+// A block counts the marks of a stretch.
+__global__ void __launch_bounds__(kBlockThreads)
+    CountMarksKernel(SegmentList<ListSegment> segments) {
+  const auto [segment, stretch] = segments.FindShared();
+  AwaitPreviousKernel();
+  const uint32_t count =
+      SumOverBlock(CountMarks(segment, stretch * kStretchWords, segment.words()));
+  if (threadIdx.x != 0) return;
+  segment.stretch_counts[stretch] = count;
+  if (stretch == 0) *segment.list.result = {};
+}
+
+// A block ranks a tile's marks, and writes the ids that have them.
+__global__ void __launch_bounds__(kBlockThreads)
+    WriteUniqueKernel(SegmentList<ListSegment> segments) {
+  static_assert(kTileIds == kWarpSize * kWarpSize, "a warp ranks a tile's words");
+  __shared__ RankedMarks ranks[kWarpSize];
+  const auto [segment, tile] = segments.FindShared();
+  const Deduplication& list = segment.list;
+  const uint32_t first_word = tile * kWarpSize;
+  const uint32_t stretch = first_word / kStretchWords;
+  const uint32_t word = first_word + threadIdx.x;
   AwaitPreviousKernel();
 
-  uint32_t count = 0;
-  for_each_word([&](uint32_t, uint32_t marks) { count += __popc(marks); });
-  count = SumUpToLane(count);
-  if (lane == kWarpSize - 1) warp_counts[warp] = count;
+  int64_t ids[kIdsPerThread];
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    ids[n] = list.ids[min(tile * kTileIds + n * kBlockThreads + threadIdx.x, segment.count - 1)];
+  }
+  const bool has_word = threadIdx.x < kWarpSize && word < segment.words();
+  const uint32_t marks = has_word ? ~__ldcg(segment.unmarked + word) : 0;
+  uint32_t before = CountMarks(segment, stretch * kStretchWords, first_word);
+  for (uint32_t s = threadIdx.x; s < stretch; s += kBlockThreads) {
+    before += __ldcg(segment.stretch_counts + s);
+  }
+  before = SumOverBlock(before);
+  if (threadIdx.x < kWarpSize) {
+    const uint32_t up_to = before + SumUpToLane(__popc(marks));
+    ranks[threadIdx.x] = {marks, up_to - __popc(marks)};
+    if (has_word) segment.ranks[word] = ranks[threadIdx.x];
+    if (word + 1 == segment.words()) list.result->count = static_cast<int32_t>(up_to);
+  }
   __syncthreads();
-  count = SumUpToLane(warp_counts[lane]);
-  if (threadIdx.x == kWarpSize - 1) *segment.list.result = {.count = static_cast<int32_t>(count)};
-  uint32_t before = __shfl_sync(kWholeWarp, count - warp_counts[lane], warp);
-  for_each_word([&](uint32_t word, uint32_t marks) {
-    const uint32_t up_to = SumUpToLane(__popc(marks));
-    if (word < end) segment.ranks[word] = {marks, before + up_to - __popc(marks)};
-    before += __shfl_sync(kWholeWarp, up_to, kWarpSize - 1);
-  });
+#pragma unroll
+  for (int n = 0; n < kIdsPerThread; ++n) {
+    const uint32_t i = n * kBlockThreads + threadIdx.x;
+    const RankedMarks own = ranks[i / kWarpSize];
+    if ((own.marks >> i % kWarpSize & 1) == 0) continue;
+    list.unique.Set(own.PlaceOf(i), ids[n]);
+    if (list.sought.Is(ids[n])) list.result->sought_place = own.PlaceOf(i);
+  }
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
-    WriteUniqueKernel(SegmentList<ListSegment> segments) {
+    WriteInverseKernel(SegmentList<ListSegment> segments) {
   const auto [segment, block] = segments.FindShared();
   const Deduplication& list = segment.list;
   const uint32_t first = block * kTileIds + threadIdx.x;
   AwaitPreviousKernel();
 
-  int64_t ids[kIdsPerThread];
   uint32_t firsts[kIdsPerThread];
   RankedMarks ranks[kIdsPerThread];
 #pragma unroll
   for (int n = 0; n < kIdsPerThread; ++n) {
-    const uint32_t i = min(first + n * kBlockThreads, segment.count - 1);
-    firsts[n] = __ldcg(segment.probes + i);
-    ids[n] = list.ids[i];
+    firsts[n] = __ldcg(segment.probes + min(first + n * kBlockThreads, segment.count - 1));
   }
 #pragma unroll
   for (uint32_t& each : firsts) each = segment.entries[each];
@@ -206,24 +251,22 @@ __global__ void __launch_bounds__(kBlockThreads)
   for (int n = 0; n < kIdsPerThread; ++n) {
     const uint32_t i = first + n * kBlockThreads;
     if (i >= segment.count) break;
-    const uint32_t earlier = ranks[n].marks & ((1U << firsts[n] % kWarpSize) - 1);
-    const auto place = static_cast<int32_t>(ranks[n].before + __popc(earlier));
+    const int32_t place = ranks[n].PlaceOf(firsts[n]);
     list.inverse[i] = place;
     if (list.frequencies != nullptr) atomicAdd(list.frequencies + place, 1);
-    if (firsts[n] != i) continue;
-    list.unique.Set(place, ids[n]);
-    if (list.sought.Is(ids[n])) list.result->sought_place = place;
   }
 }
 
 // `lists` have `count` ids.
-absl::Status DeduplicateTogether(std::span<const Deduplication> lists, size_t count, Queue& queue) {
+absl::Status DeduplicateTogether(std::span<const Deduplication> lists, size_t count,
+                                 absl::FunctionRef<absl::Status()> between, Queue& queue) {
   const size_t words = count / kWarpSize + lists.size();
   Layout layout;
   const auto entries = layout.Add<uint32_t>(2 * count);
   const auto unmarked = layout.Add<uint32_t>(words);
   const size_t filled_bytes = layout.bytes();
   const auto ranks = layout.Add<RankedMarks>(words);
+  const auto stretch_counts = layout.Add<uint32_t>(words / kStretchWords + lists.size());
   const auto probes = layout.Add<uint32_t>(count);
   ES_ASSIGN_OR_RETURN(std::byte * scratch, queue.scratch().Reserve(layout.bytes()));
   ES_RETURN_IF_ERROR(
@@ -232,35 +275,46 @@ absl::Status DeduplicateTogether(std::span<const Deduplication> lists, size_t co
   std::vector<ListSegment> segments;
   size_t first = 0;
   size_t first_word = 0;
+  size_t first_stretch = 0;
   for (const Deduplication& list : lists) {
     segments.push_back({list, HashSalt(), entries.In(scratch) + 2 * first,
                         unmarked.In(scratch) + first_word, ranks.In(scratch) + first_word,
-                        probes.In(scratch) + first, static_cast<uint32_t>(list.ids.size())});
+                        stretch_counts.In(scratch) + first_stretch, probes.In(scratch) + first,
+                        static_cast<uint32_t>(list.ids.size())});
     first += list.ids.size();
-    first_word += DivideUp(list.ids.size(), kWarpSize);
+    first_word += segments.back().words();
+    first_stretch += segments.back().stretches();
   }
   ES_ASSIGN_OR_RETURN(const SegmentList<ListSegment> uploaded, UploadSegments(segments, queue));
+  ES_ASSIGN_OR_RETURN(
+      const SegmentList<ListSegment> by_stretch,
+      UploadBlocks(segments, uploaded.segments, std::mem_fn(&ListSegment::stretches), queue));
   ES_RETURN_IF_ERROR(queue.Send());
   ES_RETURN_IF_ERROR(LaunchUploaded(EnterIdsKernel, uploaded, kDoing, queue));
-  ES_RETURN_IF_ERROR(LaunchEarly(RankMarksKernel,
-                                 {static_cast<unsigned>(lists.size()), kRankThreads}, kDoing, queue,
-                                 uploaded.segments));
-  return LaunchEarly(WriteUniqueKernel, {uploaded.blocks, kBlockThreads}, kDoing, queue, uploaded);
+  ES_RETURN_IF_ERROR(
+      LaunchEarly(CountMarksKernel, {by_stretch.blocks, kBlockThreads}, kDoing, queue, by_stretch));
+  const Grid tiles{uploaded.blocks, kBlockThreads};
+  ES_RETURN_IF_ERROR(LaunchEarly(WriteUniqueKernel, tiles, kDoing, queue, uploaded));
+  const Queue::UploadsKept kept(queue);
+  ES_RETURN_IF_ERROR(between());
+  return LaunchEarly(WriteInverseKernel, tiles, kDoing, queue, uploaded);
 }
 
 }  // namespace
 
-absl::Status Deduplicate(std::span<const Deduplication> lists, Queue& queue) {
+absl::Status Deduplicate(std::span<const Deduplication> lists,
+                         absl::FunctionRef<absl::Status()> between, Queue& queue) {
   while (!lists.empty()) {
     size_t taken = 0;
     int64_t count = 0;
     do {
       count += lists[taken].ids.size();
     } while (++taken < lists.size() && count + lists[taken].ids.size() <= kMaxBatchSize);
-    ES_RETURN_IF_ERROR(DeduplicateTogether(lists.first(taken), count, queue));
+    if (taken == lists.size()) return DeduplicateTogether(lists, count, between, queue);
+    ES_RETURN_IF_ERROR(DeduplicateTogether(lists.first(taken), count, absl::OkStatus, queue));
     lists = lists.subspan(taken);
   }
-  return absl::OkStatus();
+  return between();
 }
 
 }  // namespace embedshard::kernels::cuda

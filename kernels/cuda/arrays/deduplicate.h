@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/runtime/queue.h"
@@ -9,6 +10,8 @@
 namespace embedshard::kernels::cuda {
 
 // Enqueues Backend::Deduplicate. The lists share their launches. Takes the queue's scratch.
-absl::Status Deduplicate(std::span<const Deduplication> lists, Queue& queue);
+// Calls `between` before it enqueues the last `inverse`. That may not use the queue's scratch.
+absl::Status Deduplicate(std::span<const Deduplication> lists,
+                         absl::FunctionRef<absl::Status()> between, Queue& queue);
 
 }  // namespace embedshard::kernels::cuda

@@ -11,7 +11,7 @@
 namespace embedshard::kernels::cuda {
 
 // The dynamic shared memory that every kernel here may take without asking.
-inline constexpr size_t kDefaultSharedBytes = size_t{39} << 10;
+inline constexpr size_t kDefaultSharedBytes = (size_t{48} << 10) - kStaticSharedBytes;
 
 struct Grid {
   unsigned blocks;

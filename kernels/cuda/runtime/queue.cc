@@ -12,15 +12,16 @@ namespace {
 
 constexpr size_t kSmallestPage = size_t{128} << 10;  // A step on about a hundred tables.
 constexpr size_t kThrottleBytes = size_t{16} << 20;
-constexpr size_t kStaticSharedBytes = size_t{9} << 10;
 constexpr size_t kUploadAlignment = 16;
+constexpr const char* kOrdering = "ordering work";
 
 }  // namespace
 
-absl::StatusOr<Stream> NewStream() {
+absl::StatusOr<Stream> NewStream(bool urgent) {
   cudaStream_t stream = nullptr;
   ES_RETURN_IF_ERROR(
-      ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
+      ToStatus(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? -1 : 0),
+               "creating a stream"));
   return Stream(stream);
 }
 
@@ -35,7 +36,10 @@ absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(const cudaDeviceProp& prope
   std::unique_ptr<Queue> queue(new Queue);
   ES_ASSIGN_OR_RETURN(queue->stream_, NewStream());
   ES_ASSIGN_OR_RETURN(queue->copy_stream_, NewStream());
-  ES_ASSIGN_OR_RETURN(queue->sent_, NewEvent(cudaEventDisableTiming));
+  ES_ASSIGN_OR_RETURN(queue->side_stream_, NewStream(/*urgent=*/true));
+  for (Event* event : {&queue->sent_, &queue->noted_, &queue->forked_, &queue->joined_}) {
+    ES_ASSIGN_OR_RETURN(*event, NewEvent(cudaEventDisableTiming));
+  }
   queue->multiprocessors_ = properties.multiProcessorCount;
   queue->most_shared_bytes_ = properties.sharedMemPerBlockOptin - kStaticSharedBytes;
   queue->launches_early_ = code_version >= 90;
@@ -82,9 +86,30 @@ absl::Status Queue::Send() {
 
 absl::Status Queue::Wait() {
   if (!idle_) ES_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream()), "running queued work"));
-  for (Page& page : pages_) page.used = page.sent = 0;
+  for (Page& page : pages_) {
+    if (!keeps_uploads_) page.used = page.sent = 0;
+  }
   idle_ = true;
   return absl::OkStatus();
+}
+
+absl::Status Queue::Note() { return ToStatus(cudaEventRecord(noted_.get(), stream()), kOrdering); }
+
+absl::Status Queue::WaitForNote() {
+  return ToStatus(cudaEventSynchronize(noted_.get()), "running queued work");
+}
+
+absl::Status Queue::Fork() { return ToStatus(cudaEventRecord(forked_.get(), stream()), kOrdering); }
+
+absl::Status Queue::Beside(absl::FunctionRef<absl::Status()> launch) {
+  ES_RETURN_IF_ERROR(
+      ToStatus(cudaStreamWaitEvent(side_stream_.get(), forked_.get(), 0), kOrdering));
+  stream_.swap(side_stream_);
+  absl::Status status = launch();
+  stream_.swap(side_stream_);
+  status.Update(ToStatus(cudaEventRecord(joined_.get(), side_stream_.get()), kOrdering));
+  status.Update(ToStatus(cudaStreamWaitEvent(stream(), joined_.get(), 0), kOrdering));
+  return status;
 }
 
 absl::Status Queue::Throttle() {

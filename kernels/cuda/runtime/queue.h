@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "base/status_macros.h"
@@ -18,6 +19,8 @@
 
 namespace embedshard::kernels::cuda {
 
+inline constexpr size_t kStaticSharedBytes = size_t{9} << 10;  // The most that a kernel here has.
+
 struct Destroy {
   void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
   void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
@@ -25,7 +28,8 @@ struct Destroy {
 using Stream = std::unique_ptr<CUstream_st, Destroy>;
 using Event = std::unique_ptr<CUevent_st, Destroy>;
 
-absl::StatusOr<Stream> NewStream();
+// The blocks of an `urgent` one start before those of others.
+absl::StatusOr<Stream> NewStream(bool urgent = false);
 absl::StatusOr<Event> NewEvent(unsigned flags);
 
 // What every launcher needs: a stream on the current GPU, scratch memory, and a way to hand
@@ -41,7 +45,7 @@ class Queue {
     return stream_.get();
   }
   int multiprocessors() const { return multiprocessors_; }
-  // The dynamic shared memory that a block may have, beside up to 9 KiB of static.
+  // The dynamic shared memory that a block may have, beside kStaticSharedBytes.
   size_t most_shared_bytes() const { return most_shared_bytes_; }
   bool launches_early() const { return launches_early_; }  // See launch.cuh.
 
@@ -57,11 +61,31 @@ class Queue {
     return static_cast<const T*>(uploaded);
   }
 
+  // While one exists, uploads outlast a Wait.
+  class UploadsKept {
+   public:
+    explicit UploadsKept(Queue& queue) : queue_(queue) { queue_.keeps_uploads_ = true; }
+    UploadsKept(const UploadsKept&) = delete;
+    UploadsKept& operator=(const UploadsKept&) = delete;
+    ~UploadsKept() { queue_.keeps_uploads_ = false; }
+
+   private:
+    Queue& queue_;
+  };
+
   // Call between the uploads and the launch. It sends them all in one copy. If work may be
   // queued already, the copy overlaps that on a stream of its own.
   absl::Status Send();
 
   absl::Status Wait();
+  // The second waits only for the work that was queued before the first.
+  absl::Status Note();
+  absl::Status WaitForNote();
+
+  // What `launch` queues follows only the work before the last Fork, and earlier such calls. It
+  // may not use the scratch.
+  absl::Status Fork();
+  absl::Status Beside(absl::FunctionRef<absl::Status()> launch);
 
   // Call before a launcher uploads anything. If the caller has queued a great deal without waiting,
   // this waits for it, which bounds the memory for uploads.
@@ -81,8 +105,13 @@ class Queue {
 
   Stream stream_;
   Stream copy_stream_;
+  Stream side_stream_;
   Event sent_;
+  Event noted_;
+  Event forked_;
+  Event joined_;
   bool idle_ = true;  // Nothing has used the stream since the last Wait.
+  bool keeps_uploads_ = false;
   int multiprocessors_ = 0;
   size_t most_shared_bytes_ = 0;
   bool launches_early_ = false;

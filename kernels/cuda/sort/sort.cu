@@ -23,12 +23,8 @@ absl::StatusOr<size_t> SortOnDeviceScratchBytes(const SortRange& range) {
 
 absl::Status SortOnDevice(Pairs from, Pairs to, const SortRange& range,
                           std::span<std::byte> scratch, cudaStream_t stream) {
-  const auto at = [&](Pairs pairs) {
-    return Pairs{pairs.keys + range.first, pairs.values + range.first};
-  };
   size_t bytes = scratch.size();
-  return ToStatus(DeviceSort(scratch.data(), bytes, at(from), at(to), range, stream),
-                  "sorting ids");
+  return ToStatus(DeviceSort(scratch.data(), bytes, from, to, range, stream), "sorting ids");
 }
 
 }  // namespace embedshard::kernels::cuda

@@ -17,7 +17,6 @@ struct Pairs {
 };
 
 struct SortRange {
-  uint32_t first = 0;
   uint32_t count = 0;
   int bits = 0;
 };

@@ -189,6 +189,7 @@ __device__ __forceinline__ void StorePairs(void* row, Place place, Round round) 
   }
 }
 
+// Elements of 16 bits only if the row is not aligned.
 template <typename Cache = Streamed, typename Element>
 __device__ __forceinline__ void StoreElements(void* row, const RowFormat& format, Place place,
                                               int quad, const Element (&values)[kQuad]) {
@@ -202,10 +203,6 @@ __device__ __forceinline__ void StoreElements(void* row, const RowFormat& format
   } else if constexpr (sizeof(Element) == sizeof(float)) {
     Cache::Store(static_cast<float4*>(row) + place.Index(quad),
                  make_float4(values[0], values[1], values[2], values[3]));
-  } else {
-    Streamed::Store(static_cast<uint2*>(row) + place.Index(quad),
-                    make_uint2(__byte_perm(values[0], values[1], 0x5410),
-                               __byte_perm(values[2], values[3], 0x5410)));
   }
 }
 
