@@ -173,6 +173,8 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device, in
 
 // The host memory that could still be allocated, within the control group's limit.
 int64_t FreeHostBytes();
+// Some of that, which is not pinned.
+absl::StatusOr<Buffer> AllocateOnHost(size_t bytes);
 
 // The GPUs that this build can see: 0 without CUDA support, a driver or a card.
 int GpuCount();

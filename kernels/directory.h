@@ -90,6 +90,24 @@ struct FindIds {
   const int32_t* id_count = nullptr;
 };
 
+// Lists those of some ids that have slots, in no fixed order.
+struct FindPresent {
+  int64_t count() const { return ids.size(); }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const int32_t slot = index.Find(ids[i]);
+    if (slot == IdIndex::kMissing) return;
+    const int32_t at = AtomicAdd(found, 1);
+    slots[at] = slot;
+    places[at] = static_cast<int32_t>(i);
+  }
+
+  IdIndex index;
+  IndexView ids;
+  int32_t* found = nullptr;
+  int32_t* slots = nullptr;
+  int32_t* places = nullptr;  // In `ids`.
+};
+
 // Gives each missing id a slot from the top of the stack. The slot stays free until InsertIds.
 struct LendSlots {
   int64_t count() const { return missing_count; }

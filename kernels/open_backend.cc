@@ -64,6 +64,8 @@ uint64_t HashSalt() {
 
 int64_t FreeHostBytes() { return cpu::AllocatableBytes(); }
 
+absl::StatusOr<Buffer> AllocateOnHost(size_t bytes) { return cpu::AllocateHost(bytes); }
+
 int GpuCount() { return CountGpus().value_or(0); }
 
 }  // namespace embedshard::kernels

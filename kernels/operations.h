@@ -9,6 +9,7 @@
 #include "kernels/atomics.h"
 #include "kernels/directory.h"
 #include "kernels/host_device.h"
+#include "kernels/placement.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels {
@@ -59,6 +60,48 @@ struct MarkRows {
   uint32_t* bits = nullptr;
 };
 
+// to[i] |= from[i].
+struct MergeBits {
+  int64_t count() const { return words; }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const { to[i] |= from[i]; }
+
+  const uint32_t* from = nullptr;
+  uint32_t* to = nullptr;
+  int64_t words = 0;
+};
+
+// Marks rows as MarkRows does, and lists those that were not marked before, with their ids, in no
+// fixed order. Operations may share their bits and their lists.
+struct ClaimRows {
+  int64_t count() const { return rows.size(); }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t row = rows[i];
+    const uint32_t bit = 1U << (row & 31);
+    if (row >= end || (only != nullptr && (only[row >> 5] & bit) == 0)) return;
+    uint32_t* const word = bits + (row >> 5);
+    if ((AtomicLoad(word) & bit) != 0 || (AtomicOr(word, bit) & bit) != 0) return;
+    if (usage != nullptr && usage[row].uses == 0) return;
+    const int32_t place = AtomicAdd(found, 1);
+    found_rows[place] = row;
+    found_ids[place] = keys != nullptr ? keys[row] : placement.IdOf(partition, row);
+  }
+
+  IndexView rows;
+  uint32_t* bits = nullptr;
+  int64_t end = 0;                 // Rows from this on are left out.
+  const uint32_t* only = nullptr;  // Optional: so are those whose bits are not set here.
+  // Of a keyed table, whose free slots are left out too.
+  const int64_t* keys = nullptr;
+  const SlotUsage* usage = nullptr;
+  // Of any other.
+  Placement placement;
+  int32_t partition = 0;
+
+  int32_t* found = nullptr;
+  int64_t* found_rows = nullptr;
+  int64_t* found_ids = nullptr;
+};
+
 // Writes the sum of squares of each row of a contiguous float32 matrix.
 struct SquareRows {
   int64_t count() const { return rows; }
@@ -105,9 +148,9 @@ struct GroupByRange {
   int32_t* grouped_slots = nullptr;
 };
 
-using Operation =
-    std::variant<FillBytes, MapIds, MarkRows, SquareRows, RowRanges, GroupByRange, AddSlots,
-                 IndexSlots, FindIds, LendSlots, CountAdmitted, InsertIds, TouchSlots, CountRanks,
-                 ReleaseSlots, FreeSlots, RecordSlots, ConfirmRecords>;
+using Operation = std::variant<FillBytes, MapIds, MarkRows, SquareRows, RowRanges, GroupByRange,
+                               AddSlots, IndexSlots, FindIds, LendSlots, CountAdmitted, InsertIds,
+                               TouchSlots, CountRanks, ReleaseSlots, FreeSlots, RecordSlots,
+                               ConfirmRecords, MergeBits, ClaimRows, FindPresent>;
 
 }  // namespace embedshard::kernels

@@ -150,9 +150,8 @@ void Compare(const std::string& name, std::span<const Holding> holdings, const T
   }
   if (const std::string half = FindHalfStep(holdings, with_records); !half.empty()) {
     found.updates.insert(
-        absl::StrFormat("table '%s': the shards hold half a step, as %s; restore a checkpoint, or "
-                        "open a writer with "
-                        "accept_half_step",
+        absl::StrFormat("table '%s': the shards hold half a step, as %s; run `embedshard heal`, "
+                        "and if that stays, restore a checkpoint or add --accept_half_step",
                         name, half));
   }
 }

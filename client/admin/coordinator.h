@@ -1,4 +1,5 @@
-// Leads all shards through a save or a restore. Fleet's methods of these names say more.
+// Leads all shards through a restore, or other work on checkpoints. Fleet's methods of these names
+// say more.
 #pragma once
 
 #include <string>
@@ -10,8 +11,6 @@
 
 namespace embedshard::client {
 
-absl::StatusOr<Checkpoint> Save(Session& session, const std::string& name,
-                                const SaveOptions& options);
 absl::StatusOr<Checkpoint> Restore(Session& session, const std::string& name,
                                    const Progress& progress);
 absl::Status Reset(Session& session);

@@ -8,6 +8,7 @@
 #include "client/admin/positions.h"
 #include "client/transport/discovery.h"
 #include "client/transport/warning.h"
+#include "client/update/healing.h"
 
 namespace embedshard::client {
 namespace {
@@ -90,6 +91,7 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::Pause(const v1::PauseRequest& 
     ES_RETURN_IF_ERROR(FirstError(replies));
     const auto done = [](const auto& reply) { return reply->done(); };
     if (std::ranges::all_of(replies, done) || Clock::now() >= until) return replies;
+    if (!request.catch_up().empty()) ES_RETURN_IF_ERROR(HealUnderLease(session_));
   }
   return Interrupted();
 }

@@ -38,6 +38,7 @@ class Lease {
  private:
   // Returns whether there was one.
   absl::StatusOr<bool> AwaitOtherLease();
+  // If shards are slow to catch up, it heals what a dead client may have left.
   absl::StatusOr<Replies<v1::PauseResponse>> Pause(const v1::PauseRequest& request,
                                                    Clock::time_point until);
 

@@ -6,10 +6,14 @@
 #include "base/status_macros.h"
 #include "client/admin/catalog.h"
 #include "client/admin/coordinator.h"
+#include "client/admin/half_steps.h"
+#include "client/admin/save.h"
 #include "client/routing/lookup.h"
 #include "client/routing/packed_lookup.h"
 #include "client/routing/prefetch.h"
 #include "client/transport/discovery.h"
+#include "client/transport/fork.h"
+#include "client/update/healing.h"
 #include "client/update/packed_update.h"
 #include "client/update/part_sender.h"
 #include "client/update/table_values.h"
@@ -237,6 +241,30 @@ absl::Status Fleet::PerSampleWeightGradients(const SavedFeature& feature,
 
 absl::StatusOr<Checkpoint> Fleet::Save(const std::string& name, const SaveOptions& options) const {
   return client::Save(*session_, name, options);
+}
+
+absl::StatusOr<Saving> Fleet::BeginSave(const std::string& name, const SaveOptions& options) const {
+  ES_ASSIGN_OR_RETURN(client::BegunSave save, client::BeginSave(*session_, name, options));
+  return Saving(session_, std::make_shared<client::BegunSave>(std::move(save)));
+}
+
+absl::Status Fleet::AwaitSaves() const { return client::AwaitSaves(*session_); }
+
+bool Saving::done() const {
+  return save_->task->result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+absl::StatusOr<Checkpoint> Saving::Wait() const {
+  ES_RETURN_IF_ERROR(client::CheckNotForked());
+  ES_RETURN_IF_ERROR(client::Pipeline::Collect(*save_->task, session_->options().interrupted));
+  ES_RETURN_IF_ERROR(save_->task->result.get());
+  return *save_->checkpoint;
+}
+
+absl::Status Fleet::Heal(bool accept_half_step) const {
+  ES_RETURN_IF_ERROR(session_->CatchUp());
+  ES_RETURN_IF_ERROR(client::Heal(*session_));
+  return accept_half_step ? client::AcceptHalfSteps(session_) : absl::OkStatus();
 }
 
 absl::StatusOr<Checkpoint> Fleet::Restore(const std::string& name, const Progress& progress) const {

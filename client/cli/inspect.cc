@@ -25,7 +25,7 @@ std::string StepText(const std::vector<int64_t>& steps) {
 std::string StateOf(const absl::StatusOr<ShardInfo>& info) {
   if (!info.ok()) return absl::StatusCodeToString(info.status().code());
   if (!info->needs_restore.empty()) return "NEEDS_RESTORE";
-  return info->paused ? "PAUSED" : "SERVING";
+  return info->paused && !info->saving ? "PAUSED" : "SERVING";
 }
 
 void PrintShardLines(const std::vector<ShardStatus>& shards) {

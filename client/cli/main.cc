@@ -33,6 +33,7 @@ ABSL_FLAG(bool, incremental, false, "save: write only the rows that have changed
 ABSL_FLAG(int32_t, keep, 0,
           "save: keep this many whose names differ only in a last number. 0: all.");
 ABSL_FLAG(absl::Duration, every, absl::ZeroDuration(), "save: do so on a timer, as NAME-TIME.");
+ABSL_FLAG(bool, accept_half_step, false, "heal: go on from a half step that cannot be completed.");
 ABSL_FLAG(std::string, tensor, "", "import: which of the file's matrices.");
 ABSL_FLAG(std::string, optimizer, "", "import: create the table if need be, with this optimizer.");
 ABSL_FLAG(float, lr, 0.01F, "import: and this learning rate.");
@@ -58,6 +59,7 @@ constexpr char kUsage[] = R"(usage: embedshard COMMAND [--addresses=HOST:PORT,..
   checkpoints        Shows each checkpoint.
   verify [NAME]      Checks a checkpoint's files, by default those of all, without restoring.
   delete NAME        Deletes a checkpoint.
+  heal               Completes or drops the updates that dead trainers have left unfinished.
   reset              Drops all tables, and lets a fleet that has lost rows start afresh.
   export TABLE FILE  Writes a table's weights as safetensors.
   import TABLE FILE  Sets a table's weights from safetensors or .npy.
@@ -70,7 +72,8 @@ bool IsCommand(const std::vector<std::string>& words) {
   const std::map<std::string, std::pair<size_t, size_t>> commands = {
       {"status", {0, 0}},  {"health", {0, 0}},      {"tables", {0, 0}}, {"save", {0, 1}},
       {"restore", {0, 1}}, {"checkpoints", {0, 0}}, {"delete", {1, 1}}, {"reset", {0, 0}},
-      {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}},  {"verify", {0, 1}}};
+      {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}},  {"verify", {0, 1}},
+      {"heal", {0, 0}}};
   const auto found = words.empty() ? commands.end() : commands.find(words[0]);
   return found != commands.end() && words.size() - 1 >= found->second.first &&
          words.size() - 1 <= found->second.second;
@@ -132,6 +135,7 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   if (command == "checkpoints") return PrintCheckpoints(fleet);
   if (command == "verify") return Verify(fleet, name);
   if (command == "delete") return fleet.DeleteCheckpoint(name);
+  if (command == "heal") return fleet.Heal(GetFlag(FLAGS_accept_half_step));
   if (command == "reset") return fleet.Reset();
   if (command == "export") return Export(fleet, name, file);
   return Import(fleet, name, file,

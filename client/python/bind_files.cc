@@ -38,6 +38,24 @@ nb::tuple Save(const Fleet& fleet, nb::handle object, bool incremental, nb::hand
   return FromCheckpoint(ValueWithWarnings([&] { return fleet.Save(name, options); }));
 }
 
+Saving BeginSave(const Fleet& fleet, nb::handle object, bool incremental, nb::handle keep) {
+  const std::string name = ToString(object, "a checkpoint's name");
+  const SaveOptions options{incremental, ToInteger<int>(keep, "keep")};
+  return ValueWithWarnings([&] { return fleet.BeginSave(name, options); });
+}
+
+nb::tuple Wait(const Saving& saving) {
+  return FromCheckpoint(ValueOf(ResultWithoutGil([&] { return saving.Wait(); })));
+}
+
+void AwaitSaves(const Fleet& fleet) {
+  Check(WithoutGil([&] { return fleet.AwaitSaves(); }));
+}
+
+void Heal(const Fleet& fleet, bool accept_half_step) {
+  Check(WithoutGil([&] { return fleet.Heal(accept_half_step); }));
+}
+
 // None becomes empty.
 std::string ToOptionalName(nb::handle object, const char* want) {
   std::string name = object.is_none() ? "" : ToString(object, "a checkpoint's name");
@@ -94,8 +112,12 @@ void Import(const Fleet& /*fleet*/, const Table& table, nb::handle object, nb::h
 
 }  // namespace
 
-void BindFiles(nb::class_<Fleet>& fleet) {
+void BindFiles(nb::module_& module, nb::class_<Fleet>& fleet) {
+  nb::class_<Saving>(module, "Saving", nb::is_final()).def("done", &Saving::done).def("wait", Wait);
   fleet.def("save", Save, Any(), nb::arg(), Any(), Any())
+      .def("begin_save", BeginSave, Any(), nb::arg(), Any())
+      .def("await_saves", AwaitSaves)
+      .def("heal", Heal)
       .def("restore", Restore, Any(), Any())
       .def("verify", Verify, Any(), Any())
       .def("checkpoints", Checkpoints)

@@ -98,7 +98,7 @@ void BindFleet(nb::module_& module) {
       .def("statistics", GetStatistics);
   BindRows(module, fleet);
   BindPacked(module, fleet);
-  BindFiles(fleet);
+  BindFiles(module, fleet);
   module.def("connect", Connect);
 }
 

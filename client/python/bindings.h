@@ -14,7 +14,7 @@ void BindInProcess(nanobind::module_& module);
 // BindFleet calls these.
 void BindRows(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 void BindPacked(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
-void BindFiles(nanobind::class_<Fleet>& fleet);
+void BindFiles(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 
 // Lets None reach a function, which then refuses it by name as it does any other wrong value.
 inline auto Any() { return nanobind::arg().none(); }

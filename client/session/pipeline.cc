@@ -69,8 +69,8 @@ absl::Status Pipeline::AwaitAll(Kind kind, const std::function<bool()>& interrup
   const std::vector<Handle> pending = Pending(kind);
   lock.unlock();
   for (const Handle& task : pending) {
-    ES_RETURN_IF_ERROR(kind == Kind::kStep ? Collect(*task, interrupted)
-                                           : Await(*task, interrupted));
+    ES_RETURN_IF_ERROR(kind != Kind::kLookup ? Collect(*task, interrupted)
+                                             : Await(*task, interrupted));
   }
   return absl::OkStatus();
 }

@@ -18,7 +18,7 @@ namespace embedshard::client {
 // thread may call it.
 class Pipeline {
  public:
-  enum class Kind : uint8_t { kStep, kLookup };
+  enum class Kind : uint8_t { kStep, kLookup, kSave };  // Nothing follows a save.
 
   // Whoever starts one must wait for it before destroying what its work uses.
   struct Task {
@@ -47,7 +47,7 @@ class Pipeline {
   static absl::Status Await(const Task& task, const std::function<bool()>& interrupted);
   // Also gives the task's failure, to the first who asks.
   static absl::Status Collect(Task& task, const std::function<bool()>& interrupted);
-  // Waits for all tasks of a kind, and collects the steps.
+  // Waits for all tasks of a kind, and collects those that are not lookups.
   absl::Status AwaitAll(Kind kind, const std::function<bool()>& interrupted);
 
  private:

@@ -1,6 +1,8 @@
 #include "client/session/session.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -46,6 +48,10 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const FleetOptions& optio
   }
   session->takes_packed_ = offers[0].takes_packed;
   session->takes_rides_ = std::ranges::all_of(offers, &SharingOffer::takes_lanes);
+  const char* const hold = std::getenv("EMBEDSHARD_HOLD_UPDATES");
+  session->holds_updates_ = offers.size() > 1 &&
+                            (hold == nullptr || std::string_view(hold) != "0") &&
+                            std::ranges::all_of(offers, &SharingOffer::holds_updates);
   transport->Reorder(indices);
   session->transport_ = std::move(transport);
   session->TakeUp(shards, session->transport_->expectations(), /*restores=*/true);

@@ -67,6 +67,11 @@ class Session {
   // For work in pieces, between two of them: CANCELLED if the caller wants it to end.
   absl::Status CheckNotInterrupted() const;
 
+  // True if every shard holds an update before any applies it.
+  bool holds_updates() const { return holds_updates_; }
+  // Set while what dead clients, or its own failures, have left held may be undecided.
+  std::atomic<bool>& wants_healing() { return wants_healing_; }
+
   // True if a packed batch in this workspace can go to the shard as it is.
   bool SendsPacked(Workspace& workspace) const;
   // Says in the requests of one lookup that an update will follow, and numbers the lookup.
@@ -121,6 +126,8 @@ class Session {
   wire::UpdateSize max_update_{INT64_MAX, INT64_MAX};
   bool takes_packed_ = false;
   bool takes_rides_ = false;
+  bool holds_updates_ = false;
+  std::atomic<bool> wants_healing_ = true;
   const uint64_t source_;
   std::atomic<int64_t> lookups_ = 0;
   std::atomic<int64_t> changes_ = 0;

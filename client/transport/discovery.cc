@@ -41,7 +41,8 @@ absl::StatusOr<ShardInfo> InfoOf(const absl::StatusOr<v1::ShardInfo>& reply) {
                    .sharing_socket = reply->sharing_socket(),
                    .gpu_uuid = reply->gpu_uuid(),
                    .fleet = reply->fleet(),
-                   .runs = {reply->runs().begin(), reply->runs().end()}};
+                   .runs = {reply->runs().begin(), reply->runs().end()},
+                   .saving = reply->saving()};
 }
 
 absl::Status CheckOptions(const FleetOptions& options) {

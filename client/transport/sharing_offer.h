@@ -17,6 +17,7 @@ struct SharingOffer {
   uint64_t local_key = 0;
   bool takes_packed = false;
   bool takes_lanes = false;
+  bool holds_updates = false;
 };
 
 SharingOffer OfferOf(const v1::ShardInfo& info);

@@ -7,6 +7,7 @@
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "client/session/ride.h"
+#include "client/update/healing.h"
 #include "client/update/verdict.h"
 #include "table/checks.h"
 #include "wire/limits.h"
@@ -90,15 +91,27 @@ absl::StatusOr<PartSender> PartSender::Open(Session& session, const WriterOption
     message.set_epoch(expected[requests.size()].epoch);
     requests.push_back(&message);
   }
-  const auto replies = session.Call<v1::OpenWriterResponse>("Shard/OpenWriter", requests);
+  auto replies = session.Call<v1::OpenWriterResponse>("Shard/OpenWriter", requests);
   ES_RETURN_IF_ERROR(FirstError(replies));
+  ES_RETURN_IF_ERROR(Heal(session));  // The job's earlier writers have now ended on every shard.
+  if (!CheckHistories(session, request, replies).ok()) {
+    replies = session.Call<v1::OpenWriterResponse>("Shard/OpenWriter", requests);
+    ES_RETURN_IF_ERROR(FirstError(replies));
+  }
   ES_RETURN_IF_ERROR(CheckHistories(session, request, replies));
   PartSender sender(session, options.id, options.rank, wait);
+  sender.sole_ = options.world_size == 1 || !options.synchronous;
   sender.may_stage_ = std::ranges::all_of(replies, [](auto& reply) { return reply->may_stage(); });
   return sender;
 }
 
 absl::Status PartSender::SendAlone(Session& session, Kind kind, Parts parts, bool may_refuse) {
+  if (session.wants_healing()) {
+    if (const absl::Status healed = Heal(session); !healed.ok()) {
+      return {healed.code(), absl::StrCat(healed.message(), "; no shard applied the update")};
+    }
+    session.wants_healing() = false;
+  }
   if (kind == v1::PartRequest::APPLY) parts.ride = session.TakeRide();
   ES_RETURN_IF_ERROR(
       session.pipeline().AwaitAll(Pipeline::Kind::kLookup, session.options().interrupted));
@@ -108,10 +121,27 @@ absl::Status PartSender::SendAlone(Session& session, Kind kind, Parts parts, boo
   sender.number_ = writer.number;
   const absl::Status status = kind == v1::PartRequest::APPLY
                                   ? sender.Apply(std::move(parts), may_refuse).status()
-                                  : sender.Send(kind, std::move(parts)).status();
+                                  : sender.SendAndCommit(kind, std::move(parts), [] {}).status();
   kind == v1::PartRequest::APPLY ? session.NoteStep() : session.NoteChange();
-  if (sender.end_.ok()) session.ReturnLoneWriter({writer.id, sender.number_});
+  if (sender.end_.ok()) {
+    session.ReturnLoneWriter({writer.id, sender.number_});
+  } else {
+    session.wants_healing() = true;
+  }
   return status;
+}
+
+void PartSender::Abandon(std::span<const v1::PartResponse> replies) const {
+  v1::CloseWriterRequest request;
+  request.set_writer(id_);
+  request.set_settled(true);
+  Requests requests;
+  for (const v1::PartResponse& reply : replies) {
+    requests.push_back(reply.outcome() == v1::PartResponse::STAGED ? &request : nullptr);
+  }
+  CallOptions options = session_->OptionsFor("Shard/CloseWriter");
+  options.retry_timeout = {};
+  session_->transport().Ask<v1::CloseWriterResponse>(options, requests);
 }
 
 Parts NewParts(const Session& session, const std::string& non_finite_table,
@@ -125,7 +155,10 @@ Parts NewParts(const Session& session, const std::string& non_finite_table,
 absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
   ES_RETURN_IF_ERROR(end_);
   Ride* const ride = parts.ride.get();
-  const bool rides = ride != nullptr && kind != v1::PartRequest::STAGE &&
+  const bool holds = session_->holds_updates() &&
+                     (kind == v1::PartRequest::APPLY || kind == v1::PartRequest::STAGE ||
+                      kind == v1::PartRequest::WRITE);
+  const bool rides = ride != nullptr && !holds && kind != v1::PartRequest::STAGE &&
                      ride->stage == Ride::Stage::kHeld &&
                      (parts.workspace == nullptr || parts.workspace == ride->workspace);
   if (rides) parts.workspace = ride->workspace;
@@ -140,6 +173,7 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
     part.message.set_number(number_);
     part.message.set_alone(alone_);
     part.message.set_kind(kind);
+    part.message.set_hold(holds);
     if (rides) part.message.set_then_look_up(ride->shards[calls.size()].held);
     calls.push_back({&part.message,
                      &replies[calls.size()],
@@ -156,8 +190,9 @@ absl::StatusOr<PartSender::Reply> PartSender::Send(Kind kind, Parts parts) {
   options.interrupted = interrupted_;
   session_->transport().Exchange(options, calls);
   ++number_;
-  const Verdict verdict = Judge(*session_, calls, replies, alone_);
+  const Verdict verdict = Judge(*session_, calls, replies, alone_, holds && sole_);
   if (verdict.ends) end_ = verdict.error;
+  if (verdict.ends && holds && alone_) Abandon(replies);
   // Every rank has had the same replies, and does the same.
   if (verdict.partly_staged) Send(v1::PartRequest::SKIP, NewParts(*session_)).IgnoreError();
   ES_RETURN_IF_ERROR(verdict.error);
@@ -200,8 +235,9 @@ absl::Status PartSender::Close(bool leave) {
   // After a failure its last part may be on only some shards, which would then decide differently.
   if (leave) ES_RETURN_IF_ERROR(end_);
   closed_ = true;
-  end_.Update(absl::FailedPreconditionError("the writer has been closed"));
   v1::CloseWriterRequest request;
+  request.set_settled(end_.ok());
+  end_.Update(absl::FailedPreconditionError("the writer has been closed"));
   request.set_writer(id_);
   request.set_rank(rank_);
   request.set_leave(leave);

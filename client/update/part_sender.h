@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -24,7 +25,7 @@ class PartSender {
     StepResult result;
   };
 
-  // Opens the rank on every shard, and looks for half a step.
+  // Opens the rank on every shard, and heals what earlier writers have left.
   static absl::StatusOr<PartSender> Open(Session& session, const WriterOptions& options);
 
   // Sends one update or write of a writer that is alone. `may_refuse` is as for Apply.
@@ -39,7 +40,8 @@ class PartSender {
 
   // A failure that leaves end() OK has changed no row, and has left nothing staged.
   absl::StatusOr<Reply> Send(Kind kind, Parts parts);
-  // Where a shard may refuse an update that others could take, it is staged and then committed.
+  // On several shards, it is held by all and then committed. If one may refuse an update that
+  // others could take, they also set room aside.
   absl::StatusOr<Reply> Apply(Parts parts, bool may_refuse);
   // Stages the update, and commits it once `ready` has returned.
   absl::StatusOr<Reply> StageAndCommit(Parts parts, absl::FunctionRef<void()> ready);
@@ -51,11 +53,15 @@ class PartSender {
 
   absl::StatusOr<Reply> SendAndCommit(Kind kind, Parts parts, absl::FunctionRef<void()> ready);
 
+  // For a lone writer that has failed: frees what these shards hold.
+  void Abandon(std::span<const v1::PartResponse> replies) const;
+
   Session* session_;
   uint64_t id_;
   int rank_;
   std::chrono::milliseconds wait_;  // For other ranks.
   bool alone_ = false;
+  bool sole_ = true;  // No other rank has a part in its updates.
   bool may_stage_ = false;
   int64_t number_ = 1;
   bool closed_ = false;

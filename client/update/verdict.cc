@@ -38,7 +38,7 @@ absl::Status ExplainFailure(const absl::Status& error, std::span<const int> appl
 }  // namespace
 
 Verdict Judge(const Session& session, std::span<const ShardCall> calls,
-              std::span<const v1::PartResponse> replies, bool alone) {
+              std::span<const v1::PartResponse> replies, bool alone, bool only_holds) {
   Verdict verdict;
   absl::Status refusal;
   std::vector<int> applied;
@@ -51,7 +51,7 @@ Verdict Judge(const Session& session, std::span<const ShardCall> calls,
       if (absl::IsDataLoss(calls[shard].status)) verdict.error = calls[shard].status;
       verdict.error.Update(calls[shard].status);
       verdict.ends = true;
-      if (calls[shard].uncertain) unknown.push_back(shard);
+      if (calls[shard].uncertain && !only_holds) unknown.push_back(shard);
       continue;
     }
     (reply.ended() ? verdict.error : refusal)
@@ -73,7 +73,7 @@ Verdict Judge(const Session& session, std::span<const ShardCall> calls,
   if (!verdict.error.ok()) {
     verdict.error = ExplainFailure(verdict.error, applied, unknown,
                                    alone ? "sending it again could apply it twice"
-                                         : "open a new writer, which checks that the shards agree");
+                                         : "open a new writer, which makes the shards agree");
   }
   return verdict;
 }

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
@@ -43,11 +44,11 @@ void EncodePositions(const WriterRegistry::Cut& cut, auto& reply) {
 }  // namespace
 
 Checkpointer::Checkpointer(const std::string& directory, FileSystem& files, ShardState& state,
-                           Gate& gate)
+                           Gates& gates)
     : enabled_(!directory.empty()),
       state_(state),
       shard_(state.shard()),
-      gate_(gate),
+      gates_(gates),
       store_(directory, files),
       folder_(store_, state, last_save_),
       checks_(store_, shard_) {
@@ -90,23 +91,25 @@ absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResp
     return absl::UnavailableError("another client is saving or restoring");
   }
   if (!lease_) {
-    if (janitor_) janitor_->Hold();
-    lease_.emplace(request.lease());
-    paused_since_ = Clock::now();
+    const bool tidy = !janitor_ || (janitor_->Hold() && last_save_.result().ok());
+    lease_.emplace(request.lease()).tidy = tidy;
+    leased_since_ = Clock::now();
   }
   lease_->renewed = Clock::now();
-  // Once work has begun on the rows, a late repeat must let no update through.
-  if (!lease_->saving && !lease_->verifying) {
-    Pause pause{Decode(request.catch_up())};
-    if (!pause.catch_up.empty()) lease_->wanted = pause.catch_up;
-    gate_.Close();
-    ES_RETURN_IF_ERROR(state_.Submit(change::SetPause{std::move(pause)}).status());
+  // Once work has begun on the rows, a late repeat must change nothing.
+  if (lease_->saving || lease_->verifying) {
+    reply.set_done(true);
+    return absl::OkStatus();
   }
+  Pause pause{Decode(request.catch_up())};
+  if (!pause.catch_up.empty()) lease_->wanted = pause.catch_up;
+  gates_.Close();
+  ES_RETURN_IF_ERROR(state_.Submit(change::SetPause{std::move(pause)}).status());
 
   WriterRegistry::Cut cut;
   for (const auto deadline = Clock::now() + LongTask::kPatience;;
        std::this_thread::sleep_for(kRecheck)) {
-    const bool empty = gate_.Close();
+    const bool empty = gates_.Close();
     cut = state_.writers().CutAt(lease_->wanted);
     cut.done &= empty;
     if (cut.done || Clock::now() >= deadline) break;
@@ -131,31 +134,46 @@ absl::Status Checkpointer::NoteSave(const absl::Status& status) {
   return status;
 }
 
+absl::Status Checkpointer::WriteFiles(Lease& lease, Pacer& pacer) {
+  const absl::Cleanup end = [&] { lease.snapshot->EndReading(); };
+  ES_RETURN_IF_ERROR(folder_.Repair());
+  if (!lease.tidy) {  // What a failed save has left may be what fills the disk.
+    ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.ListKnown());
+    ES_RETURN_IF_ERROR(store_.Sweep(entries, lease.save_id));
+  }
+  ES_RETURN_IF_ERROR(store_.BeginSave(lease.save_id));
+  ES_ASSIGN_OR_RETURN(
+      lease.saved, SaveTables(shard_, *lease.snapshot, store_, FilesFolder(lease.save_id), pacer));
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::BeginSave(const v1::SaveRequest& request) {
+  if (const std::string behind = state_.writers().CutAt(lease_->wanted).behind; !behind.empty()) {
+    return absl::AbortedError(
+        absl::StrCat("it still lacks ", behind, " that other shards have, so nothing was saved"));
+  }
+  auto snapshot =
+      Snapshot::Take(shard_, request.incremental() && base_ != 0, shard_.limits().snapshot_bytes);
+  ES_RETURN_IF_ERROR(NoteSave(snapshot.status()));
+  lease_->snapshot = *std::move(snapshot);
+  lease_->save_id = request.id();
+  // First, as the updates that have waited may need it to make room.
+  lease_->saving.emplace(lease_->stop.get_token(),
+                         std::bind_front(&Checkpointer::WriteFiles, this, std::ref(*lease_)));
+  saving_ = lease_->snapshot->live();
+  if (saving_) EndPause();
+  lease_->renewed = Clock::now();
+  return absl::OkStatus();
+}
+
 absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveResponse& reply) {
   const MutexLock lock(mutex_);
   ES_RETURN_IF_ERROR(Renew(request.lease()));
   if (lease_->verifying) return absl::FailedPreconditionError("the lease is for a restore");
   ES_RETURN_IF_ERROR(shard_.CheckCurrent(0));
-  if (!lease_->saving) {
-    if (const std::string behind = state_.writers().CutAt(lease_->wanted).behind; !behind.empty()) {
-      return absl::AbortedError(
-          absl::StrCat("it still lacks ", behind, " that other shards have, so nothing was saved"));
-    }
-    lease_->save_id = request.id();
-  }
-  const auto save = [this, request, &saved = lease_->saved](Pacer& pacer) {
-    ES_RETURN_IF_ERROR(folder_.Repair());
-    if (janitor_) {  // What a failed save has left may be what fills the disk.
-      ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
-      ES_RETURN_IF_ERROR(store_.Sweep(entries, request.id()));
-    }
-    ES_RETURN_IF_ERROR(store_.BeginSave(request.id()));
-    ES_ASSIGN_OR_RETURN(saved, SaveTables(shard_, store_, FilesFolder(request.id()),
-                                          request.incremental() && base_ != 0, pacer));
-    return absl::OkStatus();
-  };
+  if (!lease_->saving) return BeginSave(request);
   v1::Progress progress;
-  ES_RETURN_IF_ERROR(NoteSave(Pursue(lease_->saving, save, progress)));
+  ES_RETURN_IF_ERROR(NoteSave(lease_->saving->Await(progress)));
   if (progress.done()) reply = lease_->saved;
   *reply.mutable_progress() = progress;
   return absl::OkStatus();
@@ -254,7 +272,7 @@ absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeRe
     returned_ = request.lease();  // Even if this has overtaken the call that would take it.
     if (!lease_ || lease_->id != request.lease()) return absl::OkStatus();
     if (request.committed() && HasSucceeded(lease_->saving)) {
-      SetBase(lease_->save_id);
+      base_ = lease_->snapshot->BecomeBase().ok() ? lease_->save_id : 0;
       last_save_.set_result(absl::OkStatus());
       if (!lease_->saved.tables().empty()) last_save_.set_time(std::time(nullptr));
     }
@@ -266,9 +284,13 @@ absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeRe
   return absl::OkStatus();
 }
 
-absl::Status Checkpointer::Handle(const v1::ListCheckpointsRequest& /*request*/,
+absl::Status Checkpointer::Handle(const v1::ListCheckpointsRequest& request,
                                   v1::ListCheckpointsResponse& reply) {
   ES_RETURN_IF_ERROR(CheckEnabled());
+  if (request.only_base()) {
+    if (const auto base = store_.Find(base_); base.ok()) *reply.add_checkpoints() = base->Info();
+    return absl::OkStatus();
+  }
   ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
   if (janitor_) janitor_->Note(entries);
   for (const Store::Entry& entry : entries) {
@@ -329,13 +351,20 @@ absl::Status Checkpointer::Handle(const v1::AuditRequest& request, v1::AuditResp
   return absl::OkStatus();
 }
 
+void Checkpointer::EndPause() {
+  paused_before_ = paused_before_.load() + (Clock::now() - leased_since_.load());
+  gates_.changes.Open();
+  state_.Submit(change::SetPause{}).IgnoreError();
+}
+
 void Checkpointer::EndLease() {
   lease_->stop.request_stop();
   lease_.reset();
-  paused_before_ = paused_before_.load() + (Clock::now() - paused_since_.exchange({}));
   if (janitor_) janitor_->Release();
-  gate_.Open();
-  state_.Submit(change::SetPause{}).IgnoreError();
+  gates_.drops.Open();
+  if (!saving_) EndPause();
+  leased_since_ = Clock::time_point();
+  saving_ = false;
 }
 
 void Checkpointer::Expire(Clock::time_point now) {
@@ -359,7 +388,7 @@ void Checkpointer::Stop() {
 }
 
 std::chrono::milliseconds Checkpointer::present_pause() const {
-  const Clock::time_point since = paused_since_;
+  const Clock::time_point since = leased_since_;
   if (since == Clock::time_point()) return {};
   return std::chrono::ceil<std::chrono::milliseconds>(Clock::now() - since);
 }

@@ -17,6 +17,7 @@
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/long_task.h"
 #include "server/checkpoint/shard_folder.h"
+#include "server/checkpoint/snapshot.h"
 #include "server/state/shard_state.h"
 
 namespace embedshard::server {
@@ -25,7 +26,7 @@ namespace embedshard::server {
 class Checkpointer {
  public:
   // With no `directory` it refuses every call, and keeps no state.
-  Checkpointer(const std::string& directory, FileSystem& files, ShardState& state, Gate& gate);
+  Checkpointer(const std::string& directory, FileSystem& files, ShardState& state, Gates& gates);
   ~Checkpointer() { Stop(); }
 
   // These are ShardFolder's Start, JoinFleet, NoteServing and Stop.
@@ -53,7 +54,8 @@ class Checkpointer {
   void Stop();
 
   // These never wait.
-  bool paused() const { return paused_since_.load() != Clock::time_point(); }
+  bool paused() const { return leased_since_.load() != Clock::time_point(); }  // Or saving().
+  bool saving() const { return saving_; }  // From a snapshot, while updates go on.
   std::chrono::milliseconds present_pause() const;
   double paused_seconds() const;
   int64_t last_checkpoint_time() const { return last_save_.time(); }
@@ -68,7 +70,9 @@ class Checkpointer {
     bool still = false;  // No row changes any more.
     Positions wanted;    // How far other shards have come.
     std::stop_source stop;
+    bool tidy = false;  // No earlier save has left files behind.
     uint64_t save_id = 0;
+    std::unique_ptr<Snapshot> snapshot;
     v1::SaveResponse saved;
     bool committed = false;
     std::unique_ptr<Loader> loader;
@@ -81,16 +85,19 @@ class Checkpointer {
   // Starts the task unless it has been, and waits a little for it.
   absl::Status Pursue(std::optional<LongTask>& task, std::function<absl::Status(Pacer&)> work,
                       v1::Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status BeginSave(const v1::SaveRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status WriteFiles(Lease& lease, Pacer& pacer);
   absl::Status Replace(Loader& loader, uint64_t epoch, Pacer& pacer);
   // Remembers how a step of a save went, unless the request was at fault, and passes that on.
   absl::Status NoteSave(const absl::Status& status);
   void SetBase(uint64_t id);
+  void EndPause();
   void EndLease() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const bool enabled_;
   ShardState& state_;
   Shard& shard_;
-  Gate& gate_;
+  Gates& gates_;
   Store store_;
   LastSave last_save_;
   ShardFolder folder_;
@@ -98,7 +105,8 @@ class Checkpointer {
   std::optional<Janitor> janitor_;  // On shard 0.
 
   std::atomic<uint64_t> base_ = 0;
-  std::atomic<Clock::time_point> paused_since_;
+  std::atomic<Clock::time_point> leased_since_;
+  std::atomic<bool> saving_ = false;
   std::atomic<Clock::duration> paused_before_;
   Mutex mutex_;  // Calls under a lease take turns.
   std::optional<Lease> lease_ ABSL_GUARDED_BY(mutex_);

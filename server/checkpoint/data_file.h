@@ -13,6 +13,9 @@
 
 namespace embedshard::server {
 
+inline constexpr int64_t kHeaderRoom =
+    1024;  // Enough for the header of a file that a shard writes.
+
 // The tensors that a file of `rows` ids has, in the order in which they are written.
 std::vector<safetensors::Entry> TensorsOf(const TableDefinition& table, v1::SavedFile::Kind kind,
                                           int64_t rows);

@@ -42,7 +42,7 @@ absl::StatusOr<Damage> CheckFiles(std::span<const v1::SavedFile> files, const St
 struct FileChecks::Check {
   ~Check() { stop.request_stop(); }
 
-  std::vector<Store::Entry> entries;
+  std::vector<std::pair<std::string, absl::StatusOr<v1::Manifest>>> manifests;  // With names.
   std::vector<v1::SavedFile> files;  // This shard's share.
   Damage damage;
   std::atomic<Clock::time_point> asked = Clock::now();
@@ -57,15 +57,20 @@ absl::StatusOr<std::shared_ptr<FileChecks::Check>> FileChecks::Start(
     const std::string& name) const {
   auto check = std::make_shared<Check>();
   if (name.empty()) {
-    ES_ASSIGN_OR_RETURN(check->entries, store_.List());
+    ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
+    for (const Store::Entry& entry : entries) {
+      absl::StatusOr<v1::Manifest> manifest = store_.Read(entry.name);
+      if (absl::IsNotFound(manifest.status())) continue;
+      check->manifests.emplace_back(entry.name, std::move(manifest));
+    }
   } else {
-    check->entries.push_back({name, store_.Read(name)});
-    const absl::Status& read = check->entries[0].manifest.status();
+    const absl::Status& read =
+        check->manifests.emplace_back(name, store_.Read(name)).second.status();
     if (absl::IsNotFound(read) || absl::IsInvalidArgument(read)) return read;
   }
   Files all;
-  for (const Store::Entry& entry : check->entries) {
-    if (entry.manifest.ok()) all.merge(FilesOf(*entry.manifest));
+  for (const auto& [own, manifest] : check->manifests) {
+    if (manifest.ok()) all.merge(FilesOf(*manifest));
   }
   int64_t bytes = 0;
   for (const auto& [path, file] : all) {
@@ -100,11 +105,13 @@ absl::Status FileChecks::Handle(const v1::CheckFilesRequest& request,
   check->asked = Clock::now();
   ES_RETURN_IF_ERROR(check->task->Await(*reply.mutable_progress()));
   if (!reply.progress().done()) return absl::OkStatus();
-  for (const Store::Entry& entry : check->entries) {
-    const std::string damage = entry.manifest.ok() ? DamageTo(*entry.manifest, check->damage) : "";
-    if (entry.manifest.ok() && damage.empty()) continue;
-    *reply.add_damaged() = entry.Info();
-    reply.mutable_damaged()->rbegin()->set_file_damage(damage);
+  for (const auto& [name, manifest] : check->manifests) {
+    if (!manifest.ok()) {
+      *reply.add_damaged() = Store::Entry{name, manifest.status()}.Info();
+    } else if (const std::string damage = DamageTo(*manifest, check->damage); !damage.empty()) {
+      *reply.add_damaged() =
+          Store::Entry{name, std::make_shared<const Store::Summary>(*manifest), damage}.Info();
+    }
   }
   return absl::OkStatus();
 }

@@ -89,6 +89,14 @@ class PosixFileSystem final : public FileSystem {
     return std::chrono::seconds(std::time(nullptr) - facts.st_ctime);
   }
 
+  absl::StatusOr<uint64_t> Stamp(const std::string& path) override {
+    struct stat facts{};
+    if (stat(path.c_str(), &facts) != 0) return Failed("read", path);
+    const int64_t values[] = {static_cast<int64_t>(facts.st_ino), facts.st_size,
+                              facts.st_ctim.tv_sec, facts.st_ctim.tv_nsec};
+    return Checksum({reinterpret_cast<const char*>(values), sizeof(values)});
+  }
+
   absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) override {
     const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
     if (!file) return Failed("read", path);

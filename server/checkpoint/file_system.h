@@ -32,6 +32,8 @@ class FileSystem {
   virtual absl::StatusOr<int64_t> Size(const std::string& path) = 0;
   // Since a file or a folder was last written or put in place, whatever time a copy has given it.
   virtual absl::StatusOr<std::chrono::seconds> Age(const std::string& path) = 0;
+  // A number that is another once the file has been written or replaced.
+  virtual absl::StatusOr<uint64_t> Stamp(const std::string& path) = 0;
   // From the start of a file, fills each span that `next` gives, until it gives an empty one.
   virtual absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) = 0;
   virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;

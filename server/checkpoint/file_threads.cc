@@ -14,7 +14,8 @@ constexpr int64_t kThreads = 4;
 }  // namespace
 
 absl::Status InParallel(int64_t files, int64_t buffer_bytes, kernels::Backend& backend,
-                        absl::FunctionRef<absl::StatusOr<bool>(std::span<char>)> step) {
+                        absl::FunctionRef<absl::StatusOr<bool>(std::span<char>)> step,
+                        bool pinned) {
   Mutex mutex;
   absl::Status first;
   const auto go_on = [&](const absl::Status& status) {
@@ -25,7 +26,8 @@ absl::Status InParallel(int64_t files, int64_t buffer_bytes, kernels::Backend& b
   std::vector<std::jthread> threads;
   for (int64_t i = 0; i < std::min(files, kThreads); ++i) {
     threads.emplace_back([&] {
-      const auto buffer = backend.Allocate(buffer_bytes, kernels::Memory::kPinned);
+      const auto buffer = pinned ? backend.Allocate(buffer_bytes, kernels::Memory::kPinned)
+                                 : kernels::AllocateOnHost(buffer_bytes);
       absl::StatusOr<bool> more = true;
       if (!buffer.ok()) more = buffer.status();
       while (go_on(more.status()) && *more) more = step({buffer->data<char>(), buffer->size()});

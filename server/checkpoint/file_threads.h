@@ -23,10 +23,11 @@ struct Pacer {
   std::atomic<int64_t> total_bytes = 0;
 };
 
-// Calls `step` on a few threads, each with a pinned buffer of its own, until it returns false on
+// Calls `step` on a few threads, each with a buffer of its own, until it returns false on
 // each or fails on one. That bounds the memory, and lets the disk, the device and the checksums
 // work at once.
 absl::Status InParallel(int64_t files, int64_t buffer_bytes, kernels::Backend& backend,
-                        absl::FunctionRef<absl::StatusOr<bool>(std::span<char>)> step);
+                        absl::FunctionRef<absl::StatusOr<bool>(std::span<char>)> step,
+                        bool pinned = true);
 
 }  // namespace embedshard::server

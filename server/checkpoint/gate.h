@@ -56,4 +56,14 @@ class Gate {
   std::vector<std::function<void()>> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 
+struct Gates {
+  bool Close() {
+    const bool empty = changes.Close();
+    return drops.Close() && empty;
+  }
+
+  Gate changes;  // Opens once the cut has been made.
+  Gate drops;    // Opens when the lease ends.
+};
+
 }  // namespace embedshard::server

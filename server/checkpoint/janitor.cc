@@ -12,10 +12,11 @@
 
 namespace embedshard::server {
 
-void Janitor::Hold() {
+bool Janitor::Hold() {
   MutexLock lock(mutex_);
   held_ = true;
   while (deleting_) changed_.wait(lock);
+  return std::exchange(tidy_, false);
 }
 
 void Janitor::Release() {
@@ -50,7 +51,7 @@ void Janitor::Note(std::span<const Store::Entry> entries) {
   Survey survey;
   for (const Store::Entry& entry : entries) {
     survey.usable += entry.usable() ? 1 : 0;
-    if (!entry.manifest.ok() || !entry.damage.empty()) survey.damaged.push_back(entry.Info());
+    if (!entry.summary.ok() || !entry.damage.empty()) survey.damaged.push_back(entry.Info());
   }
   const MutexLock lock(mutex_);
   for (const v1::CheckpointInfo& info : survey.damaged) {
@@ -68,10 +69,10 @@ Janitor::Survey Janitor::survey() const {
 
 absl::StatusOr<std::vector<v1::SavedFile>> Janitor::Tidy(std::span<const Retention> retentions,
                                                          const std::set<std::string>& trusted) {
-  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List());
+  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.ListKnown());
   std::vector<v1::SavedFile> to_read;
   for (const Retention& retention : retentions) {
-    RetentionPlan plan = PlanRetention(retention, entries, trusted);
+    RetentionPlan plan = PlanRetention(retention, entries, trusted, store_);
     if (to_read.empty()) to_read = std::move(plan.read);
     for (const std::string& name : plan.remove) {
       ES_RETURN_IF_ERROR(store_.Remove(name));
@@ -97,6 +98,7 @@ void Janitor::Run(const std::stop_token& stop) {
     }
     lock.lock();
     deleting_ = false;
+    tidy_ = to_read.ok();
     due_ = to_read.ok() && !to_read->empty();
     changed_.notify_all();
     if (!due_) {

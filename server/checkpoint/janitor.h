@@ -30,7 +30,8 @@ class Janitor {
   Janitor(Store& store, Shard& shard) : store_(store), shard_(shard) {}
 
   // Nothing is deleted from when Hold returns until Release, which begins a round of work.
-  void Hold();
+  // Hold returns whether the last round has deleted all that it should.
+  bool Hold();
   void Release();
   // For the next round. `saved` has just been committed.
   void Retain(Retention retention, const v1::Manifest& saved);
@@ -56,6 +57,7 @@ class Janitor {
   std::condition_variable_any changed_;
   bool held_ ABSL_GUARDED_BY(mutex_) = false;
   bool due_ ABSL_GUARDED_BY(mutex_) = false;  // A round is wanted, or is under way.
+  bool tidy_ ABSL_GUARDED_BY(mutex_) = false;
   bool deleting_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<Retention> retentions_ ABSL_GUARDED_BY(mutex_);
   std::set<std::string> trusted_ ABSL_GUARDED_BY(mutex_);  // As for PlanRetention.

@@ -32,6 +32,6 @@ struct RetentionPlan {
 // `entries` are as Store::List gives them. `trusted` has the paths of the files that have just been
 // written, or read and found whole.
 RetentionPlan PlanRetention(const Retention& retention, std::span<const Store::Entry> entries,
-                            const std::set<std::string>& trusted);
+                            const std::set<std::string>& trusted, const Store& store);
 
 }  // namespace embedshard::server

@@ -6,6 +6,7 @@
 #include "base/status_macros.h"
 #include "server/request/decode.h"
 #include "server/request/writer_codec.h"
+#include "wire/table_codec.h"
 #include "wire/tensor_codec.h"
 
 namespace embedshard::server {
@@ -83,6 +84,32 @@ absl::Status EncodeUpdate(const UpdateOp& op, Shard& shard, v1::UpdateRequest& r
   return absl::OkStatus();
 }
 
+absl::Status EncodeWrite(const RowsOp& op, Shard& shard, v1::WriteRowsRequest& request) {
+  const TablePartition& table = *op.tables[0];
+  request.mutable_table()->set_name(table.name());
+  request.mutable_table()->set_instance(table.instance());
+  v1::Feature feature;
+  ES_RETURN_IF_ERROR(EncodeFeature(op.features[0], table, shard, feature));
+  request.mutable_ids()->Swap(feature.mutable_ids());
+  for (const auto& [field, values] : op.fields) {
+    v1::RowValues& message = *request.add_fields();
+    message.set_field(wire::Encode(field));
+    ES_RETURN_IF_ERROR(CopyOut(values, shard, *message.mutable_values()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DecodeWrite(v1::WriteRowsRequest request, Shard& shard, RankGroup::Saved& group) {
+  ES_ASSIGN_OR_RETURN(const wire::Payload payload, wire::Pack(request, shard.pools()));
+  Timing timing;
+  absl::StatusOr<RowsOp> op = Decode(request, payload, shard, timing);
+  if (absl::IsNotFound(op.status())) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(group.write, std::move(op));
+  group.staged.emplace();
+  group.holding = Holding::kAfterApply;
+  return absl::OkStatus();
+}
+
 void EncodeDefinition(const WriterDefinition& definition, v1::OpenWriterRequest& message) {
   message.set_writer(definition.id);
   message.set_nonce(definition.id);
@@ -109,7 +136,10 @@ absl::Status EncodeGroup(const RankGroup::Saved& group, Shard& shard, v1::Ledger
     encoded.set_left(member.left);
     if (member.outcome) Encode(*member.outcome, *encoded.mutable_outcome());
   }
+  if (group.write) return EncodeWrite(*group.write, shard, *message.mutable_write());
   if (!group.staged) return absl::OkStatus();
+  if (group.holding == Holding::kAfterStage) message.set_held(v1::PartRequest::STAGE);
+  if (group.holding == Holding::kAfterApply) message.set_held(v1::PartRequest::APPLY);
   return EncodeUpdate(*group.staged, shard, *message.mutable_staged());
 }
 
@@ -126,7 +156,12 @@ absl::StatusOr<RankGroup::Saved> DecodeGroup(const v1::Ledger::Group& message, S
     group.members.push_back({member.sent(), member.left()});
     if (member.has_outcome()) group.members.back().outcome = Decode(member.outcome());
   }
+  if (message.has_write()) ES_RETURN_IF_ERROR(DecodeWrite(message.write(), shard, group));
   if (!message.has_staged()) return group;
+  if (message.has_held()) {
+    group.holding =
+        message.held() == v1::PartRequest::APPLY ? Holding::kAfterApply : Holding::kAfterStage;
+  }
 
   v1::UpdateRequest request = message.staged();
   ES_ASSIGN_OR_RETURN(const wire::Payload payload, wire::Pack(request, shard.pools()));
@@ -183,6 +218,7 @@ absl::StatusOr<WriterRegistry::Saved::Entry> DecodeWriter(const v1::Ledger::Writ
 absl::StatusOr<v1::Ledger> Encode(const WriterRegistry::Saved& saved, Shard& shard) {
   v1::Ledger ledger;
   ledger.mutable_forgotten()->Add(saved.forgotten.begin(), saved.forgotten.end());
+  for (const HeldUpdate& update : saved.commits) Encode(update, *ledger.add_commits());
   for (const WriterRegistry::Saved::Entry& entry : saved.writers) {
     ES_RETURN_IF_ERROR(EncodeWriter(entry, shard, *ledger.add_writers()));
   }
@@ -205,6 +241,7 @@ absl::StatusOr<v1::Ledger> Encode(const WriterRegistry::Saved& saved, Shard& sha
 
 absl::StatusOr<WriterRegistry::Saved> Decode(const v1::Ledger& ledger, Shard& shard) {
   WriterRegistry::Saved saved{.forgotten = {ledger.forgotten().begin(), ledger.forgotten().end()}};
+  ES_ASSIGN_OR_RETURN(saved.commits, Decode(ledger.commits()));
   for (const v1::Ledger::Writer& message : ledger.writers()) {
     ES_ASSIGN_OR_RETURN(saved.writers.emplace_back(), DecodeWriter(message, shard));
   }

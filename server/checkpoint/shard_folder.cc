@@ -167,7 +167,7 @@ absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start() {
   ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List());
   const Store::Entry* const latest = LatestUsable(entries);
   ES_RETURN_IF_ERROR(state_.Apply(change::JoinFleet{ReadName(PathOf("fleet"))}).status());
-  last_save_.set_time(latest != nullptr ? latest->manifest->time() : 0);
+  last_save_.set_time(latest != nullptr ? (*latest->summary)->info.time() : 0);
 
   const absl::StatusOr<v1::ShardState> state = ReadState();
   if (absl::IsNotFound(state.status())) {
@@ -206,9 +206,11 @@ absl::Status ShardFolder::Stop() {
   const Standing standing = shard_.standing();
   if (!standing.needs_restore.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(Repair());
+  ES_ASSIGN_OR_RETURN(const auto snapshot,
+                      Snapshot::Take(shard_, /*incremental=*/false, /*budget=*/0));
   Pacer pacer;
   absl::StatusOr<v1::SaveResponse> saved =
-      SaveTables(shard_, store_, folder_ + "/rows", /*incremental=*/false, pacer);
+      SaveTables(shard_, *snapshot, store_, folder_ + "/rows", pacer);
   if (!saved.ok()) {
     store_.files().Remove(PathOf("rows")).IgnoreError();  // Other shards may need the room.
     return saved.status();

@@ -4,6 +4,7 @@
 #include <ctime>
 #include <ranges>
 #include <set>
+#include <unordered_set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -34,36 +35,6 @@ auto FindTable(Tables& tables, const std::string& name) {
   return std::ranges::find(tables, name, [](auto& table) { return table.definition().name(); });
 }
 
-// Puts the base's rows before those of the tables that hold only their changes.
-absl::Status AddBase(const v1::CommitRequest& request, const std::vector<Store::Entry>& entries,
-                     v1::Manifest& manifest) {
-  if (request.increments().empty()) return absl::OkStatus();
-  const auto base = std::ranges::find_if(entries, [&](const Store::Entry& entry) {
-    return entry.manifest.ok() && entry.manifest->id() == request.base();
-  });
-  if (base == entries.end()) {
-    return absl::FailedPreconditionError("the checkpoint that the increment builds on is gone");
-  }
-  if (!base->damage.empty()) return absl::DataLossError(base->damage);
-  manifest.set_increments(base->manifest->increments() + 1);
-  for (const std::string& name :
-       std::set(request.increments().begin(), request.increments().end())) {
-    const auto table = FindTable(*manifest.mutable_tables(), name);
-    const auto earlier = FindTable(base->manifest->tables(), name);
-    if (table == manifest.mutable_tables()->end()) continue;
-    if (earlier == base->manifest->tables().end()) {
-      return InTable(name, absl::FailedPreconditionError("the increment's base lacks it"));
-    }
-    google::protobuf::RepeatedPtrField<v1::SavedFile> files;
-    for (const v1::SavedFile& file : earlier->files()) {
-      if (file.kind() == v1::SavedFile::ROWS) *files.Add() = file;
-    }
-    files.MergeFrom(table->files());
-    table->mutable_files()->Swap(&files);
-  }
-  return absl::OkStatus();
-}
-
 // True if `next` has only its own new files beside those of `earlier`.
 bool BuildsOnlyOn(const v1::Manifest& next, const v1::Manifest& earlier) {
   const Files known = FilesOf(earlier);
@@ -74,10 +45,20 @@ bool BuildsOnlyOn(const v1::Manifest& next, const v1::Manifest& earlier) {
 
 }  // namespace
 
+Store::Summary::Summary(const v1::Manifest& manifest)
+    : info(InfoOf(manifest)), sequence(manifest.sequence()) {
+  std::set<std::string> distinct;
+  for (const v1::SavedTable& table : manifest.tables()) {
+    substance = std::max(substance, table.changed() ? Substance::kTrained : Substance::kUntrained);
+    for (const v1::SavedFile& file : table.files()) distinct.insert(FolderOf(file.path()));
+  }
+  folders.assign(distinct.begin(), distinct.end());
+}
+
 v1::CheckpointInfo Store::Entry::Info() const {
-  v1::CheckpointInfo info = manifest.ok() ? InfoOf(*manifest) : v1::CheckpointInfo();
+  v1::CheckpointInfo info = summary.ok() ? (*summary)->info : v1::CheckpointInfo();
   info.set_name(name);
-  info.set_damage(std::string(manifest.status().message()));
+  info.set_damage(std::string(summary.status().message()));
   info.set_file_damage(damage);
   return info;
 }
@@ -112,22 +93,110 @@ absl::StatusOr<v1::Manifest> Store::Read(const std::string& name) const {
   return manifest;
 }
 
-absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
+absl::StatusOr<v1::Manifest> Store::Read(const Entry& entry) const {
+  ES_ASSIGN_OR_RETURN(v1::Manifest manifest, Read(entry.name));
+  if (manifest.id() == entry.id()) return manifest;
+  return absl::FailedPreconditionError(absl::StrCat("checkpoint '", entry.name, "' has changed"));
+}
+
+absl::StatusOr<std::shared_ptr<const Store::Summary>> Store::Summarize(const std::string& name,
+                                                                       bool trust) const {
+  const absl::StatusOr<uint64_t> stamp = files_.Stamp(PathOf(name + kSuffix));
+  MutexLock lock(known_mutex_);
+  if (const auto known = known_.find(name); known != known_.end()) {
+    if (trust && stamp.ok() && known->second.stamp == *stamp) return known->second.summary;
+    known_.erase(known);
+  }
+  lock.unlock();
+  ES_ASSIGN_OR_RETURN(const v1::Manifest manifest, Read(name));
+  auto summary = std::make_shared<const Summary>(manifest);
+  lock.lock();
+  if (stamp.ok()) known_[name] = {*stamp, summary};
+  return summary;
+}
+
+Store::Entry Store::Describe(const std::string& name, bool trust, const Damage& damage) const {
+  Entry entry{name, Summarize(name, trust)};
+  const auto has_damage = [&](const std::string& folder) {
+    const auto next = damage.lower_bound(folder);
+    return next != damage.end() && next->first.starts_with(folder);
+  };
+  if (!entry.summary.ok() || std::ranges::none_of((*entry.summary)->folders, has_damage)) {
+    return entry;
+  }
+  const absl::StatusOr<v1::Manifest> manifest = Read(name);
+  if (!manifest.ok()) return {name, manifest.status()};
+  entry.damage = DamageTo(*manifest, damage);
+  return entry;
+}
+
+absl::StatusOr<std::vector<Store::Entry>> Store::List(bool trust) const {
   ES_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(root_));
   ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
   std::vector<Entry> entries;
+  entries.reserve(names.size());
   for (const std::string& file : names) {
     if (!absl::EndsWith(file, kSuffix)) continue;
-    const std::string name(absl::StripSuffix(file, kSuffix));
-    Entry entry{name, Read(name)};
-    if (absl::IsNotFound(entry.manifest.status())) continue;
-    if (entry.manifest.ok()) entry.damage = DamageTo(*entry.manifest, damage);
-    entries.push_back(std::move(entry));
+    Entry entry = Describe(std::string(absl::StripSuffix(file, kSuffix)), trust, damage);
+    if (!absl::IsNotFound(entry.summary.status())) entries.push_back(std::move(entry));
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) {
-    return std::pair(entry.manifest.ok() ? entry.manifest->sequence() : INT64_MIN, entry.name);
+    return std::pair<int64_t, std::string_view>(
+        entry.summary.ok() ? (*entry.summary)->sequence : INT64_MIN, entry.name);
   });
+  const MutexLock lock(known_mutex_);
+  if (known_.size() > 2 * entries.size()) {  // Many have been deleted.
+    std::erase_if(known_, [&](const auto& known) {
+      return std::ranges::count(entries, known.first, &Entry::name) == 0;
+    });
+  }
   return entries;
+}
+
+absl::StatusOr<Store::Entry> Store::Find(uint64_t id) const {
+  const absl::Status none = absl::NotFoundError("no checkpoint has that id");
+  if (id == 0) return none;
+  MutexLock lock(known_mutex_);
+  const auto known = std::ranges::find(
+      known_, id, [](const auto& entry) { return entry.second.summary->info.id(); });
+  const std::string name = known == known_.end() ? "" : known->first;
+  lock.unlock();
+  if (!name.empty()) {
+    ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
+    if (Entry entry = Describe(name, /*trust=*/true, damage); entry.id() == id) return entry;
+  }
+  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, ListKnown());
+  const auto found = std::ranges::find(entries, id, &Entry::id);
+  if (found == entries.end()) return none;
+  return *found;
+}
+
+// Puts the base's rows before those of the tables that hold only their changes.
+absl::Status Store::AddBase(const v1::CommitRequest& request, v1::Manifest& manifest) const {
+  if (request.increments().empty()) return absl::OkStatus();
+  const absl::StatusOr<Entry> entry = Find(request.base());
+  const absl::StatusOr<v1::Manifest> base = entry.ok() ? Read(*entry) : entry.status();
+  if (!base.ok()) {
+    return absl::FailedPreconditionError("the checkpoint that the increment builds on is gone");
+  }
+  if (!entry->damage.empty()) return absl::DataLossError(entry->damage);
+  manifest.set_increments(base->increments() + 1);
+  for (const std::string& name :
+       std::set(request.increments().begin(), request.increments().end())) {
+    const auto table = FindTable(*manifest.mutable_tables(), name);
+    const auto earlier = FindTable(base->tables(), name);
+    if (table == manifest.mutable_tables()->end()) continue;
+    if (earlier == base->tables().end()) {
+      return InTable(name, absl::FailedPreconditionError("the increment's base lacks it"));
+    }
+    google::protobuf::RepeatedPtrField<v1::SavedFile> files;
+    for (const v1::SavedFile& file : earlier->files()) {
+      if (file.kind() == v1::SavedFile::ROWS) *files.Add() = file;
+    }
+    files.MergeFrom(table->files());
+    table->mutable_files()->Swap(&files);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Store::CheckFilesAreHere(const v1::Manifest& manifest) const {
@@ -143,8 +212,11 @@ absl::Status Store::CheckFilesAreHere(const v1::Manifest& manifest) const {
   return absl::OkStatus();
 }
 
-absl::Status Store::BeginSave(uint64_t id) const {
+absl::Status Store::BeginSave(uint64_t id) {
   const std::string folder = FilesFolder(id);
+  MutexLock lock(mutex_);
+  released_.insert(folder);  // Its mark may find no room on the disk.
+  lock.unlock();
   ES_RETURN_IF_ERROR(files_.MakeFolder(PathOf(folder)));
   return files_.Write(PathOf(folder + kUncommitted), "");
 }
@@ -153,35 +225,40 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
   Committed committed{request.manifest()};
   v1::Manifest& manifest = committed.manifest;
   ES_RETURN_IF_ERROR(CheckCheckpointName(manifest.name()));
-  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List());
+  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, ListKnown());
   int64_t sequence = 0;
   for (const Entry& entry : entries) {
-    if (!entry.manifest.ok()) continue;
-    if (entry.manifest->id() == manifest.id()) {  // This is a repeat.
+    if (!entry.summary.ok()) continue;
+    if (entry.id() == manifest.id()) {  // This is a repeat.
       ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
-      return Committed{*entry.manifest};
+      ES_ASSIGN_OR_RETURN(manifest, Read(entry));
+      return committed;
     }
-    sequence = std::min(entry.manifest->sequence(), INT64_MAX - 1);
+    sequence = std::min((*entry.summary)->sequence, INT64_MAX - 1);
   }
   manifest.set_format_version(kFormatVersion);
   manifest.set_sequence(sequence + 1);
   manifest.set_time(std::time(nullptr));
   manifest.clear_increments();
-  ES_RETURN_IF_ERROR(AddBase(request, entries, manifest));
+  ES_RETURN_IF_ERROR(AddBase(request, manifest));
   ES_RETURN_IF_ERROR(CheckManifest(manifest));
   ES_RETURN_IF_ERROR(CheckFilesAreHere(manifest));
 
   if (const auto old = std::ranges::find(entries, manifest.name(), &Entry::name);
       old != entries.end()) {
-    if (manifest.tables().empty() && (!old->manifest.ok() || !old->manifest->tables().empty())) {
+    const absl::StatusOr<v1::Manifest> earlier = Read(old->name);
+    if (old->summary.ok() && !absl::IsDataLoss(earlier.status())) {
+      ES_RETURN_IF_ERROR(earlier.status());
+    }
+    if (manifest.tables().empty() && (!earlier.ok() || !earlier->tables().empty())) {
       return absl::AlreadyExistsError(
           absl::StrCat("the fleet has no tables, so the save would lose those of checkpoint '",
                        old->name, "'; restore that, delete it, or use another name"));
     }
-    if (old->usable() && !BuildsOnlyOn(manifest, *old->manifest)) {
-      committed.set_aside = absl::StrFormat("replaced-%016x", old->manifest->id());
+    if (earlier.ok() && old->usable() && !BuildsOnlyOn(manifest, *earlier)) {
+      committed.set_aside = absl::StrFormat("replaced-%016x", earlier->id());
       ES_RETURN_IF_ERROR(
-          files_.Replace(root_, committed.set_aside + kSuffix, EncodeManifest(*old->manifest)));
+          files_.Replace(root_, committed.set_aside + kSuffix, EncodeManifest(*earlier)));
     }
     Release(old->name);
   }
@@ -218,10 +295,11 @@ absl::StatusOr<bool> Store::MayBeArriving(const std::string& folder) const {
 absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
   // Otherwise a crash could bring back a manifest whose files are gone.
   ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
-  std::set<std::string> needed = {FilesFolder(in_use)};
+  const std::string own = FilesFolder(in_use);
+  std::unordered_set<std::string_view> needed({own}, 2 * entries.size());
   for (const Entry& entry : entries) {
-    if (!entry.manifest.ok()) return absl::OkStatus();
-    for (const auto& [path, file] : FilesOf(*entry.manifest)) needed.insert(FolderOf(path));
+    if (!entry.summary.ok()) return absl::OkStatus();
+    needed.insert((*entry.summary)->folders.begin(), (*entry.summary)->folders.end());
   }
   absl::StatusOr<std::vector<std::string>> names = files_.List(PathOf("parts"));
   if (absl::IsNotFound(names.status())) names.emplace();
@@ -233,7 +311,7 @@ absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
     if (!released_.contains(folder) && MayBeArriving(folder).value_or(true)) continue;
     ES_RETURN_IF_ERROR(files_.Remove(PathOf(folder)));
   }
-  released_ = {FilesFolder(in_use)};  // Its mark may find no room on the disk.
+  released_.clear();
   ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
   for (const auto& [path, how] : damage) {
     if (!needed.contains(FolderOf(path))) ES_RETURN_IF_ERROR(damage_.Forget(path));

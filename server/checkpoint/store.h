@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -20,13 +22,28 @@ namespace embedshard::server {
 // one at a time; any thread may call the rest.
 class Store {
  public:
+  // What is kept in memory of a manifest, which may be large.
+  struct Summary {
+    explicit Summary(const v1::Manifest& manifest);
+
+    // A fleet that has been reset saves no tables, and then untrained ones.
+    enum class Substance : uint8_t { kEmpty, kUntrained, kTrained };
+
+    v1::CheckpointInfo info;
+    int64_t sequence;
+    Substance substance = Substance::kEmpty;
+    std::vector<std::string> folders;  // Of its files.
+  };
   struct Entry {
     // Worth restoring, as far as is known.
-    bool usable() const { return manifest.ok() && damage.empty() && !manifest->tables().empty(); }
+    bool usable() const {
+      return summary.ok() && damage.empty() && (*summary)->substance != Summary::Substance::kEmpty;
+    }
+    uint64_t id() const { return summary.ok() ? (*summary)->info.id() : 0; }
     v1::CheckpointInfo Info() const;
 
     std::string name;
-    absl::StatusOr<v1::Manifest> manifest;
+    absl::StatusOr<std::shared_ptr<const Summary>> summary;
     std::string damage;  // To its files.
   };
   struct Committed {
@@ -45,11 +62,16 @@ class Store {
   absl::Status SyncUpFrom(std::string folder) const;
 
   // Oldest first, after those whose manifests are damaged.
-  absl::StatusOr<std::vector<Entry>> List() const;
+  absl::StatusOr<std::vector<Entry>> List() const { return List(/*trust=*/false); }
+  // The same, but it reads only the manifests that have been written since they were last read.
+  absl::StatusOr<std::vector<Entry>> ListKnown() const { return List(/*trust=*/true); }
+  absl::StatusOr<Entry> Find(uint64_t id) const;
   absl::StatusOr<v1::Manifest> Read(const std::string& name) const;
+  // FAILED_PRECONDITION if another checkpoint has taken its name.
+  absl::StatusOr<v1::Manifest> Read(const Entry& entry) const;
 
   // Makes the folder for a save's parts, marked so that Sweep takes it if the save fails.
-  absl::Status BeginSave(uint64_t id) const;
+  absl::Status BeginSave(uint64_t id);
   absl::StatusOr<Committed> Commit(const v1::CommitRequest& request);
   // Deletes a checkpoint's manifest, and leaves its parts to Sweep.
   absl::Status Remove(const std::string& name);
@@ -58,6 +80,16 @@ class Store {
   absl::Status Sweep(std::span<const Entry> entries, uint64_t in_use = 0);
 
  private:
+  struct Known {
+    uint64_t stamp;
+    std::shared_ptr<const Summary> summary;
+  };
+
+  absl::StatusOr<std::vector<Entry>> List(bool trust) const;
+  Entry Describe(const std::string& name, bool trust, const Damage& damage) const;
+  absl::StatusOr<std::shared_ptr<const Summary>> Summarize(const std::string& name,
+                                                           bool trust) const;
+  absl::Status AddBase(const v1::CommitRequest& request, v1::Manifest& manifest) const;
   absl::Status CheckFilesAreHere(const v1::Manifest& manifest) const;
   // Notes that a checkpoint's folders are this fleet's to delete, once no other needs them.
   void Release(const std::string& name);
@@ -66,6 +98,8 @@ class Store {
   const std::string root_;
   FileSystem& files_;
   const DamageRecord damage_;
+  mutable Mutex known_mutex_;
+  mutable std::unordered_map<std::string, Known> known_ ABSL_GUARDED_BY(known_mutex_);  // By name.
   Mutex mutex_;
   std::set<std::string> released_ ABSL_GUARDED_BY(mutex_);
 };

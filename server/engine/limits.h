@@ -20,6 +20,7 @@ struct Limits {
   int64_t unfinished_updates = 1024;
   int64_t bytes_in_flight = int64_t{4} << 30;  // For lookups, and as many again for updates.
   int64_t shared_bytes = int64_t{8} << 30;
+  int64_t snapshot_bytes = int64_t{4} << 30;
   int64_t connections = 4096;
   std::chrono::milliseconds transfer_timeout = std::chrono::seconds(30);
 };

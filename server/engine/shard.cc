@@ -301,7 +301,22 @@ absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
   return absl::OkStatus();
 }
 
+void Shard::SetRowsAside(std::shared_ptr<RowsAside> aside) {
+  const MutexLock lock(mutex_);
+  aside_.swap(aside);
+}
+
+void Shard::AwaitRoomAside(Timing& timing) const {
+  MutexLock lock(mutex_);
+  const std::shared_ptr<RowsAside> aside = aside_;
+  lock.unlock();
+  if (aside == nullptr) return;
+  const Stopwatch waiting(timing.queue);
+  aside->AwaitCrate();
+}
+
 absl::Status Shard::Update(UpdateOp& op, Timing& timing) {
+  AwaitRoomAside(timing);
   std::shared_ptr<Batch> next;
   ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) {
     forecasts_.Match(op);
@@ -331,6 +346,7 @@ absl::Status Shard::Read(RowsOp& op, Timing& timing) {
 }
 
 absl::Status Shard::Write(RowsOp& op, Timing& timing) {
+  AwaitRoomAside(timing);
   return Hold(op.tables, timing, [&](wire::Work& work) { return RunWrite(op, work); });
 }
 

@@ -19,6 +19,7 @@
 #include "server/engine/limits.h"
 #include "server/engine/op.h"
 #include "server/engine/tally.h"
+#include "server/storage/rows_aside.h"
 #include "server/storage/table_partition.h"
 #include "wire/lineage.h"
 #include "wire/work.h"
@@ -107,6 +108,9 @@ class Shard {
   absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
                     absl::FunctionRef<absl::Status(wire::Work&)> use);
 
+  // While it is set, a change waits for room there before it takes the device from lookups.
+  void SetRowsAside(std::shared_ptr<RowsAside> aside);
+
   // Brings the tables' counters up to date with updates that were left running, unless the device
   // is in use. If there have been any, it waits for them.
   void CollectCounts();
@@ -129,6 +133,7 @@ class Shard {
   // Lets the holder go before its work is done. The next one waits for that.
   void LeaveRunning(std::vector<std::shared_ptr<const void>> in_use, wire::Work& work);
   void MeasureUsage();
+  void AwaitRoomAside(Timing& timing) const;
 
   const ShardId id_;
   const int64_t layout_version_ = 1;
@@ -157,6 +162,7 @@ class Shard {
   std::map<Namespace, Standing> standings_ ABSL_GUARDED_BY(mutex_);
   uint64_t fleet_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<uint64_t> runs_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<RowsAside> aside_ ABSL_GUARDED_BY(mutex_);
   kernels::MemoryUsage usage_ ABSL_GUARDED_BY(mutex_);
 
   TaskQueue follower_{1};  // Last, so that it stops first.

@@ -11,6 +11,7 @@
 #include "server/storage/fatal.h"
 #include "server/storage/row_traffic.h"
 #include "server/storage/shortlisting.h"
+#include "server/storage/table_cut.h"
 #include "table/checks.h"
 
 namespace embedshard::server {
@@ -364,7 +365,29 @@ absl::Status Slots::FillCaches() {
   return Fatal(work_.backend().Run(touches));
 }
 
+absl::Status Slots::Preserve() {
+  if (!changes() && mapped_.empty()) return absl::OkStatus();
+  std::vector<RowLists> tables;
+  auto mapped = mapped_.begin();
+  for (const Batch::Member& member : batch_.members()) {
+    const Mapped* const own = member.mapped() ? &*mapped++ : nullptr;
+    if (member.table->cut() == nullptr) continue;
+    RowLists rows{member.table.get()};
+    if (changes() && own != nullptr) {
+      rows.lists = {own->rows()};
+    } else if (changes()) {
+      for (const int32_t f : member.features) rows.lists.push_back(batch_.features()[f].ids);
+    } else if (own != nullptr && own->keys.missing_count > 0) {
+      // A slot that is lent may be that of a row which has been evicted since the cut.
+      rows.lists = {IndexView(own->keys.missing.slots, own->keys.missing_count)};
+    }
+    if (!rows.lists.empty()) tables.push_back(std::move(rows));
+  }
+  return SetAside(tables, work_);
+}
+
 absl::Status Slots::FillSlots() {
+  ES_RETURN_IF_ERROR(Preserve());
   if (mapped_.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(FillCaches());
   ES_RETURN_IF_ERROR(InitializeFresh());

@@ -90,6 +90,8 @@ class Slots {
   absl::Status Lend(Search Mapped::* search, bool urgent);
   // The same for the keyed tables' ids, which it numbers first.
   absl::Status LendKeys(bool urgent);
+  // Keeps the rows that the call will overwrite for a snapshot, if one needs them.
+  absl::Status Preserve();
   absl::Status FillCaches();
   absl::Status InitializeFresh();
   absl::Status Admit();

@@ -59,6 +59,8 @@ ABSL_FLAG(int64_t, max_update_ids, kDefaults.update_ids, "In one update, over it
 ABSL_FLAG(int64_t, max_tables, kDefaults.tables, "In the fleet.");
 ABSL_FLAG(ByteSize, max_ticket_bytes, ByteSize{kDefaults.ticket_bytes},
           "Of lookups kept for their updates.");
+ABSL_FLAG(ByteSize, max_snapshot_bytes, ByteSize{kDefaults.snapshot_bytes},
+          "Of host memory, for rows that change during a save. 0 pauses updates instead.");
 ABSL_FLAG(int64_t, max_unfinished_updates, kDefaults.unfinished_updates, "Begun, not decided.");
 ABSL_FLAG(ByteSize, max_bytes_in_flight, ByteSize{kDefaults.bytes_in_flight},
           "Of lookups; and of updates.");
@@ -149,6 +151,7 @@ Limits ReadLimits(Reader& flags) {
           .unfinished_updates = flags.InRange(FLAGS_max_unfinished_updates, 1),
           .bytes_in_flight = flags.Size(FLAGS_max_bytes_in_flight, 1 << 20),
           .shared_bytes = flags.Size(FLAGS_max_shared_bytes, 0),
+          .snapshot_bytes = flags.Size(FLAGS_max_snapshot_bytes, 0),
           .connections = flags.InRange(FLAGS_max_connections, 1),
           .transfer_timeout = absl::ToChronoMilliseconds(timeout)};
 }

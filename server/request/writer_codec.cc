@@ -91,11 +91,12 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
             .kind = static_cast<Part::Kind>(request.kind()),
             .want_norms = request.want_norms(),
             .may_stage = request.may_stage(),
+            .hold = request.hold(),
             .payload_bytes = payload.size};
   if (part.kind == Part::Kind::kApply || part.kind == Part::Kind::kStage) {
     part.reduction = static_cast<Part::Reduction>(request.reduction());
     // A staged update outlasts its call, after which the client may use its buffer again.
-    ES_ASSIGN_OR_RETURN(const wire::Payload kept, part.kind == Part::Kind::kStage
+    ES_ASSIGN_OR_RETURN(const wire::Payload kept, part.kind == Part::Kind::kStage || part.hold
                                                       ? Unshared(payload, shard, timing)
                                                       : payload);
     ES_ASSIGN_OR_RETURN(part.op, Decode(request.update(), kept, tickets, shard, timing));
@@ -111,6 +112,32 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
     return absl::AbortedError(request.failure());
   }
   return part;
+}
+
+absl::StatusOr<std::vector<HeldUpdate>> Decode(
+    const google::protobuf::RepeatedPtrField<v1::HeldUpdate>& messages) {
+  std::vector<HeldUpdate> updates;
+  for (const v1::HeldUpdate& message : messages) {
+    updates.push_back({message.writer(), message.first_rank(), message.number()});
+    if (!message.has_commit()) continue;
+    ES_ASSIGN_OR_RETURN(updates.back().commit, DecodeRevisions(message.commit()));
+  }
+  return updates;
+}
+
+void Encode(const HeldUpdate& update, v1::HeldUpdate& message) {
+  message.set_writer(update.writer);
+  message.set_first_rank(update.first_rank);
+  message.set_number(update.number);
+  message.set_ended(update.ended);
+  if (!update.commit) return;
+  v1::UpdateRequest& commit = *message.mutable_commit();
+  for (const Part::Revision& revision : *update.commit) {
+    v1::TableStep& step = *commit.add_tables();
+    step.mutable_table()->set_name(revision.table);
+    if (revision.lr) step.set_lr(*revision.lr);
+    step.set_gradient_scale(revision.gradient_scale);
+  }
 }
 
 v1::History Encode(const History& history) {

@@ -16,6 +16,10 @@ absl::StatusOr<WriterDefinition> Decode(const v1::OpenWriterRequest& request, co
 absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload& payload,
                             Tickets& tickets, Shard& shard, Timing& timing);
 
+absl::StatusOr<std::vector<HeldUpdate>> Decode(
+    const google::protobuf::RepeatedPtrField<v1::HeldUpdate>& messages);
+void Encode(const HeldUpdate& update, v1::HeldUpdate& message);
+
 v1::History Encode(const History& history);
 void Encode(const Outcome& outcome, v1::PartResponse& reply);
 Outcome Decode(const v1::PartResponse& reply);

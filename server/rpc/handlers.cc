@@ -59,12 +59,14 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInf
   reply.set_fleet(shard_.fleet());
   for (const uint64_t run : shard_.runs()) reply.add_runs(run);
   reply.set_paused(checkpointer_.paused());
+  reply.set_saving(checkpointer_.saving());
   reply.set_paused_ms(checkpointer_.present_pause().count());
   if (resources_.shared_buffers != nullptr) {
     reply.set_sharing_socket(resources_.shared_buffers->socket_name());
   }
   reply.set_takes_packed(true);
   reply.set_takes_lanes(true);
+  reply.set_holds_updates(true);
   reply.set_mailbox_socket(local_.mailbox_socket);
   reply.set_local_key(local_.key);
   if (const kernels::Sharing* gpu = shard_.backend().sharing()) reply.set_gpu_uuid(gpu->uuid());
@@ -175,8 +177,23 @@ absl::Status Handlers::Handle(v1::OpenWriterRequest& request, v1::OpenWriterResp
 
 absl::Status Handlers::Handle(v1::CloseWriterRequest& request, v1::CloseWriterResponse& /*reply*/,
                               Call& /*call*/) {
-  return state_.Submit(change::CloseRank{request.writer(), request.rank(), request.leave()})
+  return state_
+      .Submit(
+          change::CloseRank{request.writer(), request.rank(), request.leave(), request.settled()})
       .status();
+}
+
+absl::Status Handlers::Handle(v1::HealRequest& request, v1::HealResponse& reply, Call& /*call*/) {
+  ES_ASSIGN_OR_RETURN(const std::vector<HeldUpdate> updates, Decode(request.updates()));
+  if (request.action() == v1::HealRequest::END) {
+    ES_RETURN_IF_ERROR(state_.Apply(change::EndHolders{updates}).status());
+  } else if (request.action() == v1::HealRequest::SETTLE) {
+    ES_RETURN_IF_ERROR(state_.Submit(change::SettleHolds{updates}).status());
+  }
+  for (const HeldUpdate& update : updates)
+    Encode(state_.writers().Recall(update), *reply.add_known());
+  for (const HeldUpdate& update : state_.writers().Holds()) Encode(update, *reply.add_held());
+  return absl::OkStatus();
 }
 
 absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call>& call) {
@@ -195,7 +212,7 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
     if (absl::IsOutOfRange(part.status()) || absl::IsInternal(part.status())) return part.status();
     if (absl::IsResourceExhausted(part.status())) return RetryIfShort(part.status());
     if (part.ok()) part->op.claims.push_back(std::move(charge));
-    if (part.ok() && part->kind == Part::Kind::kApply && payload.handed_over) {
+    if (part.ok() && part->kind == Part::Kind::kApply && !part->hold && payload.handed_over) {
       part->op.stream = call->handover()->stream;
     }
   }
@@ -277,8 +294,9 @@ absl::Status Handlers::Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& 
                    absl::InvalidArgumentError("want a keyed table, and a cursor of at least 0"));
   }
   return shard_.Hold({&table, 1}, call.timing(), [&](wire::Work& work) -> absl::Status {
-    ES_ASSIGN_OR_RETURN(const Listing listing, ListIds(*table, Listed::kRows, request.cursor(),
-                                                       kIdsInAListing, work.backend()));
+    ES_ASSIGN_OR_RETURN(const Listing listing,
+                        ListIds(*table, RosterOf(*table, Listed::kRows), request.cursor(),
+                                kIdsInAListing, work.backend()));
     reply.mutable_ids()->Add(listing.ids.begin(), listing.ids.end());
     reply.set_next(listing.next);
     return absl::OkStatus();

@@ -49,6 +49,7 @@ class Handlers {
   absl::Status Handle(v1::UpdateRequest& request, v1::UpdateResponse& reply, Call& call);
   absl::Status Handle(v1::OpenWriterRequest& request, v1::OpenWriterResponse& reply, Call& call);
   absl::Status Handle(v1::CloseWriterRequest& request, v1::CloseWriterResponse& reply, Call& call);
+  absl::Status Handle(v1::HealRequest& request, v1::HealResponse& reply, Call& call);
   absl::Status Handle(v1::ReadRowsRequest& request, v1::ReadRowsResponse& reply, Call& call);
   absl::Status Handle(v1::WriteRowsRequest& request, v1::WriteRowsResponse& reply, Call& call);
   absl::Status Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& reply, Call& call);

@@ -22,6 +22,7 @@ enum Trait : uint8_t {
   kGated = 16,      // It changes tables without a writer.
   kSkippable = 32,  // It need not run once its client has gone. Other shards' changes may follow.
   kReads = 64,      // Its reply is of no use if a restore has begun while it ran.
+  kFrees = 128,     // It must wait for a snapshot to be read, and not only for its cut.
 };
 
 // Parsing a larger request would keep the caller's thread for long.
@@ -54,7 +55,7 @@ class Service::State {
         resources{shard, budget, transfers, shared_buffers.get()},
         tickets(shard.limits().ticket_bytes),
         shard_state(shard, options.on_change),
-        checkpointer(options.checkpoint_dir, *options.files, shard_state, gate),
+        checkpointer(options.checkpoint_dir, *options.files, shard_state, gates),
         handlers(resources, tickets, shard_state, checkpointer,
                  {options.mailbox_socket, options.local_key}, std::bind_front(&State::Later, this)),
         registry_(registry),
@@ -71,7 +72,7 @@ class Service::State {
     } else if ((method.traits & kQuick) != 0) {
       Run(method, call);
     } else if ((method.traits & kOfAStep) != 0 && small && resources.shard.idle() &&
-               !inline_.exchange(true)) {
+               !checkpointer.saving() && !inline_.exchange(true)) {
       Run(method, call);
       inline_ = false;
     } else {
@@ -94,7 +95,7 @@ class Service::State {
   const CallResources resources;
   Tickets tickets;
   ShardState shard_state;
-  Gate gate;
+  Gates gates;
   Checkpointer checkpointer;
   Handlers handlers;
   std::deque<Method> methods;
@@ -132,6 +133,7 @@ class Service::State {
       return absl::CancelledError("the client has gone");
     }
     if ((method.traits & kGated) == 0) return method.run(call);
+    Gate& gate = (method.traits & kFrees) != 0 ? gates.drops : gates.changes;
     const Gate::Entry entry = gate.Enter([this, &method, call] { Post(method, call); });
     if (entry == Gate::Entry::kWaiting) return absl::OkStatus();
     if (entry == Gate::Entry::kTurnedAway) return absl::UnavailableError("the shard is paused");
@@ -184,7 +186,7 @@ class Service::State {
     AddShard<v1::DescribeTableRequest, v1::TableInfo>("DescribeTable", kQuick | kReadOnly | kReads);
     AddShard<v1::ListTablesRequest, v1::ListTablesResponse>("ListTables",
                                                             kQuick | kReadOnly | kReads);
-    AddShard<v1::DropTableRequest, v1::DropTableResponse>("DropTable", kGated);
+    AddShard<v1::DropTableRequest, v1::DropTableResponse>("DropTable", kGated | kFrees);
     AddShard<v1::LookupRequest, v1::LookupResponse>("Lookup",
                                                     kOfAStep | kReadOnly | kSkippable | kReads);
     AddShard<v1::UpdateRequest, v1::UpdateResponse>("Update", kGated);
@@ -192,6 +194,7 @@ class Service::State {
     AddMethod<v1::PartRequest>("Shard", "SendPart", kOfAStep,
                                std::bind_front(&Handlers::Park, &handlers));
     AddShard<v1::CloseWriterRequest, v1::CloseWriterResponse>("CloseWriter", kAnyState);
+    AddShard<v1::HealRequest, v1::HealResponse>("Heal", kSkippable);
     AddShard<v1::ReadRowsRequest, v1::ReadRowsResponse>("ReadRows", kSkippable | kReads);
     AddShard<v1::WriteRowsRequest, v1::WriteRowsResponse>("WriteRows", kGated);
     AddShard<v1::ListIdsRequest, v1::ListIdsResponse>("ListIds", kSkippable | kReads);

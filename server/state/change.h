@@ -76,6 +76,15 @@ struct CloseRank {
   uint64_t writer = 0;
   int rank = 0;
   bool leave = false;
+  bool settled = false;
+};
+
+// These two decide what dead clients have left held. shard.proto's HealRequest says how.
+struct EndHolders {
+  std::vector<HeldUpdate> updates;
+};
+struct SettleHolds {
+  std::vector<HeldUpdate> updates;
 };
 
 struct ExpireWriter {
@@ -132,6 +141,6 @@ using Change =
                  change::PutKeys, change::OpenRank, change::AddPart, change::DecideUpdate,
                  change::CloseRank, change::ExpireWriter, change::SetPause, change::DrainWriters,
                  change::StartRun, change::JoinFleet, change::MarkLost, change::BeginRestore,
-                 change::EndRestore, change::ResumeRun>;
+                 change::EndRestore, change::ResumeRun, change::EndHolders, change::SettleHolds>;
 
 }  // namespace embedshard::server

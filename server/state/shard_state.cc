@@ -63,7 +63,17 @@ struct Applier {
   }
 
   absl::Status operator()(const change::CloseRank& change) const {
-    applied.ready = writers.Close(change.writer, change.rank, change.leave);
+    applied.ready = writers.Close(change.writer, change.rank, change.leave, change.settled);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::EndHolders& change) const {
+    writers.EndHolders(change.updates);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::SettleHolds& change) const {
+    applied.ready = writers.SettleHolds(change.updates);
     return absl::OkStatus();
   }
 

@@ -25,7 +25,7 @@ struct Applied {
   std::vector<int64_t> steps;                    // UpdateRows.
   int64_t new_ids = 0;                           // WriteRows.
   Histories histories;                           // OpenRank.
-  std::vector<WriterRegistry::GroupName> ready;  // AddPart, CloseRank and SetPause.
+  std::vector<WriterRegistry::GroupName> ready;  // AddPart, CloseRank, SettleHolds, SetPause.
 };
 
 // A shard's tables and writers, and the one way to change them. Any thread may call it.

@@ -136,12 +136,21 @@ absl::Status TablePartition::GrowChanges(int64_t rows, kernels::Backend& backend
 }
 
 absl::Status TablePartition::TrackChanges(kernels::Backend& backend) {
+  if (const kernels::Region* const bits = changes()) {
+    return Fatal(
+        backend.Run({{kernels::FillBytes{bits->data(), static_cast<int64_t>(bits->size())}}}));
+  }
   storage_->changes = backend.NewRegion(Memory::kDevice);
-  absl::Status status = GrowChanges(keyed() ? storage_->keys->slots() : local_rows_, backend);
-  if (!status.ok()) storage_->changes.reset();
-  tracked_ = status.ok();
+  tracked_ = true;
   published_ = false;
+  absl::Status status = GrowChanges(keyed() ? storage_->keys->slots() : local_rows_, backend);
+  if (!status.ok()) ForgetChanges();
   return status;
+}
+
+void TablePartition::ForgetChanges() {
+  storage_->changes.reset();
+  tracked_ = published_ = false;
 }
 
 void TablePartition::PublishSizes() {

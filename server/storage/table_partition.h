@@ -16,6 +16,8 @@
 
 namespace embedshard::server {
 
+struct TableCut;
+
 // A shard's place in its fleet.
 struct ShardId {
   int32_t index = 0;
@@ -121,11 +123,17 @@ class TablePartition {
   // Storage::changes.
   const kernels::Region* changes() const { return tracked_ ? storage_->changes.get() : nullptr; }
 
+  // Set while a snapshot of the table is being read.
+  const TableCut* cut() const { return cut_; }
+  void set_cut(const TableCut* cut) { cut_ = cut; }
+
   // Each waits for the device. A failure loses nothing.
   absl::Status GrowKeys(int64_t rows, kernels::Backend& backend);
   absl::Status GrowCache(int64_t slots, kernels::Backend& backend);
   // Takes all rows as unchanged from now on. A failure leaves all as changed.
   absl::Status TrackChanges(kernels::Backend& backend);
+  // Takes all rows as changed.
+  void ForgetChanges();
 
   // Brings the sizes in `counters` up to date.
   void Publish() {
@@ -148,6 +156,7 @@ class TablePartition {
   bool keyed_ = false;
   bool tracked_ = false;
   bool published_ = false;
+  const TableCut* cut_ = nullptr;
   std::unique_ptr<Storage> storage_;
   kernels::TableView fixed_view_;
   Counters counters_;

@@ -34,11 +34,24 @@ struct Part {
   Reduction reduction = Reduction::kMean;
   bool want_norms = false;  // With kStage.
   bool may_stage = false;   // With kApply and kStage.
+  bool hold = false;        // With those and kWrite.
   UpdateOp op;              // With kApply and kStage. Its claims hold any part's charge.
   int64_t payload_bytes = 0;
   RowsOp write;                     // With kWrite.
   std::vector<Revision> revisions;  // With kCommit, sorted by table.
   absl::Status failure;             // With kFail.
+};
+
+// Whether a staged update outlasts its writer, and what kind of parts asked for that.
+enum class Holding : uint8_t { kNone, kAfterStage, kAfterApply };
+
+// What is known of an update that some shard holds.
+struct HeldUpdate {
+  uint64_t writer = 0;
+  int first_rank = 0;
+  int64_t number = 0;
+  bool ended = false;
+  std::optional<std::vector<Part::Revision>> commit;
 };
 
 // What became of an update. It is the same for all of its parts.

@@ -16,7 +16,8 @@ constexpr size_t kMaxRepeats = 8;
 void RankGroup::Receive(int64_t number, Part part, Answer answer) {
   Member& member = members_[part.rank - first_rank_];
   const bool outstanding = !member.answers.empty();
-  const bool repeat = number == member.sent && (outstanding || member.outcome);
+  const bool repeat =
+      number == member.sent && (outstanding || member.outcome || (number == number_ && holds()));
   if (!repeat && (!Expects(part.rank, number) || outstanding)) {
     answer(absl::FailedPreconditionError(
         outstanding ? absl::StrFormat("rank %d sent part %d while its part %d is unanswered",
@@ -76,7 +77,7 @@ bool RankGroup::Review(int64_t limit) {
                                        : absl::AbortedError(absl::StrFormat(
                                              "rank %d failed the step: %s", member.part->rank,
                                              failure.message()))};
-      staged_.reset();
+      DropStaged();
     }
     if (!refusal_) break;
     Settle(*refusal_);
@@ -87,7 +88,9 @@ bool RankGroup::Review(int64_t limit) {
 }
 
 ReadyUpdate RankGroup::TakeReady() {
-  ReadyUpdate update{.staged = std::exchange(staged_, std::nullopt)};
+  ReadyUpdate update{.staged = std::exchange(staged_, std::nullopt),
+                     .holding = holding_,
+                     .write = std::exchange(write_, std::nullopt)};
   for (Member& member : members_) {
     update.parts.push_back(std::exchange(member.part, std::nullopt).value_or(Part()));
   }
@@ -98,6 +101,8 @@ ReadyUpdate RankGroup::TakeReady() {
 void RankGroup::Finish(ReadyUpdate& update) {
   running_ = false;
   staged_ = std::exchange(update.staged, std::nullopt);
+  holding_ = staged_ ? update.holding : Holding::kNone;
+  if (staged_) write_ = std::move(update.write);
   if (absl::IsUnavailable(update.outcome.error)) {
     for (Member& member : members_) member.sent = std::min(member.sent, number_ - 1);
     finished_ = Clock::now();  // What is staged has not waited for the ranks.
@@ -116,8 +121,26 @@ void RankGroup::Release() {
   }
 }
 
-void RankGroup::End(const absl::Status& error) {
+void RankGroup::Commit(const std::vector<Part::Revision>& revisions) {
+  for (int i = 0; i < size(); ++i) {
+    Member& member = members_[i];
+    member.sent = number_;
+    member.arrived = Clock::now();
+    member.part = {.rank = first_rank_ + i, .kind = Part::Kind::kCommit, .revisions = revisions};
+    member.outcome.reset();
+  }
+}
+
+void RankGroup::DropStaged() {
   staged_.reset();
+  write_.reset();
+  holding_ = Holding::kNone;
+}
+
+void RankGroup::End(const absl::Status& error) {
+  if (!holds()) staged_.reset();
+  // It may be held for long, so it keeps only its last claim: the room for its rows.
+  if (staged()) staged_->claims.erase(staged_->claims.begin(), staged_->claims.end() - 1);
   for (Member& member : members_) {
     member.part.reset();
     if (member.answers.empty()) continue;
@@ -158,7 +181,7 @@ std::optional<Clock::time_point> RankGroup::held_since() const {
 
 std::optional<RankGroup::Wait> RankGroup::wait() const {
   if (running_) return std::nullopt;
-  const std::optional<Clock::time_point> since = staged_ ? finished_ : first_arrival();
+  const std::optional<Clock::time_point> since = staged() ? finished_ : first_arrival();
   if (!since) return std::nullopt;
   Wait wait{.since = *since};
   for (int i = 0; i < std::ssize(members_); ++i) {
@@ -179,7 +202,9 @@ RankGroup::Saved RankGroup::Save(Clock::time_point stopped, const Shard& shard) 
               .waited = waited_,
               .changed = changed_,
               .refusal = refusal_,
-              .staged = staged_};
+              .staged = staged_,
+              .holding = holding_,
+              .write = write_};
   std::erase_if(saved.changed, [&](const auto& table) { return !shard.Has(*table); });
   for (const Member& member : members_) {
     saved.members.push_back({member.sent, member.left, member.outcome});
@@ -201,8 +226,10 @@ absl::Status RankGroup::Load(Saved saved, Shard& shard) {
     members_[i].outcome = std::move(saved.members[i].outcome);
   }
   staged_ = std::move(saved.staged);
+  holding_ = staged_ ? saved.holding : Holding::kNone;
+  write_ = std::move(saved.write);
   Timing timing;
-  return staged_ ? shard.Stage(*staged_, nullptr, timing) : absl::OkStatus();
+  return staged() ? shard.Stage(*staged_, nullptr, timing) : absl::OkStatus();
 }
 
 }  // namespace embedshard::server

@@ -46,6 +46,8 @@ class RankGroup {
     std::optional<Outcome> refusal;
     std::vector<Member> members;
     std::optional<UpdateOp> staged;
+    Holding holding = Holding::kNone;
+    std::optional<RowsOp> write;
   };
 
   RankGroup(int first_rank, int size) : first_rank_(first_rank), members_(size) {}
@@ -64,7 +66,11 @@ class RankGroup {
 
   // Answers the calls whose outcomes are known.
   void Release();
-  // Frees all that is held, and answers every call. Not while running().
+  // Stands in for every rank's commit of the update that is held. Not while running().
+  void Commit(const std::vector<Part::Revision>& revisions);
+  void DropStaged();  // Not while running().
+
+  // Frees all but an update that is held, and answers every call. Not while running().
   void End(const absl::Status& error);
   // Fails every call with `error`, and takes the parts that wait as not sent. Not while running().
   void TurnAway(const absl::Status& error);
@@ -91,7 +97,11 @@ class RankGroup {
   int64_t number() const { return number_; }  // Of the current update.
   int64_t steps() const { return steps_; }    // Updates finished, not counting those that staged.
   bool running() const { return running_; }   // Between TakeReady and Finish.
-  bool staged() const { return staged_.has_value(); }
+  // True if an update waits for the ranks to decide it, which one that they sent as kApply does
+  // not.
+  bool staged() const { return staged_ && holding_ != Holding::kAfterApply; }
+  Holding holding() const { return holding_; }  // It stays while that update's commit runs.
+  bool holds() const { return holding_ != Holding::kNone; }
   // When the last update finished, if its outcome has not been released.
   std::optional<Clock::time_point> held_since() const;
   // Set if a part, or a staged update, waits for other parts.
@@ -130,6 +140,8 @@ class RankGroup {
   bool held_ = false;
   std::optional<Outcome> refusal_;  // Of the current update.
   std::optional<UpdateOp> staged_;
+  Holding holding_ = Holding::kNone;
+  std::optional<RowsOp> write_;  // As in ReadyUpdate.
 };
 
 }  // namespace embedshard::server

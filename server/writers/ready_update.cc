@@ -149,9 +149,18 @@ absl::StatusOr<Outcome> Decide(ReadyUpdate& update, Shard& shard, Timing& timing
   }
   AgreeOnStaging(parts);
   ES_RETURN_IF_ERROR(CheckAlike(parts, op.has_value()));
-  if (parts[0].kind == Kind::kWrite) {
-    ES_RETURN_IF_ERROR(shard.Write(parts[0].write, timing));
-    update.changed = parts[0].write.tables;
+  if (parts[0].kind == Kind::kWrite && parts[0].hold) {
+    update.ends_step = false;
+    update.staged.emplace();
+    update.holding = Holding::kAfterApply;
+    update.write = std::move(parts[0].write);
+    return Outcome{.kind = Outcome::Kind::kStaged};
+  }
+  if (parts[0].kind == Kind::kWrite || update.write) {
+    RowsOp& write = update.write ? *update.write : parts[0].write;
+    ES_RETURN_IF_ERROR(shard.Write(write, timing));
+    if (update.write) update.commit.emplace();
+    update.changed = write.tables;
     return Outcome{.kind = Outcome::Kind::kApplied};
   }
 
@@ -164,8 +173,18 @@ absl::StatusOr<Outcome> Decide(ReadyUpdate& update, Shard& shard, Timing& timing
     if (parts[0].reduction == Part::Reduction::kMeanOfActive) divisor = parts.size();
     ES_ASSIGN_OR_RETURN(op, Merge(parts, divisor));
   }
+  const bool hold = std::ranges::all_of(parts, &Part::hold);
+  if (hold && parts[0].kind == Kind::kApply) {
+    // If it kept its share of the bytes in flight, two full shards could wait for each other.
+    op->claims.clear();
+    update.ends_step = false;
+    update.staged = std::move(op);
+    update.holding = Holding::kAfterApply;
+    return Outcome{.kind = Outcome::Kind::kStaged};
+  }
   if (parts[0].kind == Kind::kStage) {
     update.ends_step = false;
+    update.holding = hold ? Holding::kAfterStage : Holding::kNone;
     const bool want_norms = std::ranges::any_of(parts, &Part::want_norms);
     ES_ASSIGN_OR_RETURN(Outcome outcome, Stage(*op, want_norms, shard, timing));
     update.staged = std::move(op);
@@ -177,6 +196,7 @@ absl::StatusOr<Outcome> Decide(ReadyUpdate& update, Shard& shard, Timing& timing
     return RetryIfShort(status);
   }
   ES_RETURN_IF_ERROR(status);
+  if (update.holding != Holding::kNone) update.commit = parts[0].revisions;
   update.changed = std::move(op->tables);
   return Outcome{.kind = Outcome::Kind::kApplied};
 }

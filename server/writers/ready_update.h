@@ -15,8 +15,11 @@ struct ReadyUpdate {
   std::vector<Part> parts;  // In the order of their ranks. None is kFail.
   // What the previous update left staged, and then what this one does.
   std::optional<UpdateOp> staged;
+  Holding holding = Holding::kNone;  // Of that.
+  std::optional<RowsOp> write;       // Set if that, which is then empty, stands for a write.
 
   Outcome outcome;  // If its error is UNAVAILABLE, nothing is decided: the parts must come again.
+  std::optional<std::vector<Part::Revision>> commit;  // Set if it has applied what was held.
   bool ends_step = true;  // False if it was to be staged, whether or not it has been.
   std::vector<std::shared_ptr<TablePartition>> changed;  // The tables that it stepped or wrote.
 };

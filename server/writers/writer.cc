@@ -47,6 +47,8 @@ Writer::Writer(WriterDefinition definition, const std::optional<Pause>& pause)
 
 bool Writer::running() const { return std::ranges::any_of(groups_, &RankGroup::running); }
 
+bool Writer::holds() const { return std::ranges::any_of(groups_, &RankGroup::holds); }
+
 bool Writer::IsOpen(const RankGroup& group) const {
   return end_.ok() && !(definition_.asynchronous && ranks_[group.first_rank()].closed);
 }
@@ -119,7 +121,19 @@ bool Writer::Close(int rank, bool leave) {
   return Progress(group);
 }
 
-bool Writer::Review(int rank) { return end_.ok() && Progress(GroupOf(rank)); }
+bool Writer::Commit(int rank, const std::vector<Part::Revision>& revisions) {
+  GroupOf(rank).Commit(revisions);
+  return Review(rank);
+}
+
+void Writer::DropStaged(int rank) {
+  if (Has(rank) && !GroupOf(rank).running()) GroupOf(rank).DropStaged();
+}
+
+// After the end, the only parts are those that Commit has made.
+bool Writer::Review(int rank) {
+  return (end_.ok() || GroupOf(rank).holds()) && Progress(GroupOf(rank));
+}
 
 bool Writer::Progress(RankGroup& group) {
   const bool ready =
@@ -156,7 +170,7 @@ uint64_t Writer::Finish(int rank, ReadyUpdate& update) {
 
 std::vector<int> Writer::Laggards(const RankGroup& group) const {
   std::vector<int> ranks;
-  if (!definition_.max_staleness || group.staged()) return ranks;
+  if (!definition_.max_staleness || group.staged() || group.holds()) return ranks;
   for (int rank = 0; rank < definition_.world_size; ++rank) {
     const int64_t lead = group.steps() - groups_[rank].steps();
     if (!ranks_[rank].closed && lead > *definition_.max_staleness) ranks.push_back(rank);

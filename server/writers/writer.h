@@ -70,6 +70,7 @@ class Writer {
   const absl::Status& end() const { return end_; }
   // True while an update is out.
   bool running() const;
+  bool holds() const;  // Any of its groups does.
   const std::vector<RankGroup>& groups() const { return groups_; }
   // False if the group will never take another part.
   bool IsOpen(const RankGroup& group) const;
@@ -84,11 +85,15 @@ class Writer {
   // These return true if the update of the rank's group is ready to be carried out.
   bool Receive(int64_t number, Part part, Answer answer);
   bool Close(int rank, bool leave);
+  bool Commit(int rank, const std::vector<Part::Revision>& revisions);  // As RankGroup's.
   bool Review(int rank);  // For when the pause has changed.
   // That update, if it is still ready. Carry it out and pass it to Finish.
   std::optional<ReadyUpdate> TakeReady(int rank);
   // Returns a number that tells this update from all others.
   uint64_t Finish(int rank, ReadyUpdate& update);
+
+  // Of the rank's group, unless that is running.
+  void DropStaged(int rank);
 
   // DEADLINE_EXCEEDED, with the ranks, if the group has waited for them for too long.
   absl::Status CheckPatience(const RankGroup& group, Clock::time_point now) const;

@@ -27,7 +27,7 @@ absl::Status Replaced() {
       "they were dropped or restored");
 }
 
-bool IsIdle(const RankGroup& group) { return !group.running() && !group.wait(); }
+bool IsIdle(const RankGroup& group) { return !group.running() && !group.wait() && !group.holds(); }
 
 }  // namespace
 
@@ -52,9 +52,15 @@ std::vector<WriterRegistry::Lapse> WriterRegistry::FindLapses(Clock::time_point 
       const absl::Status late =
           writer.end().ok() ? writer.CheckPatience(group, now) : absl::OkStatus();
       if (!late.ok()) lapses.push_back({name, group.number(), late});
-      if (writer.definition().alone() && (!late.ok() || IsIdle(group)) &&
-          now - group.finished() > std::chrono::milliseconds(wire::kLoneWriterMs)) {
+      if (!writer.definition().alone() ||
+          now - group.finished() <= std::chrono::milliseconds(wire::kLoneWriterMs)) {
+        continue;
+      }
+      if (!late.ok() || IsIdle(group)) {
         lapses.push_back({name, group.number()});
+      } else if (group.holds() && writer.end().ok()) {
+        lapses.push_back(
+            {name, group.number(), absl::DeadlineExceededError("its commit never came")});
       }
     }
   }
@@ -147,8 +153,10 @@ void WriterRegistry::ForgetSuperseded() {
   }
   for (auto entry = writers_.begin(); entry != writers_.end();) {
     const Writer& writer = entry->second.writer;
-    const bool kept =
-        latest.contains(entry->first) || writer.running() || writer.definition().alone();
+    const auto exists = [&](const auto& table) { return shard_.Has(*table.second); };
+    const bool kept = latest.contains(entry->first) || writer.running() ||
+                      writer.definition().alone() ||
+                      (writer.holds() && std::ranges::any_of(writer.definition().tables, exists));
     entry = kept ? std::next(entry) : Remove(entry);
   }
 }
@@ -228,7 +236,7 @@ std::vector<WriterRegistry::GroupName> WriterRegistry::Receive(const Address& ad
   Writer& writer = writers_.at(address.writer).writer;
   const RankGroup* const group = writer.FindGroup(address.rank);
   if (group != nullptr && group->Expects(address.rank, address.number)) {
-    NotePace(writer, address);
+    if (group->holding() != Holding::kAfterApply) NotePace(writer, address);
     const absl::Status fits =
         CheckShare(shard_.limits(), group->size(), part.payload_bytes, part.op.id_count());
     if (!fits.ok()) part = {.rank = address.rank, .kind = Part::Kind::kFail, .failure = fits};
@@ -237,11 +245,17 @@ std::vector<WriterRegistry::GroupName> WriterRegistry::Receive(const Address& ad
   return {{address.writer, address.rank}};
 }
 
-std::vector<WriterRegistry::GroupName> WriterRegistry::Close(uint64_t id, int rank, bool leave) {
+std::vector<WriterRegistry::GroupName> WriterRegistry::Close(uint64_t id, int rank, bool leave,
+                                                             bool settled) {
   const MutexLock lock(mutex_);
   const auto entry = writers_.find(id);
-  if (entry == writers_.end() || !entry->second.writer.Close(rank, leave)) return {};
-  return {{id, rank}};
+  if (entry == writers_.end()) return {};
+  Writer& writer = entry->second.writer;
+  if (writer.Close(rank, leave)) return {{id, rank}};
+  // No shard can commit without this rank, unless it leaves that to others.
+  const RankGroup* const group = writer.FindGroup(rank);
+  if (settled && group != nullptr && (!leave || group->size() == 1)) writer.DropStaged(rank);
+  return {};
 }
 
 void WriterRegistry::ExcusePause() {
@@ -295,7 +309,8 @@ WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted) const {
     const RankGroup* const group = writer == nullptr ? nullptr : writer->FindGroup(key.second);
     if (number <= (group == nullptr ? 1 : group->number())) continue;
     // A lone writer is unknown until its first part has come.
-    const bool open = group == nullptr ? CheckNotGone(key.first).ok() : writer->IsOpen(*group);
+    const bool open =
+        group == nullptr ? CheckNotGone(key.first).ok() : writer->IsOpen(*group) || group->holds();
     const bool alone = writer == nullptr || writer->definition().alone();
     cut.done &= !open || !pause_ || number > pause_->LimitOf(key.first, key.second);
     // What a job's ended writer lacks shows in its history, and a lone one has none.
@@ -325,9 +340,14 @@ void WriterRegistry::Decide(GroupName group) {
   lock.lock();
   finished_.notify_all();
   const bool recorded = !update->changed.empty() && !writer.definition().alone();
+  const RankGroup& own = *writer.FindGroup(group.rank);
+  if (update->commit) {
+    commits_.Add({group.writer, own.first_rank(), own.number(), false, std::move(update->commit)});
+  }
   const uint64_t fingerprint = writer.Finish(group.rank, *update);
   if (!recorded) return;
-  for (History* history : HistoriesOf(entry->second, writer.FindGroup(group.rank)->changed())) {
+  if (!writer.end().ok()) return RecordLate(writer, own, fingerprint);
+  for (History* history : HistoriesOf(entry->second, own.changed())) {
     ++history->updates;
     history->digest += fingerprint;
   }
@@ -358,7 +378,8 @@ WriterRegistry::Saved WriterRegistry::Save() const {
   const MutexLock lock(mutex_);
   Saved saved{.records = records_,
               .accepted_steps = accepted_steps_,
-              .forgotten = {forgotten_.begin(), forgotten_.end()}};
+              .forgotten = {forgotten_.begin(), forgotten_.end()},
+              .commits = commits_.All()};
   const auto dropped = [&](const auto& entry) { return !shard_.Has(*entry.first); };
   std::erase_if(saved.records, dropped);
   std::erase_if(saved.accepted_steps, dropped);
@@ -376,6 +397,7 @@ WriterRegistry::Saved WriterRegistry::Save() const {
 absl::Status WriterRegistry::Load(Saved saved) {
   const MutexLock lock(mutex_);
   for (const uint64_t id : saved.forgotten) Forget(id);
+  for (HeldUpdate& update : saved.commits) commits_.Add(std::move(update));
   for (auto& [state, inherited] : saved.writers) {
     const uint64_t id = state.definition.id;
     Writer writer(state.definition, pause_);

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "server/engine/shard.h"
+#include "server/writers/commit_log.h"
 #include "server/writers/writer.h"
 
 namespace embedshard::server {
@@ -36,8 +37,8 @@ struct Pace {
 // leaves its Answer here. In a server, it is changed through ShardState::Apply alone.
 //
 // A writer is kept for as long as it is the latest of its job on some table, and a lone one for an
-// hour after its last part, so their number is bounded. Each holds at most one part a rank and one
-// staged update a group.
+// hour after its last part, or until what it holds is decided. Each has at most one part a rank and
+// one staged update a group.
 class WriterRegistry {
  public:
   struct Address {
@@ -80,6 +81,7 @@ class WriterRegistry {
     std::map<std::shared_ptr<TablePartition>, JobRecords> records;
     std::map<std::shared_ptr<TablePartition>, int64_t> accepted_steps;
     std::vector<uint64_t> forgotten;
+    std::vector<HeldUpdate> commits;
   };
 
   struct TableRecord {
@@ -107,10 +109,16 @@ class WriterRegistry {
 
   // These return the groups whose updates have become ready. Pass each to Decide.
   std::vector<GroupName> Receive(const Address& address, Part part, const Answer& answer);
-  std::vector<GroupName> Close(uint64_t id, int rank, bool leave);
+  std::vector<GroupName> Close(uint64_t id, int rank, bool leave, bool settled);
   std::vector<GroupName> SetPause(std::optional<Pause> pause);  // Or lifts it.
   // Carries out the group's update, if it is still ready, and answers its parts.
   void Decide(GroupName group);
+
+  // These are shard.proto's Heal, and are in healing.cc.
+  std::vector<HeldUpdate> Holds() const;
+  HeldUpdate Recall(HeldUpdate update) const;
+  void EndHolders(std::span<const HeldUpdate> updates);
+  std::vector<GroupName> SettleHolds(std::span<const HeldUpdate> updates);
 
   // `wanted` is how far other shards have come.
   Cut CutAt(const Positions& wanted) const;
@@ -157,6 +165,9 @@ class WriterRegistry {
   std::span<History* const> HistoriesOf(Entry& entry,
                                         std::span<const std::shared_ptr<TablePartition>> tables)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // For an update of a writer that has ended, whose job may have opened another since.
+  void RecordLate(const Writer& writer, const RankGroup& group, uint64_t fingerprint)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EraseRecords(absl::FunctionRef<bool(const TablePartition&)> unwanted)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ForgetSuperseded() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -176,6 +187,7 @@ class WriterRegistry {
   std::map<std::shared_ptr<TablePartition>, int64_t> accepted_steps_ ABSL_GUARDED_BY(mutex_);
   // The latest writers to be forgotten, so that a straggler of theirs cannot open them again.
   std::deque<uint64_t> forgotten_ ABSL_GUARDED_BY(mutex_);
+  CommitLog commits_ ABSL_GUARDED_BY(mutex_);
   std::optional<Pause> pause_ ABSL_GUARDED_BY(mutex_);
   // Since when the shard has been paused or draining. Nobody is late for that time.
   std::optional<Clock::time_point> stopped_ ABSL_GUARDED_BY(mutex_);

@@ -51,12 +51,12 @@ def uncache(folder):
 
 
 @contextlib.contextmanager
-def sampling(measure, into):
-    """Appends `measure()` to a list every few milliseconds."""
+def sampling(measure, into, period=0.005):
+    """Appends `measure()` to a list every `period` seconds."""
     stop = threading.Event()
 
     def run():
-        while not stop.wait(0.005):
+        while not stop.wait(period):
             into.append(measure())
 
     thread = threading.Thread(target=run)

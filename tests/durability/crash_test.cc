@@ -22,7 +22,7 @@ using Values = std::vector<float>;
 // A shard of its own fleet, with one indexed table and one keyed.
 class Machine {
  public:
-  explicit Machine(Disk& disk) : checkpointer_(kRoot, disk, state_, gate_) {}
+  explicit Machine(Disk& disk) : disk_(disk), checkpointer_(kRoot, disk, state_, gates_) {}
 
   Checkpointer* operator->() { return &checkpointer_; }
   absl::Status current() const { return shard_.CheckCurrent(0); }
@@ -36,8 +36,8 @@ class Machine {
   }
 
   // Changes one row of each table, and returns all.
-  Values Change(int64_t id) {
-    auto value = static_cast<float>(id + 1);
+  Values Change(int64_t id, float extra = 0) {
+    float value = static_cast<float>(id + 1) + extra;
     for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
       RowsOp op = OpFor(table, &id, &value, 1);
       EXPECT_OK(shard_.Write(op, timing_));
@@ -74,6 +74,17 @@ class Machine {
       v1::CheckpointInfo info;
       return Call(commit, info);
     });
+  }
+
+  // As Save, with rows changing between the cut and the first file.
+  absl::Status SaveUnderLoad(const std::string& name, bool incremental, int keep = 0) {
+    disk_.set_before_write([&](const std::string& path) {
+      if (!path.ends_with("/uncommitted")) return;
+      for (const int64_t id : {1, 2, 5}) Change(id, load_ += 100);
+    });
+    const absl::Status status = Save(name, incremental, keep);
+    disk_.set_before_write(nullptr);
+    return status;
   }
 
   absl::Status Restore(const std::string& name) {
@@ -125,12 +136,14 @@ class Machine {
     return status;
   }
 
+  Disk& disk_;
   Shard shard_{{}, ValueOf(kernels::OpenBackend("cpu", 1)), {}, [](const absl::Status&) {}};
   ShardState state_{shard_};
-  Gate gate_;
+  Gates gates_;
   Checkpointer checkpointer_;
   Timing timing_;
   uint64_t lease_ = 0;
+  float load_ = 0;
 };
 
 // Calls `attempt` with a disk, and the operation at which it is to fail, until none does.
@@ -170,7 +183,7 @@ TEST(CrashTest, ACrashInASaveLeavesEveryCheckpointWholeAndAtLeastOne) {
       }
       const Values latest = machine.Change(2);
       disk.FailAfter(operation, /*full=*/false);
-      const bool acknowledged = machine.Save(name, incremental, keep).ok();
+      const bool acknowledged = machine.SaveUnderLoad(name, incremental, keep).ok();
 
       AfterEachCrash(disk, [&](Machine& after) {
         EXPECT_FAILS(after.current(), kDataLoss, "restore checkpoint 'c");
@@ -195,17 +208,17 @@ TEST(CrashTest, AFullDiskLosesNothingAndLeavesNothing) {
     machine.Create();
     const Values first = machine.Change(0);
     ASSERT_OK(machine.Save("first"));
-    machine.Change(1);
+    machine.Change(4);
     disk.FailAfter(operation, /*full=*/true);
-    const absl::Status saved = machine.Save("second", /*incremental=*/true);
+    const absl::Status saved = machine.SaveUnderLoad("second", /*incremental=*/true);
     EXPECT_TRUE(saved.ok() || absl::IsResourceExhausted(saved)) << saved;
     const bool failed = disk.failed();
     disk.Mend();
     EXPECT_EQ(machine.Names().size(), saved.ok() ? 2 : 1);
     EXPECT_EQ(ValueOf(disk.List("root/parts")).size(), machine.Names().size());
 
-    // This one must hold the change that the failed one did not.
-    const Values third = machine.Change(2);
+    // This one must hold the changes from before the failed one's cut, and those from after it.
+    const Values third = machine.Change(3);
     ASSERT_OK(machine.Save("third", /*incremental=*/true));
     ASSERT_OK(machine.Restore("first"));
     EXPECT_EQ(machine.Read(), first);
@@ -259,6 +272,36 @@ TEST(CrashTest, AFailedRestoreKeepsTheRowsOrSaysThatTheyAreLost) {
       EXPECT_EQ(after.Read(), saved);
     });
   });
+}
+
+TEST(SnapshotTest, RowsThatChangeDuringASaveAreInTheNextAndNotInIt) {
+  Disk disk;
+  Machine machine(disk);
+  machine.Create();
+  const Values first = machine.Change(1);
+  ASSERT_OK(machine.SaveUnderLoad("first", /*incremental=*/false));
+  const Values second = machine.Read();
+  ASSERT_NE(first, second);
+  ASSERT_OK(machine.SaveUnderLoad("second", /*incremental=*/true));
+  ASSERT_OK(machine.Restore("first"));
+  EXPECT_EQ(machine.Read(), first);
+  ASSERT_OK(machine.Restore("second"));
+  EXPECT_EQ(machine.Read(), second);
+}
+
+TEST(StoreTest, ASaveReadsNoMoreFilesWhenMoreCheckpointsAreKept) {
+  std::vector<int> reads;
+  for (const int kept : {10, 60}) {
+    Disk disk;
+    Machine machine(disk);
+    machine.Create();
+    for (int n = 0; n <= kept; ++n) ASSERT_OK(machine.Save("c" + std::to_string(n), false, kept));
+    const int before = disk.reads();
+    ASSERT_OK(machine.Save("c100", /*incremental=*/false, kept));
+    reads.push_back(disk.reads() - before);
+    EXPECT_EQ(machine.Names().size(), kept);
+  }
+  EXPECT_EQ(reads[0], reads[1]);
 }
 
 TEST(SweepTest, PartsWithNoManifestGoAtOnceIfTheFleetWroteThemAndOtherwiseAfterADay) {

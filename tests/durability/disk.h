@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -46,6 +47,11 @@ class Disk final : public FileSystem {
   }
   bool failed() const { return left_ < 0; }
   void Mend() { left_ = INT32_MAX; }
+  int reads() const { return reads_; }
+  // Is called before each file is written, with no lock held.
+  void set_before_write(std::function<void(const std::string&)> hook) {
+    before_write_ = std::move(hook);
+  }
   void set_age(std::chrono::seconds age) { age_ = age; }  // Of every file.
 
   absl::Status MakeFolder(const std::string& path) override {
@@ -75,6 +81,7 @@ class Disk final : public FileSystem {
   }
   // In two operations, so that a failure can leave half.
   absl::Status Write(const std::string& path, std::string_view bytes) override {
+    if (before_write_) before_write_(path);
     for (const size_t size : {bytes.size() / 2, bytes.size()}) {
       ES_RETURN_IF_ERROR(Do(true, [&] {
         ES_RETURN_IF_ERROR(Find(ParentOf(path)));
@@ -96,8 +103,17 @@ class Disk final : public FileSystem {
     ES_RETURN_IF_ERROR(Do(false, [&] { return Find(path); }));
     return age_;
   }
+  absl::StatusOr<uint64_t> Stamp(const std::string& path) override {
+    uint64_t stamp = 0;
+    ES_RETURN_IF_ERROR(Do(false, [&] {
+      if (live_.contains(path)) stamp = Checksum(live_[path]);
+      return Find(path);
+    }));
+    return stamp;
+  }
   absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) override {
     return Do(false, [&] {
+      ++reads_;
       if (!live_.contains(path)) return Find(path);
       std::string_view left = live_[path];
       for (std::span<char> bytes = next(); !bytes.empty(); bytes = next()) {
@@ -146,6 +162,8 @@ class Disk final : public FileSystem {
   Tree synced_;
   int left_ = INT32_MAX;
   bool full_ = false;
+  int reads_ = 0;
+  std::function<void(const std::string&)> before_write_;
   std::chrono::seconds age_{};
 };
 

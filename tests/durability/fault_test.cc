@@ -285,7 +285,16 @@ INSTANTIATE_TEST_SUITE_P(, FaultTest,
                          testing::Values(Arrangement{false, kShards}, Arrangement{true, kShards}),
                          NameOfArrangement);
 
+// Its updates take one round trip, so the first reply that is lost is of one that has been applied.
+Fleet ConnectUnheld(const FleetOptions& options) {
+  setenv("EMBEDSHARD_HOLD_UPDATES", "0", 1);
+  Fleet fleet = ValueOf(Fleet::Connect(options));
+  unsetenv("EMBEDSHARD_HOLD_UPDATES");
+  return fleet;
+}
+
 TEST_P(FaultTest, AnUpdateWhoseReplyIsLostIsKnownAgainAfterARestart) {
+  fleet_ = ConnectUnheld(options_);
   const Table table = ValueOf(fleet_->OpenTable("rows"));
   const Table direct = ValueOf(servers_->Connect().OpenTable("rows"));
   const Floats gradient(kShards * kDim, -1);
@@ -303,6 +312,7 @@ TEST_P(FaultTest, AnUpdateWhoseReplyIsLostIsKnownAgainAfterARestart) {
 }
 
 TEST_P(FaultTest, RowsThatAreLostWithAnUpdatesReplyAreFetchedAgain) {
+  fleet_ = ConnectUnheld(options_);
   const Table table = ValueOf(fleet_->OpenTable("rows"));
   const Table direct = ValueOf(servers_->Connect().OpenTable("rows"));
   const Ids ids = Iota(kShards);
@@ -356,11 +366,11 @@ TEST_P(FaultTest, AStagedUpdateOutlastsARestart) {
   }
 }
 
-TEST_P(FaultTest, HalfAStepIsReportedAndNotSaved) {
+TEST_P(FaultTest, HalfAStepThatWasNotHeldIsReportedAndNotSaved) {
   FleetOptions options = options_;
   options.timeout = std::chrono::seconds(20);
   options.retry_timeout = {};
-  const Fleet dying = ValueOf(Fleet::Connect(options));
+  const Fleet dying = ConnectUnheld(options);
   const Table table = ValueOf(dying.OpenTable("rows"));
   const Writer writer = ValueOf(Writer::Open(dying, {.id = NewWriterId(), .tables = {table}}));
   const Ids ids = Iota(kShards);

@@ -66,13 +66,13 @@ TEST(InterruptionTest, AReadOfManyPiecesEndsBetweenThem) {
 }
 
 TEST(InterruptionTest, ARankThatWaitsForOthersEndsWhenAskedAndItsPartStands) {
-  const LocalFleet servers(2);
+  const LocalFleet servers(1);  // On several, it would have had to commit too.
   const Table table = ValueOf(servers.Connect().CreateTable(Definition()));
   std::atomic<bool> stop = false;
   const std::vector<Trainer> job =
       Launch(servers, {.world_size = 2}, {"t"}, {.interrupted = [&] { return stop.load(); }});
   auto waiting = InBackground([&] { return job[0].Step(job[0].Uniform({0}, 6)).status(); });
-  AwaitParts(servers, 2);
+  AwaitParts(servers, 1);
   stop = true;
   const absl::Status status = waiting.get();
   stop = false;

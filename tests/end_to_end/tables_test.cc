@@ -121,7 +121,8 @@ TEST_P(TablesTest, MetricsAgreeWithWhatWasSent) {
   ASSERT_OK(table.Update(input, ViewOf(rows, 4)));
   ASSERT_OK(table.Update(input, ViewOf(rows, 4)));
 
-  EXPECT_EQ(servers().Metric(updates) - before, 2 * GetParam().shards);
+  const int round_trips = GetParam().shards == 1 ? 2 : 4;
+  EXPECT_EQ(servers().Metric(updates) - before, round_trips * GetParam().shards);
   EXPECT_EQ(servers().Metric(R"(embedshard_ids_total{table="counted",method="Lookup"})"), 5);
   EXPECT_EQ(servers().Metric(R"(embedshard_ids_total{table="counted",method="Update"})"), 10);
   EXPECT_EQ(servers().Metric(R"(embedshard_rows_updated_total{table="counted"})"), 6);
@@ -215,8 +216,8 @@ TEST(FailureTest, AShardThatComesBackEmptyIsNeverRefilledOnceTrained) {
   servers.process(1).Signal(SIGKILL);
   servers.process(1).Wait();
   const absl::Status status = Step(trained);
-  EXPECT_FAILS(status, kUnavailable, "applied on shards [0]; the outcome is unknown on shards [1]");
-  EXPECT_TRUE(MayHaveBeenApplied(status));
+  EXPECT_FAILS(status, kUnavailable, "no shard applied the update");
+  EXPECT_FALSE(MayHaveBeenApplied(status));
 
   servers.Restart(1);
   EXPECT_NE(Step(trained), absl::OkStatus());
@@ -224,7 +225,7 @@ TEST(FailureTest, AShardThatComesBackEmptyIsNeverRefilledOnceTrained) {
   EXPECT_FAILS(again.CreateTable(Small("trained")), kDataLoss, "shard 1");
   EXPECT_FAILS(again.OpenTable("trained"), kDataLoss, "shard 1");
   EXPECT_FAILS(again.CreateTable(Small("written")), kDataLoss, "shard 1");
-  EXPECT_THAT(ValueOf(again.ListTables()).at(0).steps, ElementsAre(3, -1));
+  EXPECT_THAT(ValueOf(again.ListTables()).at(0).steps, ElementsAre(1, -1));
 
   EXPECT_FAILS(again.OpenTable("unchanged"), kNotFound, "shard 1");
   EXPECT_OK(Step(ValueOf(again.CreateTable(Small("unchanged")))));
@@ -233,13 +234,18 @@ TEST(FailureTest, AShardThatComesBackEmptyIsNeverRefilledOnceTrained) {
 }
 
 TEST(FailureTest, AShardThatHangsFailsTheCallAtItsDeadline) {
-  LocalFleet servers(2);
-  ASSERT_OK(servers.Connect().CreateTable(Small()));
-  const Table table = ValueOf(servers.Connect({.timeout = std::chrono::seconds(2)}).OpenTable("t"));
-  servers.process(0).Freeze();
-  const absl::Status status = Step(table);
-  EXPECT_FAILS(status, kDeadlineExceeded, "the outcome is unknown on shards [0");
-  EXPECT_TRUE(MayHaveBeenApplied(status));
+  for (const int shards : {1, 2}) {  // Several only hold an update until all have answered.
+    LocalFleet servers(shards);
+    ASSERT_OK(servers.Connect().CreateTable(Small()));
+    const Table table =
+        ValueOf(servers.Connect({.timeout = std::chrono::seconds(2)}).OpenTable("t"));
+    ASSERT_OK(Step(table));
+    servers.process(0).Freeze();
+    const absl::Status status = Step(table);
+    EXPECT_FAILS(status, kDeadlineExceeded,
+                 shards == 1 ? "the outcome is unknown on shards [0" : "no shard applied");
+    EXPECT_EQ(MayHaveBeenApplied(status), shards == 1);
+  }
 }
 
 TEST(FailureTest, AnUpdateTooLargeForOneShardReachesNone) {

@@ -162,7 +162,7 @@ TEST_F(WriterFailureTest, HalfAStepIsAnErrorAtEveryLaunchUntilItIsAccepted) {
   EXPECT_OK(Open({}));
 }
 
-TEST_F(WriterFailureTest, AnUpdateThatOneShardRefusesIsDataLoss) {
+TEST_F(WriterFailureTest, AnUpdateThatOneShardRefusesIsAppliedOnNone) {
   const Trainer me = Launch(servers, {})[0];
   const Backward part = me.Uniform(Iota(10), 1);
   v1::DropTableRequest drop;
@@ -170,8 +170,8 @@ TEST_F(WriterFailureTest, AnUpdateThatOneShardRefusesIsDataLoss) {
   ASSERT_OK(
       table.state().session->Call<v1::DropTableResponse>("Shard/DropTable", {nullptr, &drop})[1]);
   const absl::Status status = me.Step(part).status();
-  EXPECT_FAILS(status, kDataLoss, "no such table; the update was applied on shards [0]");
-  EXPECT_EQ(me.writer.Skip(), status);
+  EXPECT_FAILS(status, kNotFound, "no such table; no shard applied the update");
+  EXPECT_OK(me.writer.Skip());
 }
 
 TEST_F(WriterFailureTest, AStoppingShardTurnsIncompleteUpdatesAway) {
@@ -191,7 +191,7 @@ TEST_F(WriterFailureTest, AShardThatComesBackEmptyEndsTheWriter) {
   while (!me.fleet.Shards()[1].info.ok()) std::this_thread::yield();
   const absl::Status status = me.Step(part).status();
   EXPECT_FAILS(status, kDataLoss, "has been restarted and has lost its rows");
-  EXPECT_TRUE(MayHaveBeenApplied(status));
+  EXPECT_FALSE(MayHaveBeenApplied(status));
   while (!fleet.Shards()[1].info.ok()) std::this_thread::yield();
   EXPECT_FAILS(Open({}), kDataLoss, "has lost its rows");
 }

@@ -131,7 +131,7 @@ class EvictionTest : public testing::TestWithParam<const char*> {
   Usages Held(Listed listed) {
     Listing listing;
     EXPECT_OK(shard_->Hold({&table_, 1}, timing_, [&](wire::Work& work) {
-      listing = ValueOf(ListIds(*table_, listed, 0, INT64_MAX, work.backend()));
+      listing = ValueOf(ListIds(*table_, RosterOf(*table_, listed), 0, INT64_MAX, work.backend()));
       return absl::OkStatus();
     }));
     Usages usages;

@@ -28,6 +28,13 @@ def test_the_large_tables_are_made(fleet):
     assert fleet.table("items").definition.gpu_budget_bytes == 64 << 20
 
 
+def test_a_save_is_begun(saving_fleet, monkeypatch):
+    monkeypatch.setenv("EMBEDSHARD_ADDRESSES", saving_fleet.addresses)
+    (sample,) = samples("docs/checkpoints.md")
+    exec(sample, {})
+    assert [saved.name for saved in saving_fleet.checkpoints()] == ["step-0"]
+
+
 def test_a_checkpoint_is_read_without_embedshard(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with es.local_fleet(2, "cpu", "checkpoints") as fleet:

@@ -126,7 +126,10 @@ def test_a_write_past_the_capacity_of_one_shard_changes_no_other(fleet):
     assert len(table.ids()) == 2000
 
 
-def test_an_update_takes_one_round_trip_after_a_lookup(fleet):
+def test_an_update_need_not_be_staged_after_a_lookup(fleet, monkeypatch):
+    monkeypatch.setenv("EMBEDSHARD_HOLD_UPDATES", "0")  # Which takes a second round trip anyway.
+    held, fleet = fleet, es.connect(fleet.addresses)
+    fleet.metrics_urls = held.metrics_urls
     table = keyed(fleet, capacity=3 * BATCH, **EVICTING)
     before = parts_received(fleet)
     for n in range(8):

@@ -12,6 +12,7 @@ import threading
 import embedshard as es
 import pytest
 from embedshard import _programs
+from scrape import metric
 
 STOPS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
@@ -117,9 +118,11 @@ def test_a_stopped_command_lets_updates_go_on(table, method, words, stop):
     fleet = table.fleet
     fleet.save("a")
     with held_at(method, fleet, *words) as (process, gate):
-        assert states(fleet) == ["PAUSED", "PAUSED"]
+        assert states(fleet)[1] == "PAUSED"
+        resumes = ("embedshard_requests_total", 'method="Resume"')
+        before = metric(fleet, *resumes)
         process.send_signal(stop)
-        while states(fleet)[0] == "PAUSED":
+        while metric(fleet, *resumes) == before:
             assert process.poll() is None, "it has died with the lease"
         gate.open.set()
         assert process.wait() == -stop

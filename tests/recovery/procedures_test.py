@@ -107,11 +107,10 @@ def test_a_damaged_checkpoint(shards, run, killed, victim):
 
 @pytest.mark.parametrize("kind", ["job", "plain"])
 def test_half_a_step(shards, run, kind):
-    ((language, accept),) = samples("Half a step")
+    (accept,) = samples("Half a step")
     leave_half_a_step(shards, kind)
-    job = re.search("job ('.*')", shards.complaint())
     assert "half a step" in shards.complaint()
-    run(shards, (language, accept.replace('job=""', f"job={job[1]}") if job else accept))
+    run(shards, accept)
     assert shards.complaint() is None
     assert current_counts(shards) == {0, 1}
     assert shards.connect().status()["t"].steps == [1, 1]

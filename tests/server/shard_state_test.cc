@@ -65,6 +65,7 @@ class Follower {
       for (RankGroup::Saved& group : writer.groups) {
         for (auto& table : group.changed) Rebind(table);
         if (group.staged) RebindOp(*group.staged);
+        if (group.write) RebindOp(*group.write);
       }
     }
   }
@@ -221,8 +222,15 @@ TEST_F(ShardStateTest, AShardThatIsGivenAnothersChangesEndsUpTheSame) {
   const auto late = Send(2, 0, 1, "update { " + Gradient("a", 2, 6) + " }");
   service_->Expire(Clock::now() + std::chrono::hours(1));
   EXPECT_TRUE(ValueOf(late.get()).ended());
+  Open(3, 1);
+  Send(3, 0, 1, "hold: true update { " + Gradient("a", 2, 7) + " }");
+  for (const char* action : {"END", "SETTLE"}) {
+    Ask<v1::HealRequest, v1::HealResponse>(
+        "Shard/Heal",
+        absl::StrCat("action: ", action, " updates { writer: 3 number: 2 commit {} }"));
+  }
   EXPECT_THAT(Describe(*follower_->shard),
-              ElementsAre("7 0 0 ", "a step 2 rows 4: -5 -2 0 8", "k step 3 rows 2: 0 -3 -4 0"));
+              ElementsAre("7 0 0 ", "a step 3 rows 4: -5 -2 -7 8", "k step 3 rows 2: 0 -3 -4 0"));
   StopAndCompare();
 
   Start();

@@ -22,6 +22,7 @@ from embedshard._errors import Error, InvalidArgumentError
 from embedshard._fleet import Fleet, Prefetched, connect
 from embedshard._local_fleet import LocalFleet, local_fleet
 from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
+from embedshard._saving import Saving
 from embedshard._table import Feature, Pooling, Table
 from embedshard._warnings import EmbedshardWarning
 from embedshard._writer import Reduction, StepResult, Writer, new_writer_id
@@ -49,6 +50,7 @@ __all__ = [
     "Reduction",
     "RowwiseAdagrad",
     "SavedFeature",
+    "Saving",
     "Statistics",
     "StepResult",
     "Table",

@@ -1,5 +1,6 @@
 """The connection to a fleet of shards."""
 
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -22,6 +23,7 @@ from embedshard._definition import (
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._paths import text_of
 from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
+from embedshard._saving import Saving
 from embedshard._table import Feature, Table
 from embedshard._warnings import warn
 
@@ -40,6 +42,11 @@ class Prefetched:
         return self._handle.finish(self._outputs)
 
 
+def _finish_saves(client: _core.Fleet) -> None:
+    with contextlib.suppress(Error):  # It has been printed.
+        client.await_saves()
+
+
 class Fleet:
     """Connections to all the shards of one fleet, from `connect`. Any thread may call it.
 
@@ -54,6 +61,7 @@ class Fleet:
         self._restores = 0  # That it has made or accepted.
         self._callbacks: weakref.WeakSet[Any] = weakref.WeakSet()  # Of trainers, that restore it.
         self._steps_when_restored: dict[str, list[int]] = {}
+        self._finish_saves: weakref.finalize[[_core.Fleet], Fleet] | None = None
         self.addresses = ",".join(client.addresses())
         self.shard_count = len(client.addresses())
 
@@ -71,9 +79,14 @@ class Fleet:
         self.close()
 
     def close(self) -> None:
-        """Makes further calls fail, on its tables too. The shards keep their rows."""
+        """Makes further calls fail, on its tables too. The shards keep their rows.
+
+        Waits for a save that has been begun, and raises its failure unless another call has.
+        """
         self._open_client = None
         self._deferred.close()
+        if self._finish_saves is not None and (pending := self._finish_saves.detach()):
+            pending[2][0].await_saves()
 
     @property
     def _client(self) -> _core.Fleet:
@@ -207,7 +220,7 @@ class Fleet:
     ) -> Checkpoint:
         """Saves every table, in place of any checkpoint of this name.
 
-        Updates wait meanwhile, and lookups go on.
+        It is cut at one step of every job. Their updates wait only for that cut.
 
         Args:
             incremental: Writes only the rows that have changed since the last save or restore.
@@ -216,6 +229,27 @@ class Fleet:
                 count. 0 keeps all.
         """
         return Checkpoint(*self._client.save(name, bool(incremental), keep, progress))
+
+    def begin_save(self, name: str, *, incremental: bool = False, keep: int = 0) -> Saving:
+        """As `save`, but returns at the cut, so that this thread can go on training.
+
+        A later failure is printed, and raised by `Saving.wait`, or else by the next save or by
+        `close`. Those wait for this save, and so does a normal exit.
+        """
+        client = self._client
+        if self._finish_saves is None:
+            self._finish_saves = weakref.finalize(self, _finish_saves, client)
+        handle = client.begin_save(name, bool(incremental), keep)
+        return Saving(handle.done, lambda: Checkpoint(*handle.wait()))
+
+    def heal(self, *, accept_half_step: bool = False) -> None:
+        """Completes or drops the updates that dead trainers have left, as a save does.
+
+        Args:
+            accept_half_step: Then goes on from any half step that cannot be completed. That closes
+                its job's writer.
+        """
+        self._changing.heal(bool(accept_half_step))
 
     def restore(self, name: str | None = None, *, progress: Progress | None = None) -> Checkpoint:
         """Replaces all tables with a checkpoint's, by default the latest's.

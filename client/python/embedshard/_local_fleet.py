@@ -123,8 +123,10 @@ class LocalFleet(Fleet):
 
     def close(self) -> None:
         """Stops the servers, which loses their tables unless they have a `checkpoint_dir`."""
-        super().close()
-        self._stop()
+        try:
+            super().close()
+        finally:
+            self._stop()
 
 
 def local_fleet(

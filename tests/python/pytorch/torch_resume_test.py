@@ -41,6 +41,19 @@ def test_a_new_launch_resumes_bit_identically(saving_fleet, dtype, pipelined):
     saving_fleet.refresh()
 
 
+def test_a_save_that_is_begun_is_of_that_step(saving_fleet):
+    side = start(saving_fleet, pipelined=True)
+    train(side, range(3))
+    saving = side.sparse.begin_save("step-3")
+    dense, sparse = copy.deepcopy((side.model.state_dict(), side.sparse.state_dict()))
+    undisturbed = train(side, range(3, 6))
+    assert saving.wait().steps == {"users": 3, "tags": 3} and saving.done()
+    side.sparse.restore("step-3")
+    side.model.load_state_dict(dense)
+    side.sparse.load_state_dict(sparse)
+    assert train(side, range(3, 6)) == undisturbed
+
+
 def test_a_state_of_another_step_is_refused_until_the_fleet_is_restored(saving_fleet):
     side = start(saving_fleet)
     train(side, [0])

@@ -22,6 +22,7 @@ namespace embedshard {
 
 namespace client {
 class Prefetch;
+struct BegunSave;
 struct Route;
 class Session;
 }  // namespace client
@@ -48,6 +49,22 @@ struct TableStatus {
   int64_t memory_bytes = 0;
   int64_t host_memory_bytes = 0;
   int64_t rows = 0;  // In use.
+};
+
+// A save that has its cut and is being written. It goes on if this is dropped.
+class Saving {
+ public:
+  bool done() const;
+  absl::StatusOr<Checkpoint> Wait() const;
+
+ private:
+  friend class Fleet;
+
+  Saving(std::shared_ptr<client::Session> session, std::shared_ptr<const client::BegunSave> save)
+      : session_(std::move(session)), save_(std::move(save)) {}
+
+  std::shared_ptr<client::Session> session_;
+  std::shared_ptr<const client::BegunSave> save_;
 };
 
 // A lookup that is under way. Dropping it cancels it.
@@ -144,9 +161,18 @@ class Fleet {
                                         uintptr_t stream = 0) const;
 
   // Saves every table, cut at one step of each writer, in place of any checkpoint of this name.
-  // Updates wait meanwhile and lookups go on. DATA_LOSS if the shards hold half a step, and
+  // Updates wait only for the cut. DATA_LOSS if the shards hold half a step, and
   // DEADLINE_EXCEEDED if an update stays on its way to some of them.
   absl::StatusOr<Checkpoint> Save(const std::string& name, const SaveOptions& options = {}) const;
+  // The same, but it returns at the cut, and `progress` is called on another thread. A later
+  // failure is printed on standard error, and returned by Saving::Wait or else by the next save or
+  // AwaitSaves. The last copy of the Fleet waits for the save as it is destroyed.
+  absl::StatusOr<Saving> BeginSave(const std::string& name, const SaveOptions& options = {}) const;
+  absl::Status AwaitSaves() const;
+  // Completes or drops the updates that dead trainers have left unfinished, as a new writer or a
+  // save does. With `accept_half_step`, the shards then go on from any half step that cannot be
+  // completed, which closes that job's writer.
+  absl::Status Heal(bool accept_half_step = false) const;
   // Replaces all tables with a checkpoint's, or the latest's if `name` is empty, whatever fleet
   // saved it. Nothing changes unless it is whole and fits. Every writer ends. Handles to tables
   // whose definitions are as saved stay good, but other clients must call Refresh.

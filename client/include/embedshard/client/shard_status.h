@@ -34,6 +34,7 @@ struct ShardInfo {
   std::string gpu_uuid;
   uint64_t fleet = 0;
   std::vector<uint64_t> runs;
+  bool saving = false;
 };
 
 struct ShardStatus {

@@ -21,6 +21,7 @@ from embedshard import (
     InvalidArgumentError,
     Progress,
     Reduction,
+    Saving,
     StepResult,
     Writer,
     new_writer_id,
@@ -253,16 +254,27 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         progress: Progress | None = None,
     ) -> Checkpoint:
         """As `Fleet.save`, but every rank must call it, between steps. Rank 0 saves."""
-
-        def arrive() -> None:
-            if self._writer.staged:
-                raise InvalidArgumentError("cannot save between clip_grad_norm_() and step()")
-            self.wait()
-
-        self._ranks.gather(arrive)
+        self._ranks.gather(self._arrive_to_save)
         return self._ranks.on_first(
             lambda: self._fleet.save(name, incremental=incremental, keep=keep, progress=progress)
         )
+
+    def begin_save(self, name: str, *, incremental: bool = False, keep: int = 0) -> Saving:
+        """As `save`, but returns at the cut. Every rank must call the result's methods together."""
+        ranks, begun = self._ranks, []
+        ranks.gather(self._arrive_to_save)
+        ranks.on_first(
+            lambda: begun.append(self._fleet.begin_save(name, incremental=incremental, keep=keep))
+        )
+        return Saving(
+            lambda: ranks.on_first(lambda: begun[0].done()),
+            lambda: ranks.on_first(lambda: begun[0].wait()),
+        )
+
+    def _arrive_to_save(self) -> None:
+        if self._writer.staged:
+            raise InvalidArgumentError("cannot save between clip_grad_norm_() and step()")
+        self.wait()
 
     def restore(self, name: str | None = None, *, progress: Progress | None = None) -> Checkpoint:
         """As `Fleet.restore`, but every rank must call it. Drops the pending gradients.
