@@ -9,6 +9,7 @@
 #include "base/random_name.h"
 #include "client/admin/audit.h"
 #include "client/admin/long_calls.h"
+#include "client/transport/discovery.h"
 #include "client/transport/warning.h"
 #include "client/update/healing.h"
 #include "table/checks.h"
@@ -98,8 +99,7 @@ class Saver {
       ES_ASSIGN_OR_RETURN(existing, session_.CallOne<v1::ListCheckpointsResponse>(
                                         0, "Checkpoints/ListCheckpoints", list));
     }
-    // A fleet that is being restored, or has lost rows, is reported below.
-    if (const absl::Status healed = Heal(session_); absl::IsCancelled(healed)) return healed;
+    ES_RETURN_IF_ERROR(HealFirst());
     ES_ASSIGN_OR_RETURN(Replies<v1::PauseResponse> paused, lease_.emplace(session_).Take());
     // With the lease no restore can begin, and an earlier one must have reached every shard.
     ES_RETURN_IF_ERROR(session_.Refresh(/*restores=*/false));
@@ -135,6 +135,17 @@ class Saver {
   }
 
  private:
+  // Only a failure that asking again would just repeat ends the save here. A fleet that is being
+  // restored is waited for, and one that has lost rows is reported, under the lease.
+  absl::Status HealFirst() {
+    absl::Status healed = Heal(session_);
+    if (absl::IsCancelled(healed)) return healed;
+    if (!absl::IsUnavailable(healed) && !absl::IsDeadlineExceeded(healed)) return absl::OkStatus();
+    const auto shards = AskShards(session_.transport(), session_.options().timeout, {});
+    const auto answered = [](const ShardStatus& shard) { return shard.info.ok(); };
+    return std::ranges::all_of(shards, answered) ? absl::OkStatus() : healed;
+  }
+
   absl::Status CheckOneStep(const Replies<v1::PauseResponse>& paused) {
     for (int shard = 0; shard < session_.shard_count(); ++shard) {
       if (paused[shard]->behind().empty()) continue;

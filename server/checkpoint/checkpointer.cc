@@ -138,7 +138,8 @@ absl::Status Checkpointer::WriteFiles(Lease& lease, Pacer& pacer) {
   const absl::Cleanup end = [&] { lease.snapshot->EndReading(); };
   ES_RETURN_IF_ERROR(folder_.Repair());
   if (!lease.tidy) {  // What a failed save has left may be what fills the disk.
-    ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.ListKnown());
+    ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries,
+                        store_.List(Store::Reading::kChanged));
     ES_RETURN_IF_ERROR(store_.Sweep(entries, lease.save_id));
   }
   ES_RETURN_IF_ERROR(store_.BeginSave(lease.save_id));

@@ -1,5 +1,6 @@
 #include "server/checkpoint/file_system.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -56,11 +57,13 @@ class PosixFileSystem final : public FileSystem {
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
     std::vector<std::string> names;
-    std::error_code error;
-    for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
-      names.push_back(at->path().filename());
+    const std::unique_ptr<DIR, int (*)(DIR*)> entries(opendir(folder.c_str()), closedir);
+    if (entries == nullptr) return Failed("list", folder);
+    for (errno = 0; const dirent* const entry = readdir(entries.get()); errno = 0) {
+      const std::string_view name = entry->d_name;
+      if (name != "." && name != "..") names.emplace_back(name);
     }
-    ES_RETURN_IF_ERROR(Checked(error, "list", folder));
+    if (errno != 0) return Failed("list", folder);
     return names;
   }
 

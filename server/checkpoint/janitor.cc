@@ -16,6 +16,7 @@ bool Janitor::Hold() {
   MutexLock lock(mutex_);
   held_ = true;
   while (deleting_) changed_.wait(lock);
+  reading_ = Store::Reading::kChanged;
   return std::exchange(tidy_, false);
 }
 
@@ -68,8 +69,9 @@ Janitor::Survey Janitor::survey() const {
 }
 
 absl::StatusOr<std::vector<v1::SavedFile>> Janitor::Tidy(std::span<const Retention> retentions,
-                                                         const std::set<std::string>& trusted) {
-  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.ListKnown());
+                                                         const std::set<std::string>& trusted,
+                                                         Store::Reading reading) {
+  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List(reading));
   std::vector<v1::SavedFile> to_read;
   for (const Retention& retention : retentions) {
     RetentionPlan plan = PlanRetention(retention, entries, trusted, store_);
@@ -80,7 +82,7 @@ absl::StatusOr<std::vector<v1::SavedFile>> Janitor::Tidy(std::span<const Retenti
     }
   }
   Note(entries);
-  ES_RETURN_IF_ERROR(store_.Sweep(entries));
+  if (to_read.empty()) ES_RETURN_IF_ERROR(store_.Sweep(entries));  // Or else the next round does.
   return to_read;
 }
 
@@ -90,16 +92,18 @@ void Janitor::Run(const std::stop_token& stop) {
   while (changed_.wait(lock, stop, may_work) && !stop.stop_requested()) {
     const std::vector<Retention> retentions = retentions_;
     const std::set<std::string> trusted = trusted_;
+    const Store::Reading reading = std::exchange(reading_, Store::Reading::kChanged);
     deleting_ = true;
     lock.unlock();
-    const absl::StatusOr<std::vector<v1::SavedFile>> to_read = Tidy(retentions, trusted);
+    const absl::StatusOr<std::vector<v1::SavedFile>> to_read = Tidy(retentions, trusted, reading);
     if (!to_read.ok()) {
       Log(Level::kWarning, "could not delete what no checkpoint needs", to_read.status());
     }
     lock.lock();
     deleting_ = false;
-    tidy_ = to_read.ok();
+    tidy_ = to_read.ok() && to_read->empty();
     due_ = to_read.ok() && !to_read->empty();
+    if (due_) reading_ = Store::Reading::kNewNames;  // This round has looked for changes.
     changed_.notify_all();
     if (!due_) {
       retentions_.clear();

@@ -4,8 +4,10 @@
 #include <ctime>
 #include <ranges>
 #include <set>
+#include <tuple>
 #include <unordered_set>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -53,6 +55,7 @@ Store::Summary::Summary(const v1::Manifest& manifest)
     for (const v1::SavedFile& file : table.files()) distinct.insert(FolderOf(file.path()));
   }
   folders.assign(distinct.begin(), distinct.end());
+  if (distinct.contains(FilesFolder(manifest.id()))) own_folder = FilesFolder(manifest.id());
 }
 
 v1::CheckpointInfo Store::Entry::Info() const {
@@ -100,14 +103,15 @@ absl::StatusOr<v1::Manifest> Store::Read(const Entry& entry) const {
 }
 
 absl::StatusOr<std::shared_ptr<const Store::Summary>> Store::Summarize(const std::string& name,
-                                                                       bool trust) const {
-  const absl::StatusOr<uint64_t> stamp = files_.Stamp(PathOf(name + kSuffix));
+                                                                       Reading reading) const {
   MutexLock lock(known_mutex_);
-  if (const auto known = known_.find(name); known != known_.end()) {
-    if (trust && stamp.ok() && known->second.stamp == *stamp) return known->second.summary;
-    known_.erase(known);
-  }
+  const auto found = known_.find(name);
+  const Known known = found != known_.end() && reading != Reading::kAll ? found->second : Known{};
   lock.unlock();
+  if (known.summary && reading == Reading::kNewNames) return known.summary;
+  const absl::StatusOr<uint64_t> stamp = files_.Stamp(absl::StrCat(root_, "/", name, kSuffix));
+  if (known.summary && stamp.ok() && known.stamp == *stamp) return known.summary;
+  Forget(name);
   ES_ASSIGN_OR_RETURN(const v1::Manifest manifest, Read(name));
   auto summary = std::make_shared<const Summary>(manifest);
   lock.lock();
@@ -115,13 +119,19 @@ absl::StatusOr<std::shared_ptr<const Store::Summary>> Store::Summarize(const std
   return summary;
 }
 
-Store::Entry Store::Describe(const std::string& name, bool trust, const Damage& damage) const {
-  Entry entry{name, Summarize(name, trust)};
+void Store::Forget(const std::string& name) const {
+  const MutexLock lock(known_mutex_);
+  known_.erase(name);
+}
+
+Store::Entry Store::Describe(const std::string& name, Reading reading, const Damage& damage) const {
+  Entry entry{name, Summarize(name, reading)};
   const auto has_damage = [&](const std::string& folder) {
     const auto next = damage.lower_bound(folder);
     return next != damage.end() && next->first.starts_with(folder);
   };
-  if (!entry.summary.ok() || std::ranges::none_of((*entry.summary)->folders, has_damage)) {
+  if (!entry.summary.ok() || damage.empty() ||
+      std::ranges::none_of((*entry.summary)->folders, has_damage)) {
     return entry;
   }
   const absl::StatusOr<v1::Manifest> manifest = Read(name);
@@ -130,20 +140,24 @@ Store::Entry Store::Describe(const std::string& name, bool trust, const Damage& 
   return entry;
 }
 
-absl::StatusOr<std::vector<Store::Entry>> Store::List(bool trust) const {
+absl::StatusOr<std::vector<Store::Entry>> Store::List(Reading reading) const {
   ES_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(root_));
   ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
-  std::vector<Entry> entries;
-  entries.reserve(names.size());
+  std::vector<Entry> found;
+  found.reserve(names.size());
+  std::vector<std::tuple<int64_t, std::string_view, size_t>> order;  // Far quicker to sort.
   for (const std::string& file : names) {
     if (!absl::EndsWith(file, kSuffix)) continue;
-    Entry entry = Describe(std::string(absl::StripSuffix(file, kSuffix)), trust, damage);
-    if (!absl::IsNotFound(entry.summary.status())) entries.push_back(std::move(entry));
+    Entry entry = Describe(std::string(absl::StripSuffix(file, kSuffix)), reading, damage);
+    if (absl::IsNotFound(entry.summary.status())) continue;
+    order.emplace_back(entry.summary.ok() ? (*entry.summary)->sequence : INT64_MIN,
+                       std::string_view(file).substr(0, entry.name.size()), found.size());
+    found.push_back(std::move(entry));
   }
-  std::ranges::sort(entries, {}, [](const Entry& entry) {
-    return std::pair<int64_t, std::string_view>(
-        entry.summary.ok() ? (*entry.summary)->sequence : INT64_MIN, entry.name);
-  });
+  std::ranges::sort(order);
+  std::vector<Entry> entries;
+  entries.reserve(found.size());
+  for (const auto& [sequence, name, place] : order) entries.push_back(std::move(found[place]));
   const MutexLock lock(known_mutex_);
   if (known_.size() > 2 * entries.size()) {  // Many have been deleted.
     std::erase_if(known_, [&](const auto& known) {
@@ -163,9 +177,9 @@ absl::StatusOr<Store::Entry> Store::Find(uint64_t id) const {
   lock.unlock();
   if (!name.empty()) {
     ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
-    if (Entry entry = Describe(name, /*trust=*/true, damage); entry.id() == id) return entry;
+    if (Entry entry = Describe(name, Reading::kChanged, damage); entry.id() == id) return entry;
   }
-  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, ListKnown());
+  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List(Reading::kChanged));
   const auto found = std::ranges::find(entries, id, &Entry::id);
   if (found == entries.end()) return none;
   return *found;
@@ -225,7 +239,10 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
   Committed committed{request.manifest()};
   v1::Manifest& manifest = committed.manifest;
   ES_RETURN_IF_ERROR(CheckCheckpointName(manifest.name()));
-  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, ListKnown());
+  Forget(manifest.name());
+  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List(Reading::kNewNames));
+  // What it writes must be read anew, even if a listing has come in between.
+  const absl::Cleanup forget = [this, name = manifest.name()] { Forget(name); };
   int64_t sequence = 0;
   for (const Entry& entry : entries) {
     if (!entry.summary.ok()) continue;
@@ -279,6 +296,7 @@ void Store::Release(const std::string& name) {
 
 absl::Status Store::Remove(const std::string& name) {
   Release(name);
+  Forget(name);
   return files_.Remove(PathOf(name + kSuffix));
 }
 
@@ -296,25 +314,30 @@ absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
   // Otherwise a crash could bring back a manifest whose files are gone.
   ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
   const std::string own = FilesFolder(in_use);
-  std::unordered_set<std::string_view> needed({own}, 2 * entries.size());
+  std::unordered_set<std::string_view> owned({own}, 2 * entries.size());
   for (const Entry& entry : entries) {
     if (!entry.summary.ok()) return absl::OkStatus();
-    needed.insert((*entry.summary)->folders.begin(), (*entry.summary)->folders.end());
+    owned.insert((*entry.summary)->own_folder);
   }
+  const auto needed = [&](const std::string& folder) {
+    return owned.contains(folder) || std::ranges::any_of(entries, [&](const Entry& entry) {
+             return std::ranges::binary_search((*entry.summary)->folders, folder);
+           });
+  };
   absl::StatusOr<std::vector<std::string>> names = files_.List(PathOf("parts"));
   if (absl::IsNotFound(names.status())) names.emplace();
   ES_RETURN_IF_ERROR(names.status());
   const MutexLock lock(mutex_);
   for (const std::string& name : *names) {
     const std::string folder = "parts/" + name;
-    if (!IsPartsFolder(folder) || needed.contains(folder)) continue;
+    if (needed(folder) || !IsPartsFolder(folder)) continue;
     if (!released_.contains(folder) && MayBeArriving(folder).value_or(true)) continue;
     ES_RETURN_IF_ERROR(files_.Remove(PathOf(folder)));
   }
   released_.clear();
   ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
   for (const auto& [path, how] : damage) {
-    if (!needed.contains(FolderOf(path))) ES_RETURN_IF_ERROR(damage_.Forget(path));
+    if (!needed(FolderOf(path))) ES_RETURN_IF_ERROR(damage_.Forget(path));
   }
   return absl::OkStatus();
 }

@@ -32,7 +32,8 @@ class Store {
     v1::CheckpointInfo info;
     int64_t sequence;
     Substance substance = Substance::kEmpty;
-    std::vector<std::string> folders;  // Of its files.
+    std::vector<std::string> folders;  // Of its files, sorted.
+    std::string own_folder;            // The one of those that it wrote, if any.
   };
   struct Entry {
     // Worth restoring, as far as is known.
@@ -61,10 +62,10 @@ class Store {
   // Syncs a folder, and each above it as far as the directory.
   absl::Status SyncUpFrom(std::string folder) const;
 
+  // Which manifests a listing reads. For the rest, it goes by what it has read before.
+  enum class Reading : uint8_t { kAll, kChanged, kNewNames };
   // Oldest first, after those whose manifests are damaged.
-  absl::StatusOr<std::vector<Entry>> List() const { return List(/*trust=*/false); }
-  // The same, but it reads only the manifests that have been written since they were last read.
-  absl::StatusOr<std::vector<Entry>> ListKnown() const { return List(/*trust=*/true); }
+  absl::StatusOr<std::vector<Entry>> List(Reading reading = Reading::kAll) const;
   absl::StatusOr<Entry> Find(uint64_t id) const;
   absl::StatusOr<v1::Manifest> Read(const std::string& name) const;
   // FAILED_PRECONDITION if another checkpoint has taken its name.
@@ -85,10 +86,10 @@ class Store {
     std::shared_ptr<const Summary> summary;
   };
 
-  absl::StatusOr<std::vector<Entry>> List(bool trust) const;
-  Entry Describe(const std::string& name, bool trust, const Damage& damage) const;
+  Entry Describe(const std::string& name, Reading reading, const Damage& damage) const;
   absl::StatusOr<std::shared_ptr<const Summary>> Summarize(const std::string& name,
-                                                           bool trust) const;
+                                                           Reading reading) const;
+  void Forget(const std::string& name) const;
   absl::Status AddBase(const v1::CommitRequest& request, v1::Manifest& manifest) const;
   absl::Status CheckFilesAreHere(const v1::Manifest& manifest) const;
   // Notes that a checkpoint's folders are this fleet's to delete, once no other needs them.

@@ -69,7 +69,7 @@ absl::StatusOr<RowsAside::Crate> RowsAside::Borrow() {
   MutexLock lock(mutex_);
   while (!ended_ && free_.empty()) changed_.wait(lock);
   if (ended_) return absl::AbortedError("the snapshot has ended");
-  const Crate crate{free_.back(), crate_bytes_};
+  Crate crate{free_.back(), crate_bytes_};
   free_.pop_back();
   return crate;
 }
