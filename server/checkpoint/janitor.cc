@@ -16,7 +16,6 @@ bool Janitor::Hold() {
   MutexLock lock(mutex_);
   held_ = true;
   while (deleting_) changed_.wait(lock);
-  reading_ = Store::Reading::kChanged;
   return std::exchange(tidy_, false);
 }
 
@@ -69,9 +68,8 @@ Janitor::Survey Janitor::survey() const {
 }
 
 absl::StatusOr<std::vector<v1::SavedFile>> Janitor::Tidy(std::span<const Retention> retentions,
-                                                         const std::set<std::string>& trusted,
-                                                         Store::Reading reading) {
-  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List(reading));
+                                                         const std::set<std::string>& trusted) {
+  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List(Store::Reading::kSomeChanged));
   std::vector<v1::SavedFile> to_read;
   for (const Retention& retention : retentions) {
     RetentionPlan plan = PlanRetention(retention, entries, trusted, store_);
@@ -92,10 +90,9 @@ void Janitor::Run(const std::stop_token& stop) {
   while (changed_.wait(lock, stop, may_work) && !stop.stop_requested()) {
     const std::vector<Retention> retentions = retentions_;
     const std::set<std::string> trusted = trusted_;
-    const Store::Reading reading = std::exchange(reading_, Store::Reading::kChanged);
     deleting_ = true;
     lock.unlock();
-    const absl::StatusOr<std::vector<v1::SavedFile>> to_read = Tidy(retentions, trusted, reading);
+    const absl::StatusOr<std::vector<v1::SavedFile>> to_read = Tidy(retentions, trusted);
     if (!to_read.ok()) {
       Log(Level::kWarning, "could not delete what no checkpoint needs", to_read.status());
     }
@@ -103,7 +100,6 @@ void Janitor::Run(const std::stop_token& stop) {
     deleting_ = false;
     tidy_ = to_read.ok() && to_read->empty();
     due_ = to_read.ok() && !to_read->empty();
-    if (due_) reading_ = Store::Reading::kNewNames;  // This round has looked for changes.
     changed_.notify_all();
     if (!due_) {
       retentions_.clear();

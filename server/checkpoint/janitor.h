@@ -48,8 +48,7 @@ class Janitor {
   void Run(const std::stop_token& stop);
   // Deletes what it can, and returns the files that must be read before it can delete more.
   absl::StatusOr<std::vector<v1::SavedFile>> Tidy(std::span<const Retention> retentions,
-                                                  const std::set<std::string>& trusted,
-                                                  Store::Reading reading);
+                                                  const std::set<std::string>& trusted);
 
   Store& store_;
   Shard& shard_;
@@ -59,7 +58,6 @@ class Janitor {
   bool held_ ABSL_GUARDED_BY(mutex_) = false;
   bool due_ ABSL_GUARDED_BY(mutex_) = false;  // A round is wanted, or is under way.
   bool tidy_ ABSL_GUARDED_BY(mutex_) = false;
-  Store::Reading reading_ ABSL_GUARDED_BY(mutex_) = Store::Reading::kChanged;  // Of the next round.
   bool deleting_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<Retention> retentions_ ABSL_GUARDED_BY(mutex_);
   std::set<std::string> trusted_ ABSL_GUARDED_BY(mutex_);  // As for PlanRetention.

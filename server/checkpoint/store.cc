@@ -25,6 +25,8 @@ constexpr char kUncommitted[] = "/uncommitted";
 // Parts that have no manifest, and that this fleet did not write, may be getting one for so long.
 constexpr std::chrono::hours kArrival(24);
 
+constexpr size_t kStampsInAListing = 64;
+
 bool IsPartsFolder(std::string_view path) {
   return path.size() == FilesFolder(0).size() && path.starts_with("parts/") &&
          path.find_first_not_of("0123456789abcdef", sizeof("parts")) == path.npos;
@@ -35,6 +37,20 @@ std::string FolderOf(const std::string& path) { return path.substr(0, path.rfind
 template <typename Tables>
 auto FindTable(Tables& tables, const std::string& name) {
   return std::ranges::find(tables, name, [](auto& table) { return table.definition().name(); });
+}
+
+// Leaves the folders that no checkpoint needs, and none if a manifest is damaged.
+void KeepUnneeded(std::span<const Store::Entry> entries, std::vector<std::string>& folders) {
+  std::unordered_set<std::string_view> owned(2 * entries.size());
+  for (const Store::Entry& entry : entries) {
+    if (!entry.summary.ok()) return folders.clear();
+    owned.insert((*entry.summary)->own_folder);
+  }
+  std::erase_if(folders, [&](const std::string& folder) {
+    return owned.contains(folder) || std::ranges::any_of(entries, [&](const Store::Entry& entry) {
+             return std::ranges::binary_search((*entry.summary)->folders, folder);
+           });
+  });
 }
 
 // True if `next` has only its own new files beside those of `earlier`.
@@ -108,7 +124,7 @@ absl::StatusOr<std::shared_ptr<const Store::Summary>> Store::Summarize(const std
   const auto found = known_.find(name);
   const Known known = found != known_.end() && reading != Reading::kAll ? found->second : Known{};
   lock.unlock();
-  if (known.summary && reading == Reading::kNewNames) return known.summary;
+  if (known.summary && reading == Reading::kSomeChanged) return known.summary;
   const absl::StatusOr<uint64_t> stamp = files_.Stamp(absl::StrCat(root_, "/", name, kSuffix));
   if (known.summary && stamp.ok() && known.stamp == *stamp) return known.summary;
   Forget(name);
@@ -146,9 +162,13 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List(Reading reading) const {
   std::vector<Entry> found;
   found.reserve(names.size());
   std::vector<std::tuple<int64_t, std::string_view, size_t>> order;  // Far quicker to sort.
+  const size_t turns = names.size() / kStampsInAListing + 1;
+  size_t turn = listings_++;
   for (const std::string& file : names) {
     if (!absl::EndsWith(file, kSuffix)) continue;
-    Entry entry = Describe(std::string(absl::StripSuffix(file, kSuffix)), reading, damage);
+    const bool due = reading == Reading::kSomeChanged && ++turn % turns == 0;
+    Entry entry = Describe(std::string(absl::StripSuffix(file, kSuffix)),
+                           due ? Reading::kChanged : reading, damage);
     if (absl::IsNotFound(entry.summary.status())) continue;
     order.emplace_back(entry.summary.ok() ? (*entry.summary)->sequence : INT64_MIN,
                        std::string_view(file).substr(0, entry.name.size()), found.size());
@@ -240,7 +260,7 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
   v1::Manifest& manifest = committed.manifest;
   ES_RETURN_IF_ERROR(CheckCheckpointName(manifest.name()));
   Forget(manifest.name());
-  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List(Reading::kNewNames));
+  ES_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List(Reading::kSomeChanged));
   // What it writes must be read anew, even if a listing has come in between.
   const absl::Cleanup forget = [this, name = manifest.name()] { Forget(name); };
   int64_t sequence = 0;
@@ -313,31 +333,32 @@ absl::StatusOr<bool> Store::MayBeArriving(const std::string& folder) const {
 absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
   // Otherwise a crash could bring back a manifest whose files are gone.
   ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
-  const std::string own = FilesFolder(in_use);
-  std::unordered_set<std::string_view> owned({own}, 2 * entries.size());
-  for (const Entry& entry : entries) {
-    if (!entry.summary.ok()) return absl::OkStatus();
-    owned.insert((*entry.summary)->own_folder);
+  if (!std::ranges::all_of(entries, [](const Entry& entry) { return entry.summary.ok(); })) {
+    return absl::OkStatus();
   }
-  const auto needed = [&](const std::string& folder) {
-    return owned.contains(folder) || std::ranges::any_of(entries, [&](const Entry& entry) {
-             return std::ranges::binary_search((*entry.summary)->folders, folder);
-           });
-  };
   absl::StatusOr<std::vector<std::string>> names = files_.List(PathOf("parts"));
   if (absl::IsNotFound(names.status())) names.emplace();
   ES_RETURN_IF_ERROR(names.status());
+  std::vector<std::string> folders = *std::move(names);
+  for (std::string& folder : folders) folder.insert(0, "parts/");
+  ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
+  for (const auto& [path, how] : damage) folders.push_back(FolderOf(path));
+  std::erase(folders, FilesFolder(in_use));
+  KeepUnneeded(entries, folders);
+  if (!folders.empty()) {
+    ES_ASSIGN_OR_RETURN(const std::vector<Entry> fresh, List(Reading::kChanged));
+    KeepUnneeded(fresh, folders);
+  }
+
   const MutexLock lock(mutex_);
-  for (const std::string& name : *names) {
-    const std::string folder = "parts/" + name;
-    if (needed(folder) || !IsPartsFolder(folder)) continue;
+  for (const std::string& folder : folders) {
+    if (!IsPartsFolder(folder)) continue;
     if (!released_.contains(folder) && MayBeArriving(folder).value_or(true)) continue;
     ES_RETURN_IF_ERROR(files_.Remove(PathOf(folder)));
   }
   released_.clear();
-  ES_ASSIGN_OR_RETURN(const Damage damage, damage_.All());
   for (const auto& [path, how] : damage) {
-    if (!needed(FolderOf(path))) ES_RETURN_IF_ERROR(damage_.Forget(path));
+    if (std::ranges::count(folders, FolderOf(path)) > 0) ES_RETURN_IF_ERROR(damage_.Forget(path));
   }
   return absl::OkStatus();
 }

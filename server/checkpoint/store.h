@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <set>
@@ -63,7 +64,11 @@ class Store {
   absl::Status SyncUpFrom(std::string folder) const;
 
   // Which manifests a listing reads. For the rest, it goes by what it has read before.
-  enum class Reading : uint8_t { kAll, kChanged, kNewNames };
+  enum class Reading : uint8_t {
+    kAll,
+    kChanged,
+    kSomeChanged,  // New names, and those that have changed among a few dozen, which take turns.
+  };
   // Oldest first, after those whose manifests are damaged.
   absl::StatusOr<std::vector<Entry>> List(Reading reading = Reading::kAll) const;
   absl::StatusOr<Entry> Find(uint64_t id) const;
@@ -76,8 +81,9 @@ class Store {
   absl::StatusOr<Committed> Commit(const v1::CommitRequest& request);
   // Deletes a checkpoint's manifest, and leaves its parts to Sweep.
   absl::Status Remove(const std::string& name);
-  // Removes the folders of parts that none of `entries` needs, apart from that of the save `in_use`
-  // and those that someone may be copying in. Removes none while a manifest is damaged.
+  // Removes the folders of parts that neither `entries` nor a fresh listing needs, apart from that
+  // of the save `in_use` and those that someone may be copying in. Removes none while a manifest is
+  // damaged.
   absl::Status Sweep(std::span<const Entry> entries, uint64_t in_use = 0);
 
  private:
@@ -99,6 +105,7 @@ class Store {
   const std::string root_;
   FileSystem& files_;
   const DamageRecord damage_;
+  mutable std::atomic<size_t> listings_ = 0;
   mutable Mutex known_mutex_;
   mutable std::unordered_map<std::string, Known> known_ ABSL_GUARDED_BY(known_mutex_);  // By name.
   Mutex mutex_;
