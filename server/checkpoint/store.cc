@@ -188,7 +188,7 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List(Reading reading) const {
 }
 
 absl::StatusOr<Store::Entry> Store::Find(uint64_t id) const {
-  const absl::Status none = absl::NotFoundError("no checkpoint has that id");
+  absl::Status none = absl::NotFoundError("no checkpoint has that id");
   if (id == 0) return none;
   MutexLock lock(known_mutex_);
   const auto known = std::ranges::find(
