@@ -30,8 +30,8 @@ Batch::Batch(const Op& op) : memory_(op.memory) {
   }
 }
 
-absl::Status Batch::Number(bool all, wire::Work& work,
-                           absl::FunctionRef<absl::Status()> meanwhile) {
+absl::Status Batch::Number(bool all, wire::Work& work, absl::FunctionRef<absl::Status()> meanwhile,
+                           absl::FunctionRef<absl::Status()> behind) {
   struct List {
     Member* member;
     int64_t* joined = nullptr;
@@ -77,7 +77,7 @@ absl::Status Batch::Number(bool all, wire::Work& work,
                      .result = counts + calls.size()});
   }
   ES_RETURN_IF_ERROR(work.backend().Run(joins));
-  ES_RETURN_IF_ERROR(work.backend().DeduplicateAndWait(calls, [&] {
+  const auto read_counts = [&] {
     for (size_t i = 0; i < lists.size(); ++i) {
       lists[i].member->distinct = {lists[i].unique, lists[i].member->id_count};
       lists[i].member->distinct_count = &counts[i].count;
@@ -86,7 +86,8 @@ absl::Status Batch::Number(bool all, wire::Work& work,
     for (const List& list : lists) list.member->distinct_count = nullptr;
     ES_RETURN_IF_ERROR(queued);
     return work.backend().Copy(counts, results.data(), results.size_bytes());
-  }));
+  };
+  ES_RETURN_IF_ERROR(work.backend().DeduplicateAndWait(calls, read_counts, behind));
   for (size_t i = 0; i < lists.size(); ++i) {
     Member& member = *lists[i].member;
     member.numbered = true;

@@ -5,14 +5,12 @@
 #include <optional>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "server/storage/eviction.h"
 #include "server/storage/fatal.h"
 #include "server/storage/row_traffic.h"
 #include "server/storage/shortlisting.h"
 #include "server/storage/table_cut.h"
-#include "table/checks.h"
 
 namespace embedshard::server {
 namespace {
@@ -24,10 +22,6 @@ using TableSearch = Slots::TableSearch;
 // What growth leaves for a call to work in: this, and room for its ids and for two payloads.
 constexpr int64_t kLeastWorkingBytes = int64_t{32} << 20;
 constexpr int64_t kWorkingBytesPerId = 64;
-// Many lookups are never followed by an update. So a table grows for their promises only by a few
-// calls' worth of rows, or by a share of those that it has.
-constexpr int64_t kPromisedCalls = 4;
-constexpr int64_t kRowsPerPromisedRow = 8;
 
 // Takes the slots of an earlier search, if that found all and they still hold.
 bool Recall(Search& search) {
@@ -107,38 +101,6 @@ kernels::TouchSlots Touch(const Search& search, int64_t now, bool used) {
           used ? 1U : 0U};
 }
 
-// RESOURCE_EXHAUSTED unless a table that refuses can take `wanted` more rows.
-absl::Status CheckCapacity(TablePartition& table, int64_t wanted) {
-  const int64_t taken = table.storage().keys->live() + table.counters().reserved;
-  if (wanted == 0 || taken + wanted <= table.local_rows()) return absl::OkStatus();
-  return InTable(table.name(),
-                 absl::ResourceExhaustedError(absl::StrFormat(
-                     "it is full: %d new ids want rows on a shard that has used %d of its %d; "
-                     "create it with a larger capacity, or let it evict",
-                     wanted, taken, table.local_rows())));
-}
-
-// True if a lookup may set so many slots aside. A cache never grows past its budget for that.
-bool MayPromise(TablePartition& table, int64_t keys, int64_t cache_slots) {
-  const TablePartition::Counters& counters = table.counters();
-  const Storage& storage = table.storage();
-  if (cache_slots > 0 &&
-      counters.promised_cache_slots + cache_slots > storage.cache->directory.slots()) {
-    return false;
-  }
-  return keys == 0 ||
-         counters.promised_keys + keys <=
-             std::max({storage.keys->spare(), kPromisedCalls * counters.most_distinct_ids,
-                       storage.keys->live() / kRowsPerPromisedRow});
-}
-
-// A cache that has as many slots as a call has rows can always evict its way to serving it.
-absl::Status FitCache(TablePartition& table, int64_t rows, Growth& room) {
-  if (!table.cached()) return absl::OkStatus();
-  Directory& directory = table.storage().cache->directory;
-  return room.Make(table, directory, rows - directory.live(), 0);
-}
-
 }  // namespace
 
 IndexView Slots::Mapped::rows() const {
@@ -187,7 +149,7 @@ absl::Status Slots::Lend(Search Mapped::* search, bool urgent) {
   return searches.empty() ? absl::OkStatus() : FindAndLend(searches, NewGrowth(urgent), work_);
 }
 
-absl::Status Slots::LendKeys(bool urgent) {
+absl::StatusOr<bool> Slots::LendKeys(bool urgent, Guess guess) {
   const auto prepare = [&] {
     for (Mapped& mapped : mapped_) {
       const Batch::Member& member = *mapped.member;
@@ -200,28 +162,40 @@ absl::Status Slots::LendKeys(bool urgent) {
   // New ids are searched for as soon as the device has numbered them, which saves a wait.
   std::vector<TableSearch> searches;
   std::span<const int32_t> missed;
-  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_, [&]() -> absl::Status {
+  bool guessed = false;
+  const auto search = [&]() -> absl::Status {
     prepare();
     searches = Unanswered(&Mapped::keys);
     ES_ASSIGN_OR_RETURN(missed, Find(searches, work_));
     return absl::OkStatus();
-  }));
+  };
+  const auto behind = [&] {
+    guessed = guess && ExpectsNoNewIds();
+    return guessed ? (*guess)() : absl::OkStatus();
+  };
+  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_, search, behind));
   if (searches.empty()) {
     prepare();
-    return Lend(&Mapped::keys, urgent);
+    ES_RETURN_IF_ERROR(Lend(&Mapped::keys, urgent));
+    return false;
+  }
+  if (guessed && std::ranges::any_of(missed, [](int32_t count) { return count > 0; })) {
+    ES_RETURN_IF_ERROR(work_.backend().Wait());  // The tables may be about to grow.
+    guessed = false;
   }
   for (Mapped& mapped : mapped_) {
     if (mapped.keys.directory == nullptr) continue;
     mapped.keys.ids = mapped.member->distinct;
     mapped.keys.id_count = nullptr;
   }
-  return LendToMissing(searches, missed, NewGrowth(urgent), work_);
+  ES_RETURN_IF_ERROR(LendToMissing(searches, missed, NewGrowth(urgent), work_));
+  return guessed;
 }
 
-absl::Status Slots::FindRows() {
-  if (mapped_.empty()) return absl::OkStatus();
+absl::StatusOr<bool> Slots::FindRows(Guess guess) {
+  if (mapped_.empty()) return false;
   const bool urgent = purpose_ == Purpose::kUpdate;
-  ES_RETURN_IF_ERROR(LendKeys(urgent));
+  ES_ASSIGN_OR_RETURN(const bool guessed, LendKeys(urgent, guess));
   for (Mapped& mapped : mapped_) {
     TablePartition& table = *mapped.member->table;
     const Search& keys = mapped.keys;
@@ -232,92 +206,14 @@ absl::Status Slots::FindRows() {
     if (purpose_ == Purpose::kLookup) {
       table.counters().key_hits += keys.ids.size() - keys.missing_count;
       table.counters().key_misses += keys.missing_count;
+      std::atomic<int64_t>& calm = table.counters().lookups_since_key_miss;
+      calm = keys.missing_count > 0 || keys.ids.size() == 0 ? 0 : calm + 1;
     } else if (of_update() && table.storage().candidates && keys.missing_count > 0) {
       mapped.candidates = {&*table.storage().candidates, {keys.missing.ids, keys.missing_count}};
     }
   }
-  return Lend(&Mapped::candidates, urgent);
-}
-
-absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
-  struct Promise {
-    ~Promise() {
-      for (const auto& [table, rows] : claims) table->counters().reserved -= rows;
-    }
-    std::vector<std::pair<std::shared_ptr<TablePartition>, int64_t>> claims;
-  };
-  std::vector<const Mapped*> growing;
-  for (const Mapped& mapped : mapped_) {
-    if (mapped.member->table->definition().may_refuse() && mapped.keys.missing_count > 0) {
-      growing.push_back(&mapped);
-    }
-  }
-  if (growing.empty()) return nullptr;
-
-  ES_ASSIGN_OR_RETURN(const auto counters, work_.NewCounters(growing.size()));
-  Operations counts;
-  for (const Mapped* mapped : growing) {
-    counts.emplace_back(kernels::CountAdmitted{mapped->keys.missing, mapped->keys.missing_count,
-                                               mapped->admission(of_update()),
-                                               counters.on_device + counts.size()});
-  }
-  ES_RETURN_IF_ERROR(work_.backend().Run(counts));
-  ES_RETURN_IF_ERROR(work_.Read(counters));
-
-  auto reservation = std::make_shared<Promise>();
-  for (size_t i = 0; i < growing.size(); ++i) {
-    const std::shared_ptr<TablePartition>& table = growing[i]->member->table;
-    const int64_t wanted = counters.values[i];
-    ES_RETURN_IF_ERROR(CheckCapacity(*table, wanted));
-    table->counters().reserved += wanted;
-    reservation->claims.emplace_back(table, wanted);
-  }
-  return reservation;
-}
-
-absl::StatusOr<bool> Slots::PromiseRoom(std::vector<std::shared_ptr<Promise>>& promises) {
-  if (mapped_.empty() || mapped_[0].member->table->alone()) return true;
-  const bool lookup = purpose_ == Purpose::kLookup;
-  Growth room = NewGrowth(/*urgent=*/false);
-  for (const Mapped& mapped : mapped_) {
-    const std::shared_ptr<TablePartition>& table = mapped.member->table;
-    if (lookup && table->definition().may_refuse()) continue;  // Its update will be staged.
-    const int64_t keys = mapped.keys.missing_count;
-    // Updates use a cache one after another, but several ranks' lookups make one update.
-    const int64_t cache_slots = lookup && table->cached() ? mapped.rows().size() : 0;
-    if (lookup && !MayPromise(*table, keys, cache_slots)) return false;
-
-    Storage& storage = table->storage();
-    const int64_t spare = table->counters().promised_keys + keys;
-    for (std::optional<Directory>* directory : {&storage.keys, &storage.candidates}) {
-      if (keys > 0 && *directory) ES_RETURN_IF_ERROR(room.Make(*table, **directory, spare, spare));
-    }
-    ES_RETURN_IF_ERROR(FitCache(*table, mapped.rows().size(), room));
-    if (keys + cache_slots > 0)
-      promises.push_back(std::make_shared<Promise>(table, keys, cache_slots));
-  }
-  return true;
-}
-
-absl::StatusOr<int64_t> Slots::MakeRoomToWrite(int64_t earlier) {
-  if (mapped_.empty()) return 0;
-  const Mapped& mapped = mapped_[0];
-  TablePartition& table = *mapped.member->table;
-  const int64_t missing = mapped.keys.missing_count;
-  Growth room = NewGrowth(/*urgent=*/false);
-  if (int64_t spare = earlier + missing; table.keyed() && spare > 0) {
-    Directory& keys = *mapped.keys.directory;
-    if (table.definition().may_refuse()) {
-      ES_RETURN_IF_ERROR(CheckCapacity(table, spare));
-    } else if (keys.live() + spare > keys.limit()) {
-      // The earlier ids evict rows, and those may be of these ids.
-      spare = std::max<int64_t>(keys.limit() - keys.live(), 0) +
-              std::min(mapped.keys.ids.size(), spare);
-    }
-    ES_RETURN_IF_ERROR(room.Make(table, keys, spare + mapped.keys.kept_free, missing));
-  }
-  ES_RETURN_IF_ERROR(FitCache(table, mapped.rows().size(), room));
-  return missing;
+  ES_RETURN_IF_ERROR(Lend(&Mapped::candidates, urgent));
+  return guessed;
 }
 
 absl::Status Slots::FillCaches() {
@@ -423,38 +319,6 @@ absl::Status Slots::InitializeFresh() {
   }
   ES_RETURN_IF_ERROR(work_.backend().Run(maps));
   return work_.backend().InitializeSlots(fresh);
-}
-
-absl::StatusOr<Batch::Views> Slots::ForLookup() {
-  Batch::Views batch(batch_);
-  if (mapped_.empty()) return batch;
-
-  std::vector<int32_t*> slots(mapped_.size());
-  kernels::Carving carving;
-  for (size_t i = 0; i < mapped_.size(); ++i) carving.Add(slots[i], mapped_[i].member->id_count);
-  ES_RETURN_IF_ERROR(work_.Borrow(carving));
-  Operations maps;
-  for (size_t i = 0; i < mapped_.size(); ++i) {
-    const Batch::Member& member = *mapped_[i].member;
-    // Only the device knows the padding's slot. In a bag, where it is not read, it gets the number
-    // after the last.
-    kernels::TableView& table = batch.tables()[&member - batch_.members().data()];
-    table.padding_row = member.padding_place.present ? table.weights.rows : kernels::kNoPadding;
-    batch_.Rename(member, slots[i], batch.features());
-    int64_t first = 0;
-    for (const int32_t f : member.features) {
-      const kernels::Feature& feature = batch.features()[f];
-      maps.emplace_back(kernels::MapIds{
-          .from = {member.inverse + first, feature.ids.size()},
-          .to = slots[i] + first,
-          .values = mapped_[i].slots(),
-          .special = feature.pooling != Pooling::kNone ? member.padding_place : MaybeId(),
-          .substitute = table.padding_row});
-      first += feature.ids.size();
-    }
-  }
-  ES_RETURN_IF_ERROR(work_.backend().Run(maps));
-  return batch;
 }
 
 Batch::Views Slots::ForApply() const {
