@@ -21,4 +21,5 @@ add_test(NAME EvictionBenchmark.FullTablesDropARowForEachNewId
 
 if(EMBEDSHARD_WITH_CUDA)
   add_executable(transfer_floor transfer_floor.cu)
+  target_link_libraries(transfer_floor PRIVATE OpenSSL::Crypto)
 endif()

@@ -76,9 +76,9 @@ def kernels(device, names, batch_scale):
     return {name: (one["lookup_us"] + one["update_us"]) / 1e3 for name, one in figures.items()}
 
 
-def transfers(device):
+def transfers(device, *flags):
     """Each workload's bytes between two processes on a GPU, and "no-payload". A CPU has none."""
     if device == "cpu":
         return collections.defaultdict(float)
-    lines = subprocess.check_output([find("transfer_floor")], text=True).splitlines()
+    lines = subprocess.check_output([find("transfer_floor"), *flags], text=True).splitlines()
     return {name: float(ms) for name, ms, _ in map(str.split, lines)}

@@ -70,6 +70,8 @@ def tls(fleets, args):
         options = {"server_flags": flags, "credentials": credentials, "share_memory": False}
         with es.local_fleet(1, args.device, **options) as fleet:
             times = {"plain": step_ms(fleets.tcp, *step), "tls": step_ms(fleet, *step)}
+    for name, given in (("transfer_floor", ()), ("encrypted_floor", ("--encrypt",))):
+        times[name] = floors.transfers(args.device, *given)["dlrm-v2"]
     return {"tls_over_plain": target(times["tls"] / times["plain"], at_most=1.5, **times)}
 
 
