@@ -1,6 +1,6 @@
 apiVersion: v2
 name: embedshard
-description: A fleet of embedshard parameter servers, one shard to a pod.
+description: A fleet of embedshard parameter servers, one copy of a shard to a pod.
 type: application
 version: 0.1.0
 appVersion: 0.1.0

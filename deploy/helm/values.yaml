@@ -1,5 +1,25 @@
 # To change this for a fleet that holds tables, see "Resharding" in docs/deployment.md.
 shards: 2
+# Copies of each shard, 1 to 3, each on a different node. To change it, see "Replicas" there.
+replicas: 1
+
+# These apply when there is more than one copy.
+replication:
+  # How long a copy may be silent before the others go on without it.
+  failoverTimeout: 2s
+  # No two copies of a shard run on nodes that have the same value of this label.
+  topologyKey: kubernetes.io/hostname
+  # RollingUpdate restarts one copy of a shard at a time, each once the one before is ready.
+  updateStrategy: RollingUpdate
+  # The arbiter, which records who is primary. With no endpoints, it is the checkpoint volume.
+  etcd:
+    # Each is HOST:PORT.
+    endpoints: []
+    # Must be this fleet's alone. Empty means <namespace>/<name>.
+    keyPrefix: ""
+    # Turns TLS on. Holds ca.crt, and with mutual also the shards' tls.crt and tls.key.
+    tlsSecret: ""
+    mutual: false
 
 image:
   # Build deploy/Dockerfile and push it to your own registry.
@@ -10,7 +30,7 @@ image:
   pullSecrets: []
 
 gpu:
-  # One for each shard.
+  # One for each copy of each shard.
   enabled: true
   resource: nvidia.com/gpu
 
@@ -27,7 +47,8 @@ server:
   # A stopping shard saves its state. If this runs out first, the fleet needs a restore.
   terminationGracePeriodSeconds: 900
   # With OnDelete, an upgrade takes effect when you delete the pods. RollingUpdate waits for each
-  # pod to be ready, so it stops at a shard that needs a restore.
+  # pod to be ready, so it stops at a shard that needs a restore. With replicas,
+  # replication.updateStrategy applies instead.
   updateStrategy: OnDelete
   priorityClassName: ""
   podAnnotations: {}
@@ -38,6 +59,7 @@ server:
 tls:
   enabled: true
   # Holds tls.crt, tls.key and ca.crt, for *.<name>.<namespace>.svc.<clusterDomain>. Empty makes one.
+  # With mutual and replicas, the certificate needs the client auth usage too.
   existingSecret: ""
   # Also requires of each client a certificate signed by ca.crt.
   mutual: false
@@ -46,7 +68,8 @@ tls:
 
 tokens:
   enabled: true
-  # Holds token and read-only-token. Empty makes one.
+  # Holds token and read-only-token. With replicas it holds a third, different one as peer-token,
+  # which mutual TLS without tokens needs too. Empty makes one.
   existingSecret: ""
 
 # Must be true to run without TLS, or with neither tokens nor mutual TLS.
@@ -67,7 +90,8 @@ checkpoints:
 
 disruptionBudget:
   enabled: true
-  # 0 makes a node's drain wait until you have deleted its shards yourself.
+  # 0 makes a node's drain wait until you have deleted its shards yourself. With replicas, each shard
+  # has a budget of its own, of at most one copy.
   maxUnavailable: 1
 
 networkPolicy:
@@ -78,6 +102,8 @@ networkPolicy:
   metricsFrom:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
+  # Where replication.etcd runs. Empty lets the shards reach its ports on any address.
+  etcdTo: []
 
 monitoring:
   # These two need the Prometheus Operator, and the rules need the ServiceMonitor's job label.

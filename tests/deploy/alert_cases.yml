@@ -252,3 +252,267 @@ tests:
         values: 10x120
     alert_rule_test:
       - {eval_time: 110m, alertname: EmbedshardCheckpointStale, exp_alerts: []}
+
+  - name: a copy that is down fires only once its shard has no primary
+    interval: 1m
+    input_series:
+      - series: up{job="embedshard", instance="a"}
+        values: 1x20
+      - series: embedshard_shard_info{job="embedshard", instance="a", shard_index="0", shard_count="1"}
+        values: 1x20
+      - series: embedshard_replica_role{job="embedshard", instance="a", role="primary"}
+        values: 1x9 0x10
+      - series: up{job="embedshard", instance="b"}
+        values: 0x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: EmbedshardShardDown, exp_alerts: []}
+      - eval_time: 13m
+        alertname: EmbedshardShardDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, instance: b}
+            exp_annotations:
+              summary: b does not answer scrapes.
+              action: Read its log and start it again. If it did not stop cleanly, run `embedshard restore`.
+
+  - name: a copy that is no primary raises nothing about tables, restores or errors
+    interval: 1m
+    input_series:
+      - series: embedshard_shard_info{job="embedshard", instance="a", shard_index="0", shard_count="1"}
+        values: 1x120
+      - series: embedshard_replica_role{job="embedshard", instance="a", role="primary"}
+        values: 1x120
+      - series: embedshard_table_step{job="embedshard", instance="a", table="t"}
+        values: 100x120
+      - series: embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard", instance="a"}
+        values: 0x120
+      - series: embedshard_shard_info{job="embedshard", instance="b", shard_index="0", shard_count="1"}
+        values: 1x120
+      - series: embedshard_replica_role{job="embedshard", instance="b", role="primary"}
+        values: 0x120
+      - series: embedshard_table_step{job="embedshard", instance="b", table="t"}
+        values: 0+2x120
+      - series: embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard", instance="b"}
+        values: 0x120
+      - series: embedshard_needs_restore{job="embedshard", instance="b"}
+        values: 1x120
+      - series: embedshard_requests_total{job="embedshard", instance="b", method="Lookup", code="UNAVAILABLE"}
+        values: 0+10x120
+      - series: embedshard_table_rows{job="embedshard", instance="b", table="t"}
+        values: 95x120
+      - series: embedshard_table_capacity_rows{job="embedshard", instance="b", table="t"}
+        values: 100x120
+    alert_rule_test:
+      - {eval_time: 20m, alertname: EmbedshardFleetIncomplete, exp_alerts: []}
+      - {eval_time: 20m, alertname: EmbedshardNeedsRestore, exp_alerts: []}
+      - {eval_time: 20m, alertname: EmbedshardShardBehind, exp_alerts: []}
+      - {eval_time: 20m, alertname: EmbedshardErrors, exp_alerts: []}
+      - {eval_time: 20m, alertname: EmbedshardTableNearlyFull, exp_alerts: []}
+      - {eval_time: 20m, alertname: EmbedshardNoPrimary, exp_alerts: []}
+      - {eval_time: 110m, alertname: EmbedshardShardBehind, exp_alerts: []}
+      - {eval_time: 110m, alertname: EmbedshardCheckpointStale, exp_alerts: []}
+
+  - name: the copies' calls to each other neither hide a primary's errors nor count as errors
+    interval: 1m
+    input_series:
+      - series: embedshard_replica_role{job="embedshard", instance="a", role="primary"}
+        values: 1x20
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="Lookup", code="OK"}
+        values: 0+90x20
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="Lookup", code="INTERNAL"}
+        values: 0+10x20
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="Gossip", code="OK"}
+        values: 0+600x20
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="GetReplicaInfo", code="OK"}
+        values: 0+600x20
+      - series: embedshard_replica_role{job="embedshard", instance="b", role="primary"}
+        values: 1x20
+      - series: embedshard_requests_total{job="embedshard", instance="b", method="Lookup", code="OK"}
+        values: 0+90x20
+      - series: embedshard_requests_total{job="embedshard", instance="b", method="Append", code="FAILED_PRECONDITION"}
+        values: 0+600x20
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: EmbedshardErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a fails 10% of its requests.
+              action: Find the code on the dashboard, and the message in the clients' logs.
+
+  - name: a shard that stays without a primary fires, and a failover does not
+    interval: 1m
+    input_series:
+      - series: embedshard_shard_info{job="embedshard", instance="a", shard_index="0", shard_count="2"}
+        values: 1x10
+      - series: embedshard_replica_role{job="embedshard", instance="a", role="primary"}
+        values: 0x10
+      - series: embedshard_shard_info{job="embedshard", instance="b", shard_index="1", shard_count="2"}
+        values: 1x10
+      - series: embedshard_replica_role{job="embedshard", instance="b", role="primary"}
+        values: 1 0x9
+      - series: embedshard_shard_info{job="embedshard", instance="c", shard_index="1", shard_count="2"}
+        values: 1x10
+      - series: embedshard_replica_role{job="embedshard", instance="c", role="primary"}
+        values: 0 0 1x8
+    alert_rule_test:
+      - {eval_time: 1m, alertname: EmbedshardNoPrimary, exp_alerts: []}
+      - eval_time: 4m
+        alertname: EmbedshardNoPrimary
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, shard_index: "0"}
+            exp_annotations:
+              summary: No copy of shard 0 is its primary.
+              action: Run `embedshard status`, and read the copies' logs. Check that they reach the arbiter.
+
+  - name: a shard that stays without a spare fires across a change of primary, and a restart does not
+    interval: 1m
+    input_series:
+      - series: embedshard_shard_info{job="embedshard", instance="a", shard_index="0", shard_count="2"}
+        values: 1x10
+      - series: embedshard_replica_role{job="embedshard", instance="a", role="primary"}
+        values: 1x2 0x7
+      - series: embedshard_replica_backups{job="embedshard", instance="a"}
+        values: 0x10
+      - series: embedshard_shard_info{job="embedshard", instance="b", shard_index="0", shard_count="2"}
+        values: 1x10
+      - series: embedshard_replica_role{job="embedshard", instance="b", role="primary"}
+        values: 0x2 1x7
+      - series: embedshard_replica_backups{job="embedshard", instance="b"}
+        values: 0x10
+      - series: embedshard_shard_info{job="embedshard", instance="c", shard_index="1", shard_count="2"}
+        values: 1x10
+      - series: embedshard_replica_role{job="embedshard", instance="c", role="primary"}
+        values: 1x10
+      - series: embedshard_replica_backups{job="embedshard", instance="c"}
+        values: 0x2 1x7
+      - series: embedshard_shard_info{job="embedshard", instance="d", shard_index="1", shard_count="2"}
+        values: 1x10
+      - series: embedshard_replica_role{job="embedshard", instance="d", role="primary"}
+        values: 0x10
+      - series: embedshard_replica_backups{job="embedshard", instance="d"}
+        values: 0x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: EmbedshardNoSpare, exp_alerts: []}
+      - eval_time: 6m
+        alertname: EmbedshardNoSpare
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, shard_index: "0"}
+            exp_annotations:
+              summary: Shard 0 has no backup in step, so a crash would lose updates.
+              action: Start the missing copy, or wait for it to be filled. Do not stop the primary.
+
+  - name: one backup is too few of three copies, and enough of two
+    interval: 1m
+    input_series:
+      - series: embedshard_shard_info{job="embedshard", instance="a", shard_index="0", shard_count="2"}
+        values: 1x20
+      - series: embedshard_replica_copies{job="embedshard", instance="a"}
+        values: 3x20
+      - series: embedshard_replica_backups{job="embedshard", instance="a"}
+        values: 1x20
+      - series: embedshard_shard_info{job="embedshard", instance="b", shard_index="1", shard_count="2"}
+        values: 1x20
+      - series: embedshard_replica_copies{job="embedshard", instance="b"}
+        values: 2x20
+      - series: embedshard_replica_backups{job="embedshard", instance="b"}
+        values: 1x20
+      - series: embedshard_shard_info{job="embedshard", instance="c", shard_index="1", shard_count="2"}
+        values: 1x20
+      - series: embedshard_replica_copies{job="embedshard", instance="c"}
+        values: 2x20
+      - series: embedshard_replica_backups{job="embedshard", instance="c"}
+        values: 0x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: EmbedshardBackupMissing, exp_alerts: []}
+      - eval_time: 16m
+        alertname: EmbedshardBackupMissing
+        exp_alerts:
+          - exp_labels: {severity: info, job: embedshard, shard_index: "0"}
+            exp_annotations:
+              summary: Shard 0 has one backup in step, and should have two.
+              action: Start the missing copy, or wait for it to be filled.
+
+  - name: a lasting lag fires, and a small one or that of a copy being filled does not
+    interval: 1m
+    input_series:
+      - series: embedshard_replica_role{job="embedshard", instance="a", role="backup"}
+        values: 1x10
+      - series: embedshard_replica_lag_entries{job="embedshard", instance="a"}
+        values: 5000x10
+      - series: embedshard_replica_role{job="embedshard", instance="b", role="primary"}
+        values: 1x10
+      - series: embedshard_replica_lag_entries{job="embedshard", instance="b"}
+        values: 20x10
+      - series: embedshard_replica_role{job="embedshard", instance="c", role="backup"}
+        values: 0x10
+      - series: embedshard_replica_role{job="embedshard", instance="c", role="filling"}
+        values: 1x10
+      - series: embedshard_replica_lag_entries{job="embedshard", instance="c"}
+        values: 5000x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: EmbedshardReplicaLag, exp_alerts: []}
+      - eval_time: 6m
+        alertname: EmbedshardReplicaLag
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a has 5000 log entries that a backup has not caught up with.
+              action: On a primary, check the network to its backups. On a backup, check what else uses its device.
+
+  - name: four takeovers among a shard's copies fire, and an upgrade's three do not
+    interval: 1m
+    input_series:
+      - series: embedshard_shard_info{job="embedshard", instance="a", shard_index="0", shard_count="2"}
+        values: 1x40
+      - series: embedshard_replica_takeovers_total{job="embedshard", instance="a"}
+        values: 0x30 1 1 2x7
+      - series: embedshard_shard_info{job="embedshard", instance="b", shard_index="0", shard_count="2"}
+        values: 1x40
+      - series: embedshard_replica_takeovers_total{job="embedshard", instance="b"}
+        values: 0x31 1 1 2x6
+      - series: embedshard_shard_info{job="embedshard", instance="c", shard_index="1", shard_count="2"}
+        values: 1x40
+      - series: embedshard_replica_takeovers_total{job="embedshard", instance="c"}
+        values: 0x30 1 2 3x7
+    alert_rule_test:
+      - {eval_time: 33m, alertname: EmbedshardFrequentTakeovers, exp_alerts: []}
+      - eval_time: 36m
+        alertname: EmbedshardFrequentTakeovers
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, shard_index: "0"}
+            exp_annotations:
+              summary: Shard 0 has changed its primary more than three times in 30 min.
+              action: Read the copies' logs. If they are slow and not dead, raise `--failover_timeout`.
+
+  - name: one divergence fires for an hour
+    interval: 1m
+    input_series:
+      - series: embedshard_replica_divergences_total{job="embedshard", instance="a"}
+        values: 0x5 1x70
+    alert_rule_test:
+      - {eval_time: 5m, alertname: EmbedshardReplicaDiverged, exp_alerts: []}
+      - eval_time: 6m
+        alertname: EmbedshardReplicaDiverged
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a had rows that differed from its primary's.
+              action: It is filled again by itself. Check that both devices are sound and of one kind, and keep both logs.
+      - {eval_time: 70m, alertname: EmbedshardReplicaDiverged, exp_alerts: []}
+
+  - name: lasting errors from the arbiter fire, and one does not
+    interval: 1m
+    input_series:
+      - series: embedshard_replica_arbiter_errors_total{job="embedshard", instance="a"}
+        values: 0+5x10
+      - series: embedshard_replica_arbiter_errors_total{job="embedshard", instance="b"}
+        values: 0 1x9
+    alert_rule_test:
+      - {eval_time: 4m, alertname: EmbedshardArbiterErrors, exp_alerts: []}
+      - eval_time: 7m
+        alertname: EmbedshardArbiterErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, instance: a}
+            exp_annotations:
+              summary: a cannot use the arbiter, which a failover needs.
+              action: Find the error in its log. Check the checkpoint volume, or etcd.

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from cluster import render, selects
 from tools import ALERTS, CHART, DASHBOARD, CommandError, parse_yaml, run, tool
 
 EVERYTHING = {
@@ -23,15 +24,6 @@ EVERYTHING = {
     },
     "trainer": {"enabled": True, "processesPerNode": 4},
 }
-
-
-def render(settings):
-    text = run(tool("helm"), "template", "embedshard", CHART, f"--set={settings}")
-    return parse_yaml(text)
-
-
-def selects(selector, thing):
-    return selector["matchLabels"].items() <= thing["metadata"]["labels"].items()
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +57,12 @@ def test_the_chart_passes_lint():
         ("tls.enabled=false,insecure=true", "need tls.enabled"),
         ("tls.mutual=true,tls.existingSecret=mine", "existingClientSecret"),
         ("monitoring.prometheusRule=true", "needs monitoring.serviceMonitor"),
+        ("replicas=0", "replicas"),
+        ("replicas=4", "replicas"),
+        ("replicas=2,checkpoints.volume.accessMode=ReadWriteOnce", "ReadWriteMany"),
+        ("replication.failoverTimeout=2", "failoverTimeout"),
+        ("replication.etcd.endpoints={etcd}", "endpoints"),
+        ("replicas=2,replication.etcd.endpoints={a:1},replication.etcd.mutual=true", "tlsSecret"),
     ],
 )
 def test_bad_values_are_refused(settings, message):

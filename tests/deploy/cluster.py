@@ -5,9 +5,18 @@ import itertools
 import json
 import os
 
-from tools import CHART, ROOT, daemon, free_ports, run, tool, wait_for
+from tools import CHART, ROOT, daemon, free_ports, parse_yaml, run, tool, wait_for
 
 CONTROLLERS = "disruption,garbagecollector,job,serviceaccount,statefulset"
+
+
+def render(settings):
+    text = run(tool("helm"), "template", "embedshard", CHART, f"--set={settings}")
+    return parse_yaml(text)
+
+
+def selects(selector, thing):
+    return selector["matchLabels"].items() <= thing["metadata"]["labels"].items()
 
 
 class Cluster:
@@ -29,6 +38,17 @@ class Cluster:
 
     def create(self, *objects):
         self.kubectl("create", "--filename=-", input="\n".join(map(json.dumps, objects)))
+
+    def scheduler(self):
+        """A context manager that runs kube-scheduler, which comes with the API server."""
+        program = tool("kube-apiserver").with_name("kube-scheduler")
+        flags = [
+            f"--kubeconfig={self._folder}/kubeconfig",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]
+        program = program if program.exists() else tool("kube-scheduler")
+        return daemon(self._folder / "kube-scheduler.log", program, *flags)
 
     def install(self, values):
         """Installs the chart in a new namespace, which admits only restricted pods."""

@@ -12,17 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 import embedshard as es
 import numpy as np
 import pytest
-from tools import ALERTS, DASHBOARD, ROOT, daemon, free_ports, parse_yaml, tool, wait_for
+from tools import ALERTS, PANELS, ROOT, daemon, expand, free_ports, parse_yaml, tool, wait_for
 
 SHARDS, RANKS, STEPS, BATCH, DIM, CAPACITY = 2, 2, 20, 32, 8, 256
 LATENESS = 0.05  # Seconds by which rank 1 is slower in each step.
-PANELS = [panel for panel in json.loads(DASHBOARD.read_text())["panels"] if "targets" in panel]
 # Only a GPU shard has a host tier.
 GPU_ONLY = {"embedshard_cache_lookups_total", "embedshard_table_host_memory_bytes"}
 
 
 class Prometheus:
-    def __init__(self, port):
+    def __init__(self, port, targets):
+        self._targets = targets
         self._url = f"http://127.0.0.1:{port}/api/v1"
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -40,7 +40,7 @@ class Prometheus:
     def await_scrapes(self):
         """Returns once each shard has been scraped since this call."""
         fresh = f"timestamp(embedshard_shard_info) > {time.time()}"
-        wait_for("a scrape of each shard", lambda: len(self.query(fresh)) == SHARDS)
+        wait_for("a scrape of each shard", lambda: len(self.query(fresh)) == self._targets)
 
     def names(self):
         return {name for name in self.get("label/__name__/values") if name.startswith("embedshard")}
@@ -63,7 +63,7 @@ def scraping(fleet, folder):
         f"--storage.tsdb.path={folder}/series",
         f"--web.listen-address=127.0.0.1:{port}",
     ):
-        yield Prometheus(port)
+        yield Prometheus(port, len(targets))
 
 
 def train(fleet, items, users, writer, rank):
@@ -116,8 +116,19 @@ def prometheus(tmp_path_factory):
         yield prometheus
 
 
-def expand(target):
-    return target["expr"].replace("$job", "embedshard").replace("$__rate_interval", "10m")
+@pytest.fixture(scope="module")
+def replicated(tmp_path_factory):
+    """The same, for one shard that has a backup."""
+    folder = tmp_path_factory.mktemp("replicated")
+    with (
+        es.local_fleet(
+            shards=1, replicas=2, device="cpu", checkpoint_dir=folder / "checkpoints"
+        ) as fleet,
+        scraping(fleet, folder) as prometheus,
+    ):
+        fleet.wait_until_replicated(timeout=60)
+        work(fleet, prometheus)
+        yield prometheus
 
 
 def shown(prometheus, title):
@@ -125,8 +136,21 @@ def shown(prometheus, title):
     return prometheus.query(expand(panel["targets"][0]))
 
 
-@pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
-def test_each_query_gives_numbers_with_the_labels_of_its_legend(prometheus, panel):
+def is_about_replicas(panel):
+    return re.match(r"[a-z_ ()]*embedshard_replica_", panel["targets"][0]["expr"])
+
+
+@pytest.mark.parametrize(
+    ("fleet", "panel"),
+    [
+        pytest.param(fleet, panel, id=f"{fleet}-{panel['title']}")
+        for fleet in ("prometheus", "replicated")
+        for panel in PANELS
+        if fleet == "replicated" or not is_about_replicas(panel)
+    ],
+)
+def test_each_query_gives_numbers_with_the_labels_of_its_legend(request, fleet, panel):
+    prometheus = request.getfixturevalue(fleet)
     for target in panel["targets"]:
         result = prometheus.get("query", query=expand(target))["result"]
         assert any(math.isfinite(float(each["value"][1])) for each in result), target["expr"]
@@ -176,7 +200,18 @@ def test_the_checkpoints_age_counts_from_the_save(prometheus):
     assert 0 <= age <= watched + 2  # Each is rounded by up to a second.
 
 
-def test_every_rule_evaluates_and_a_healthy_fleet_raises_none(prometheus):
+def test_a_replicated_shard_shows_its_spare_and_counts_once(replicated):
+    roles = {"primary": 1, "backup": 1, "filling": 0, "waiting": 0}
+    assert shown(replicated, "Copies by role") == roles
+    assert shown(replicated, "Shards with no spare") == {"": 0}
+    assert shown(replicated, "Shards up") == {"": 1}
+    both = replicated.query("sum by (table) (embedshard_table_memory_bytes)")
+    assert 0 < shown(replicated, "Device memory by use")["items"] == both["items"] / 2
+
+
+@pytest.mark.parametrize("fleet", ["prometheus", "replicated"])
+def test_every_rule_evaluates_and_a_healthy_fleet_raises_none(request, fleet):
+    prometheus = request.getfixturevalue(fleet)
     [group] = prometheus.get("rules")["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
     # A CPU shard's memory is the host's, which other programs may fill.
@@ -184,16 +219,20 @@ def test_every_rule_evaluates_and_a_healthy_fleet_raises_none(prometheus):
     assert raised <= {"EmbedshardMemoryLow"}
 
 
-def test_the_dashboard_and_the_alerts_use_only_metrics_that_exist(prometheus):
+def test_the_dashboard_and_the_alerts_use_only_metrics_that_exist(replicated):
     rules = parse_yaml(ALERTS.read_text())[0]["groups"][0]["rules"]
     queries = [each["expr"] for each in rules + [t for panel in PANELS for t in panel["targets"]]]
     used = set(re.findall(r"(embedshard_\w+){", " ".join(queries)))
-    assert used - prometheus.names() <= GPU_ONLY
+    assert used - replicated.names() <= GPU_ONLY
 
 
-def test_the_docs_list_the_metrics_that_exist(prometheus):
+def test_the_docs_list_the_metrics_that_exist(prometheus, replicated):
     table = (ROOT / "docs/monitoring.md").read_text().partition("## Metrics")[2].split("\n## ")[0]
     cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     listed = {f"embedshard_{name}" for name in re.findall(r"`(\w+)`", " ".join(cells))}
-    served = {re.sub("_(bucket|count|sum)$", "", name) for name in prometheus.names()}
-    assert listed == served | GPU_ONLY
+    alone, copies = (
+        {re.sub("_(bucket|count|sum)$", "", name) for name in each.names()}
+        for each in (prometheus, replicated)
+    )
+    assert listed == alone | copies | GPU_ONLY
+    assert copies - alone == {name for name in listed if name.startswith("embedshard_replica_")}

@@ -112,6 +112,30 @@ def test_resharding_works_as_documented(cluster, network):
     assert count(shards[0].host, 1) == "4"
 
 
+@pytest.mark.parametrize(
+    "security",
+    [{}, {"tls": {"mutual": True}, "tokens": {"enabled": False}}],
+    ids=["tokens", "mutual"],
+)
+def test_replicas_keep_every_step_through_an_upgrade_and_a_kill(cluster, network, security):
+    def start(pod):
+        copy = kubelet.start(pod)
+        copy.await_ready()
+        return copy
+
+    release = cluster.install(ON_CPU | security | {"shards": 1, "replicas": 2})
+    kubelet = Kubelet(release, network)
+    copies = [start(pod) for pod in release.pods("shard", 2)]
+    trainer = kubelet.prepare(release.checkpoint_pod()).start(*CLIENT)
+    assert trainer.ask(1) == "1"
+    for index, expected in [(1, "2"), (0, "3")]:  # In a StatefulSet's order.
+        copies[index].process.terminate()
+        copies[index] = start(copies[index].definition)
+        assert trainer.ask(1) == expected
+    copies[1].process.close()  # It is the primary by now.
+    assert trainer.ask(1) == "4"
+
+
 def test_mutual_tls_alone_shuts_out_a_client_with_no_certificate(cluster, network):
     release = cluster.install(ON_CPU | {"tls": {"mutual": True}, "tokens": {"enabled": False}})
     host = Kubelet(release, network).start_fleet(2)[0].host

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy/helm"
 ALERTS = CHART / "monitoring/alerts.yml"
 DASHBOARD = CHART / "monitoring/dashboard.json"
+PANELS = [panel for panel in json.loads(DASHBOARD.read_text())["panels"] if "targets" in panel]
 PATIENCE = 120  # Seconds. Only a failing test waits this long.
 
 
@@ -42,6 +43,11 @@ def parse_yaml(text):
     """Returns the documents that are not empty."""
     lines = run(tool("yq"), "--output-format=json", "--indent=0", input=text).splitlines()
     return [document for line in lines if (document := json.loads(line))]
+
+
+def expand(target):
+    """Returns a panel's query as Grafana would send it."""
+    return target["expr"].replace("$job", "embedshard").replace("$__rate_interval", "10m")
 
 
 @contextlib.contextmanager

@@ -1,9 +1,21 @@
 # Prometheus's alerts for one fleet. The chart puts its own job label in each selector.
+#
+# `unless on (job, instance) embedshard_replica_role{role="primary"} == 0` leaves out the copies that
+# are not primaries. It keeps a shard without replicas, which has no role.
 groups:
   - name: embedshard
     rules:
+      # While every shard has a primary, a copy that is down is only a missing backup.
       - alert: EmbedshardShardDown
-        expr: up{job="embedshard"} == 0
+        expr: |
+          up{job="embedshard"} == 0
+          unless on (job) (
+            group by (job, shard_count) (embedshard_shard_info{job="embedshard"})
+            and
+            count_values by (job) ("shard_count", count by (job) (group by (job, shard_index) (
+              embedshard_shard_info{job="embedshard"}
+              and on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 1)))
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -28,7 +40,9 @@ groups:
           action: Run `embedshard status`. Look for a pending pod, or one with an old shard count.
 
       - alert: EmbedshardNeedsRestore
-        expr: embedshard_needs_restore{job="embedshard"} == 1
+        expr: |
+          embedshard_needs_restore{job="embedshard"} == 1
+          unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -41,18 +55,25 @@ groups:
         expr: |
           embedshard_table_step{job="embedshard"}
           < on (job, table) group_left ()
-          max by (job, table) (min_over_time(embedshard_table_step{job="embedshard"}[1m]))
+          max by (job, table) (
+            min_over_time(embedshard_table_step{job="embedshard"}[1m])
+            unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0)
+          unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0
         for: 3m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has missed updates of table {{ $labels.table }}."
           action: Compare the steps in `embedshard tables`, then restore the last checkpoint.
 
+      # Copies turn clients away on purpose, and their calls to each other would hide the clients' errors.
       - alert: EmbedshardErrors
         expr: |
-          sum by (job, instance) (rate(embedshard_requests_total{job="embedshard", code!="OK"}[5m]))
-          / sum by (job, instance) (rate(embedshard_requests_total{job="embedshard"}[5m]))
+          sum by (job, instance) (
+            rate(embedshard_requests_total{job="embedshard", method!~"Append|GetReplicaInfo|Gossip", code!="OK"}[5m]))
+          / sum by (job, instance) (
+            rate(embedshard_requests_total{job="embedshard", method!~"Append|GetReplicaInfo|Gossip"}[5m]))
           > 0.05
+          unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -87,6 +108,7 @@ groups:
         expr: |
           embedshard_table_rows{job="embedshard"} / embedshard_table_capacity_rows{job="embedshard"} > 0.9
           unless ignoring (reason) embedshard_rows_evicted_total{job="embedshard", reason="capacity"} > 0
+          unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0
         for: 5m
         labels: {severity: info}
         annotations:
@@ -97,7 +119,9 @@ groups:
       - alert: EmbedshardNonFiniteGradients
         expr: |
           max by (job, table) (increase(embedshard_non_finite_updates_total{job="embedshard"}[10m]))
-          > 0.01 * max by (job, table) (clamp_min(delta(embedshard_table_step{job="embedshard"}[10m]), 0))
+          > 0.01 * max by (job, table) (
+            clamp_min(delta(embedshard_table_step{job="embedshard"}[10m]), 0)
+            unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0)
         labels: {severity: warning}
         annotations:
           summary: "Over 1% of the updates of table {{ $labels.table }} hold a NaN or an infinity."
@@ -106,9 +130,87 @@ groups:
       - alert: EmbedshardCheckpointStale
         expr: |
           time() - max by (job) (embedshard_checkpoint_last_success_timestamp_seconds{job="embedshard"}) > 3600
-          and sum by (job) (changes(embedshard_table_step{job="embedshard"}[1h])) > 0
+          and sum by (job) (
+            changes(embedshard_table_step{job="embedshard"}[1h])
+            unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job }} is training, and has no checkpoint from the last hour."
           action: Run `embedshard save` and read its error. Check the schedule and the volume's space.
+
+      # If none of a shard's copies answers, EmbedshardShardDown or EmbedshardFleetIncomplete fires.
+      - alert: EmbedshardNoPrimary
+        expr: |
+          max by (job, shard_index) (
+            embedshard_replica_role{job="embedshard", role="primary"}
+            * on (job, instance) group_left (shard_index) embedshard_shard_info{job="embedshard"})
+          == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No copy of shard {{ $labels.shard_index }} is its primary."
+          action: Run `embedshard status`, and read the copies' logs. Check that they reach the arbiter.
+
+      # By shard and not by process, so that a switchover does not start the wait again.
+      - alert: EmbedshardNoSpare
+        expr: |
+          max by (job, shard_index) (
+            embedshard_replica_backups{job="embedshard"}
+            * on (job, instance) group_left (shard_index) embedshard_shard_info{job="embedshard"}
+            and on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 1)
+          == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Shard {{ $labels.shard_index }} has no backup in step, so a crash would lose updates."
+          action: Start the missing copy, or wait for it to be filled. Do not stop the primary.
+
+      - alert: EmbedshardBackupMissing
+        expr: |
+          max by (job, shard_index) (
+            (0 < embedshard_replica_backups{job="embedshard"} < embedshard_replica_copies{job="embedshard"} - 1)
+            * on (job, instance) group_left (shard_index) embedshard_shard_info{job="embedshard"})
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Shard {{ $labels.shard_index }} has one backup in step, and should have two."
+          action: Start the missing copy, or wait for it to be filled.
+
+      # Each update that is under way is an entry or two, so a busy shard always has some lag.
+      - alert: EmbedshardReplicaLag
+        expr: |
+          embedshard_replica_lag_entries{job="embedshard"} > 1000
+          and on (job, instance) embedshard_replica_role{job="embedshard", role=~"primary|backup"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value }} log entries that a backup has not caught up with."
+          action: On a primary, check the network to its backups. On a backup, check what else uses its device.
+
+      # A rolling upgrade of three copies may hand over three times.
+      - alert: EmbedshardFrequentTakeovers
+        expr: |
+          sum by (job, shard_index) (
+            round(increase(embedshard_replica_takeovers_total{job="embedshard"}[30m]))
+            * on (job, instance) group_left (shard_index) embedshard_shard_info{job="embedshard"})
+          > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Shard {{ $labels.shard_index }} has changed its primary more than three times in 30 min."
+          action: Read the copies' logs. If they are slow and not dead, raise `--failover_timeout`.
+
+      - alert: EmbedshardReplicaDiverged
+        expr: increase(embedshard_replica_divergences_total{job="embedshard"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} had rows that differed from its primary's."
+          action: It is filled again by itself. Check that both devices are sound and of one kind, and keep both logs.
+
+      - alert: EmbedshardArbiterErrors
+        expr: increase(embedshard_replica_arbiter_errors_total{job="embedshard"}[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the arbiter, which a failover needs."
+          action: Find the error in its log. Check the checkpoint volume, or etcd.

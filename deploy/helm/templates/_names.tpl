@@ -13,7 +13,7 @@
 {{- end -}}
 
 {{- define "embedshard.addresses" -}}
-{{ include "embedshard.name" . }}-{i}.{{ include "embedshard.domain" . }}:7470
+{{ include "embedshard.name" . }}-{i}{{ if include "embedshard.replicated" . }}-{r}{{ end }}.{{ include "embedshard.domain" . }}:7470
 {{- end -}}
 
 {{/* Prometheus's job label, which tells fleets apart. */}}

@@ -1,13 +1,17 @@
 {{- if .Values.disruptionBudget.enabled }}
+{{- $most := .Values.disruptionBudget.maxUnavailable }}
+{{- range (include "embedshard.sets" . | fromYaml).sets }}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: {{ include "embedshard.name" . }}
-  labels: {{- include "embedshard.labels" (list . "shard") | nindent 4 }}
+  name: {{ .name }}
+  labels: {{- include "embedshard.labels" (list $ "shard") | nindent 4 }}
 spec:
-  maxUnavailable: {{ .Values.disruptionBudget.maxUnavailable }}
-  # Shards that wait for a restore must not hold up a drain.
+  maxUnavailable: {{ if include "embedshard.replicated" $ }}{{ min $most 1 }}{{ else }}{{ $most }}{{ end }}
+  # Shards that wait for a restore, and copies that are being filled, must not hold up a drain.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {{- include "embedshard.selector" (list . "shard") | nindent 6 }}
+    matchLabels: {{- toYaml .selector | nindent 6 }}
+{{- end }}
 {{- end }}

@@ -22,11 +22,21 @@ spec:
     - ports: [{port: 9470}]
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
-  # The server calls no one. These are for the CLI in its pod.
+  # For the CLI in a shard's pod, and for copies, which call each other as clients do.
   egress:
     - ports: [{port: 7470}]
       to:
         - podSelector:
             matchLabels: {{- include "embedshard.selector" (list . "shard") | nindent 14 }}
     - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+    {{- with include "embedshard.etcd" . | fromYaml }}
+    {{- $ports := list }}
+    {{- range .endpoints }}
+    {{- $ports = append $ports (dict "port" (splitList ":" . | last | int)) }}
+    {{- end }}
+    - ports: {{ uniq $ports | toJson }}
+      {{- with $.Values.networkPolicy.etcdTo }}
+      to: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- end }}
 {{- end }}

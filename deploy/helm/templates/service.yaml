@@ -5,7 +5,7 @@ metadata:
   labels: {{- include "embedshard.labels" (list . "shard") | nindent 4 }}
 spec:
   clusterIP: None
-  # So that a restore, and Prometheus, can reach a shard that needs one.
+  # So that a restore, and Prometheus, can reach a shard that needs one, and a primary a new copy.
   publishNotReadyAddresses: true
   selector: {{- include "embedshard.selector" (list . "shard") | nindent 4 }}
   ports:

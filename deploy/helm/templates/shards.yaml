@@ -1,30 +1,40 @@
-{{- $server := .Values.server -}}
+{{- $server := .Values.server }}
+{{- $replicated := include "embedshard.replicated" . }}
+{{- $hasTokens := or .Values.tokens.enabled (include "embedshard.hasPeerToken" .) }}
+{{- $etcd := include "embedshard.etcd" . | fromYaml }}
+{{- range $set := (include "embedshard.sets" . | fromYaml).sets }}
+{{- with $ }}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ include "embedshard.name" . }}
+  name: {{ $set.name }}
   labels: {{- include "embedshard.labels" (list . "shard") | nindent 4 }}
 spec:
-  replicas: {{ .Values.shards }}
+  replicas: {{ $set.pods }}
   serviceName: {{ include "embedshard.name" . }}
-  # A shard that needs a restore is not ready, and the restore needs all the others.
+  # A shard that needs a restore is not ready, and the restore needs all the others. Nor is a
+  # copy ready while it waits for the one that has the state.
   podManagementPolicy: Parallel
-  updateStrategy: {type: {{ $server.updateStrategy }}}
+  updateStrategy: {type: {{ include "embedshard.updateStrategy" . }}}
   selector:
-    matchLabels: {{- include "embedshard.selector" (list . "shard") | nindent 6 }}
+    matchLabels: {{- toYaml $set.selector | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "embedshard.labels" (list . "shard") | nindent 8 }}
+        {{- include "embedshard.labels" (list . "shard") | fromYaml | merge (dict) $set.selector | toYaml | nindent 8 }}
         {{- include "embedshard.clientLabel" . | nindent 8 }}
       annotations: {{- toYaml $server.podAnnotations | nindent 8 }}
     spec:
       {{- include "embedshard.podSettings" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ int64 $server.terminationGracePeriodSeconds }}
-      {{- range $key, $value := pick $server "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $key, $value := pick $server "priorityClassName" "nodeSelector" "tolerations" }}
       {{- with $value }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
+      {{- end }}
+      {{- with include "embedshard.affinity" (list . $set.selector) | fromYaml }}
+      affinity: {{ toJson . }}
       {{- end }}
       containers:
         - name: shard
@@ -35,7 +45,7 @@ spec:
             - --listen=0.0.0.0:7470
             - --health_listen=0.0.0.0:8470
             - --metrics_listen=0.0.0.0:9470
-            - --shard_index=$(SHARD_INDEX)
+            - --shard_index={{ $set.shard | default "$(SHARD_INDEX)" }}
             - --shard_count={{ .Values.shards }}
             - --device={{ ternary "cuda:0" "cpu" .Values.gpu.enabled }}
             - --cpu_threads={{ $server.cpuThreads }}
@@ -52,6 +62,9 @@ spec:
             - --token_file=/run/embedshard/tokens/token
             - --read_only_token_file=/run/embedshard/tokens/read-only-token
             {{- end }}
+            {{- if $replicated }}
+            {{- include "embedshard.replicaArgs" . | nindent 12 }}
+            {{- end }}
             {{- if .Values.insecure }}
             - --insecure
             {{- end }}
@@ -63,7 +76,7 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
-            - name: SHARD_INDEX
+            - name: {{ if $replicated }}REPLICA_INDEX{{ else }}SHARD_INDEX{{ end }}
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             {{- include "embedshard.clientEnvironment" . | nindent 12 }}
@@ -87,6 +100,10 @@ spec:
             grpc: {port: 8470, service: embedshard.v1.Shard}
             periodSeconds: 5
             timeoutSeconds: 5
+            {{- if $replicated }}
+            # While a backup that has been dropped counts as ready, its primary can be evicted.
+            failureThreshold: 1
+            {{- end }}
           resources: {{- include "embedshard.resources" (list . $server.resources 1) | nindent 12 }}
           volumeMounts:
             - {name: checkpoints, mountPath: /var/lib/embedshard, subPath: shards}
@@ -94,8 +111,11 @@ spec:
             {{- if .Values.tls.enabled }}
             - {name: tls, mountPath: /run/embedshard/tls, readOnly: true}
             {{- end }}
-            {{- if .Values.tokens.enabled }}
+            {{- if $hasTokens }}
             - {name: tokens, mountPath: /run/embedshard/tokens, readOnly: true}
+            {{- end }}
+            {{- if $etcd.tlsSecret }}
+            - {name: etcd, mountPath: /run/embedshard/etcd, readOnly: true}
             {{- end }}
       volumes:
         - name: checkpoints
@@ -105,7 +125,13 @@ spec:
         - name: tls
           secret: {secretName: {{ include "embedshard.tlsSecret" . | quote }}, defaultMode: 0440}
         {{- end }}
-        {{- if .Values.tokens.enabled }}
+        {{- if $hasTokens }}
         - name: tokens
           secret: {secretName: {{ include "embedshard.tokenSecret" . | quote }}, defaultMode: 0440}
         {{- end }}
+        {{- with $etcd.tlsSecret }}
+        - name: etcd
+          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
+{{- end }}
+{{- end }}
