@@ -14,7 +14,7 @@ CONFIGURE_ALL = $(CONFIGURE) -DEMBEDSHARD_TESTS=ON -DEMBEDSHARD_PYTHON=ON '-U_Py
     '-DPython_EXECUTABLE=$(shell command -v '$(PYTHON)' || echo '$(PYTHON)')'
 COMPILE = cmake --build '$(BUILD)' --parallel $(JOBS)
 
-.PHONY: programs install demo test trainers old-torch compatibility lint bundle wheel
+.PHONY: programs install demo test model trainers old-torch compatibility lint bundle wheel
 .NOTPARALLEL:
 
 # The tests' libraries are needed only in a folder that has been used for tests before.
@@ -35,6 +35,12 @@ test:
 	@$(COMPILE)
 	@PATH="$(CURDIR)/.tools/bin:$$PATH" ctest --test-dir '$(BUILD)' --parallel $(JOBS) \
 	    --output-on-failure --no-tests=error $(if $(TESTS),--tests-regex '$(TESTS)')
+	@$(if $(TESTS),,tests/model/check)
+
+# Checks the model of the replication protocol. `make test` does too, unless TESTS picks some tests.
+model:
+	@scripts/setup model
+	@tests/model/check
 
 # Trains under Lightning, Hugging Face's trainer, TorchRec and RecBole, beside local tables.
 trainers:
