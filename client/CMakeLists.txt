@@ -1,3 +1,4 @@
-foreach(room IN ITEMS include transport session routing update admin api in_process cli python)
+# include/ and transport/ come before the server, whose copies call each other through them.
+foreach(room IN ITEMS session routing update admin api in_process cli python)
   add_subdirectory(${room})
 endforeach()

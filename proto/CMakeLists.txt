@@ -16,9 +16,9 @@ function(embedshard_generate sources)
   set(${sources} ${generated} PARENT_SCOPE)
 endfunction()
 
-set(files checkpoint lane manifest shard shard_state sharing table tensor)
+set(files checkpoint lane manifest replica shard shard_state sharing table tensor)
 list(TRANSFORM files PREPEND embedshard/v1/)
-embedshard_generate(messages ${files})
+embedshard_generate(messages ${files} embedshard/etcd/kv)
 embedshard_room(SOURCES ${messages} PUBLIC protobuf::libprotobuf)
 target_include_directories(embedshard_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)

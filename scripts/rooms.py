@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 
 # A room may use only its own top folder and those of a lower layer.
 LAYERS = {"base": 0, "kernels": 1, "table": 2, "proto": 2, "wire": 3, "client": 4, "server": 4}
-# These put a server in a trainer's process, and so may use both.
-JOINERS = {"client/in_process", "client/python"}
+# These put a server in a trainer's process, or make one call others, and so may use both.
+JOINERS = {"client/in_process", "client/python", "server/peers"}
 SUFFIXES = {".cc", ".h", ".cu", ".cuh"}
 PUBLIC_HEADERS = "client/include"
 

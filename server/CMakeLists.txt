@@ -1,8 +1,10 @@
 find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
 
 foreach(room IN ITEMS
-    storage engine writers state metrics request checkpoint rpc grpc local lanes host flags)
+    storage engine writers state metrics request checkpoint arbiter replication peers rpc grpc local
+    lanes host flags)
   add_subdirectory(${room})
 endforeach()
 
-embedshard_room(NAME embedshard-server KIND PROGRAM USES server/flags PRIVATE absl::synchronization)
+embedshard_room(NAME embedshard-server KIND PROGRAM USES server/flags server/peers
+  PRIVATE absl::synchronization)

@@ -16,6 +16,7 @@
 #include "base/status_macros.h"
 #include "server/flags/flags.h"
 #include "server/host/server.h"
+#include "server/peers/peers.h"
 
 namespace embedshard::server {
 namespace {
@@ -33,10 +34,13 @@ void AwaitStop(const sigset_t& stop_signals, pid_t parent) {
 
 // Runs until one of `stop_signals`, which the caller has blocked, or until the device fails, and
 // then ends the process. Returns only if the shard cannot start.
-absl::Status Serve(const Settings& settings, const sigset_t& stop_signals) {
-  ES_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Server> server,
-      Server::Start(settings, [](const absl::Status&) { kill(getpid(), SIGTERM); }));
+absl::Status Serve(Settings settings, const sigset_t& stop_signals) {
+  const auto stop = [](const absl::Status& /*failure*/) { kill(getpid(), SIGTERM); };
+  if (!settings.peers.peers.empty()) {
+    ES_ASSIGN_OR_RETURN(settings.service.replicas, OpenPeers(settings.peers, settings.id));
+    settings.service.replicas->on_failure = stop;
+  }
+  ES_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(settings, stop));
   const std::string& health = server->health_address();
   absl::PrintF("ready listen=%s metrics_listen=%s device=%s%s\n", server->address(),
                server->metrics_address(), server->device(),

@@ -42,6 +42,7 @@ add_subdirectory(examples)
 add_subdirectory(scripts)
 add_subdirectory(python)
 add_subdirectory(recovery)
+add_subdirectory(replicas)
 add_subdirectory(deploy)
 add_subdirectory(release)
 

@@ -7,6 +7,7 @@
 #include "client/admin/catalog.h"
 #include "client/admin/coordinator.h"
 #include "client/admin/half_steps.h"
+#include "client/admin/replicas.h"
 #include "client/admin/save.h"
 #include "client/routing/lookup.h"
 #include "client/routing/packed_lookup.h"
@@ -118,6 +119,16 @@ std::vector<std::string> Fleet::addresses() const {
 
 std::vector<ShardStatus> Fleet::Shards() const {
   return client::AskShards(session_->transport(), session_->options().timeout, {});
+}
+
+std::vector<std::vector<CopyStatus>> Fleet::Copies() const {
+  return client::AskCopies(session_->transport(), session_->options().timeout);
+}
+
+absl::Status Fleet::Switchover(int shard) const { return client::Switchover(*session_, shard); }
+
+absl::Status Fleet::WaitUntilReplicated(std::chrono::milliseconds timeout) const {
+  return client::WaitUntilReplicated(*session_, timeout);
 }
 
 absl::StatusOr<Table> Fleet::CreateTable(const TableDefinition& definition) const {

@@ -14,6 +14,7 @@ namespace embedshard::cli {
 absl::Status PrintStatus(const FleetOptions& options, bool json);
 absl::Status PrintTables(const Fleet& fleet);
 absl::Status PrintCheckpoints(const Fleet& fleet);
+absl::Status Switchover(const Fleet& fleet, const std::string& shard);
 
 absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options);
 // Saves as NAME-TIME, by default auto-TIME, unless the fleet has no tables.

@@ -2,6 +2,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -46,10 +48,57 @@ void PrintShardLines(const std::vector<ShardStatus>& shards) {
   PrintColumns(lines);
 }
 
-void AppendShardJson(std::string* json, const ShardStatus& shard) {
+using Copies = std::vector<CopyStatus>;  // Of one shard.
+
+// How many copies could take over.
+int64_t SparesOf(const Copies& copies) {
+  return std::ranges::count_if(copies, [](const CopyStatus& copy) {
+    return copy.info.ok() && copy.info->in_step && copy.info->role == CopyInfo::Role::kBackup;
+  });
+}
+
+void PrintCopyLines(const std::vector<Copies>& shards) {
+  std::vector<Line> lines = {{"COPY", "ROLE", "TERM", "LAG", "NOTE"}};
+  for (const Copies& shard : shards) {
+    for (const auto& [address, info] : shard) {
+      if (!info.ok()) {
+        lines.push_back({address, "down", "", "", std::string(info.status().message())});
+        continue;
+      }
+      std::string note = info->problem;
+      if (info->role == CopyInfo::Role::kPrimary && SparesOf(shard) == 0) {
+        note = absl::StrCat("has no spare", note.empty() ? "" : "; ", note);
+      }
+      lines.push_back({address, NameOf(info->role), absl::StrCat(info->term),
+                       absl::StrCat(info->lag_entries), note});
+    }
+  }
+  if (lines.size() == 1) return;
+  absl::PrintF("\n");
+  PrintColumns(lines);
+}
+
+void AppendCopyJson(std::string* json, const CopyStatus& copy) {
+  const auto& [address, info] = copy;
+  absl::StrAppendFormat(json, R"({"address":%s,"role":"%s",)", JsonString(address),
+                        info.ok() ? NameOf(info->role) : "down");
+  if (!info.ok()) {
+    absl::StrAppendFormat(json, R"("error":%s})", JsonString(std::string(info.status().message())));
+    return;
+  }
+  absl::StrAppendFormat(
+      json, R"("replica":%d,"term":%d,"in_step":%s,"lag_entries":%d,"problem":%s})", info->replica,
+      info->term, info->in_step ? "true" : "false", info->lag_entries, JsonString(info->problem));
+}
+
+void AppendShardJson(std::string* json, const ShardStatus& shard, const Copies& copies) {
   const auto& [address, info] = shard;
   absl::StrAppendFormat(json, R"({"address":%s,"state":%s,)", JsonString(address),
                         JsonString(StateOf(info)));
+  if (!copies.empty()) {
+    absl::StrAppendFormat(json, R"("spares":%d,"copies":[%s],)", SparesOf(copies),
+                          absl::StrJoin(copies, ",", AppendCopyJson));
+  }
   if (!info.ok()) {
     absl::StrAppendFormat(json, R"("error":%s})", JsonString(std::string(info.status().message())));
     return;
@@ -72,14 +121,33 @@ absl::Status PrintStatus(const FleetOptions& options, bool json) {
   absl::Status status = probed.ok() ? client::CheckFleet(shards) : probed.status();
   if (status.ok()) status = client::CheckHoldsAllUpdates(shards);
   if (status.ok()) status = client::AuditFleet(options, shards);
+  std::vector<Copies> copies;
+  if (std::ranges::any_of(
+          shards, [](const auto& shard) { return absl::StrContains(shard.address, '|'); })) {
+    copies = ProbeCopies(options).value_or(copies);
+  }
+  copies.resize(shards.size());
   if (json) {
+    const auto append = [&](std::string* out, const ShardStatus& shard) {
+      AppendShardJson(out, shard, copies[&shard - shards.data()]);
+    };
     absl::PrintF("{\"healthy\":%s,\"error\":%s,\"shards\":[%s]}\n", status.ok() ? "true" : "false",
                  status.ok() ? "null" : JsonString(std::string(status.message())),
-                 absl::StrJoin(shards, ",", AppendShardJson));
+                 absl::StrJoin(shards, ",", append));
   } else if (probed.ok()) {
     PrintShardLines(shards);
+    PrintCopyLines(copies);
   }
   return status;
+}
+
+absl::Status Switchover(const Fleet& fleet, const std::string& shard) {
+  int index = 0;
+  if (!absl::SimpleAtoi(shard, &index))
+    return absl::InvalidArgumentError(absl::StrCat("got shard '", shard, "', want its index"));
+  ES_RETURN_IF_ERROR(fleet.Switchover(index));
+  PrintCopyLines({fleet.Copies()[index]});
+  return absl::OkStatus();
 }
 
 absl::Status PrintTables(const Fleet& fleet) {

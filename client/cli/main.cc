@@ -19,8 +19,8 @@
 #include "client/transport/discovery.h"
 
 ABSL_FLAG(std::string, addresses, "",
-          "Every shard's host:port, with commas between, or one with {i} for the index. Empty "
-          "means $EMBEDSHARD_ADDRESSES.");
+          "Every shard's host:port, with commas between, or one with {i} for the index. A shard's "
+          "copies have | between them, or {r}. Empty means $EMBEDSHARD_ADDRESSES.");
 ABSL_FLAG(absl::Duration, timeout, absl::Seconds(5), "How long to wait for a shard, as in 500ms.");
 ABSL_FLAG(std::string, tls_ca_file, "", "Turns TLS on: who signs the shards' certificates.");
 ABSL_FLAG(std::string, tls_cert_file, "", "This client's certificate chain.");
@@ -60,6 +60,7 @@ constexpr char kUsage[] = R"(usage: embedshard COMMAND [--addresses=HOST:PORT,..
   verify [NAME]      Checks a checkpoint's files, by default those of all, without restoring.
   delete NAME        Deletes a checkpoint.
   heal               Completes or drops the updates that dead trainers have left unfinished.
+  switchover SHARD   Makes a backup that shard's primary.
   reset              Drops all tables, and lets a fleet that has lost rows start afresh.
   export TABLE FILE  Writes a table's weights as safetensors.
   import TABLE FILE  Sets a table's weights from safetensors or .npy.
@@ -73,7 +74,7 @@ bool IsCommand(const std::vector<std::string>& words) {
       {"status", {0, 0}},  {"health", {0, 0}},      {"tables", {0, 0}}, {"save", {0, 1}},
       {"restore", {0, 1}}, {"checkpoints", {0, 0}}, {"delete", {1, 1}}, {"reset", {0, 0}},
       {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}},  {"verify", {0, 1}},
-      {"heal", {0, 0}}};
+      {"heal", {0, 0}},    {"switchover", {1, 1}}};
   const auto found = words.empty() ? commands.end() : commands.find(words[0]);
   return found != commands.end() && words.size() - 1 >= found->second.first &&
          words.size() - 1 <= found->second.second;
@@ -136,6 +137,7 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   if (command == "verify") return Verify(fleet, name);
   if (command == "delete") return fleet.DeleteCheckpoint(name);
   if (command == "heal") return fleet.Heal(GetFlag(FLAGS_accept_half_step));
+  if (command == "switchover") return Switchover(fleet, name);
   if (command == "reset") return fleet.Reset();
   if (command == "export") return Export(fleet, name, file);
   return Import(fleet, name, file,

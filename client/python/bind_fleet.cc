@@ -83,6 +83,35 @@ nb::dict GetStatistics(const Fleet& fleet) {
   return fields;
 }
 
+nb::list ListCopies(const Fleet& fleet) {
+  const auto ask = [&]() -> absl::StatusOr<std::vector<std::vector<CopyStatus>>> {
+    return fleet.Copies();
+  };
+  nb::list shards;
+  for (const std::vector<CopyStatus>& copies : ValueOf(ResultWithoutGil(ask))) {
+    nb::list own;
+    for (const auto& [address, status] : copies) {
+      const CopyInfo info =
+          status.value_or(CopyInfo{.problem = std::string(status.status().message())});
+      own.append(nb::make_tuple(address, status.ok() ? NameOf(info.role) : "down", info.term,
+                                info.in_step, info.lag_entries,
+                                nb::bytes(info.problem.data(), info.problem.size())));
+    }
+    shards.append(own);
+  }
+  return shards;
+}
+
+void Switchover(const Fleet& fleet, nb::handle object) {
+  const int shard = ToInteger<int>(object, "shard");
+  Check(WithoutGil([&] { return fleet.Switchover(shard); }));
+}
+
+void WaitUntilReplicated(const Fleet& fleet, nb::handle object) {
+  const std::chrono::milliseconds timeout = ToDuration(object, "timeout");
+  Check(WithoutGil([&] { return fleet.WaitUntilReplicated(timeout); }));
+}
+
 }  // namespace
 
 void BindFleet(nb::module_& module) {
@@ -95,6 +124,9 @@ void BindFleet(nb::module_& module) {
       .def("open_table", OpenTable, Any())
       .def("drop_table", DropTable, Any())
       .def("list_tables", ListTables)
+      .def("copies", ListCopies)
+      .def("switchover", Switchover, Any())
+      .def("wait_until_replicated", WaitUntilReplicated, Any())
       .def("statistics", GetStatistics);
   BindRows(module, fleet);
   BindPacked(module, fleet);

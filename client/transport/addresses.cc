@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -18,12 +19,18 @@ namespace embedshard::client {
 namespace {
 
 constexpr char kIndex[] = "{i}";
+constexpr char kCopy[] = "{r}";
 
 bool IsOneOf(const std::string& word, std::initializer_list<const char*> words) {
   return std::ranges::find(words, word) != words.end();
 }
 
-std::vector<std::string> Split(const std::string& list) {
+bool HasPlaceholder(const std::string& text) {
+  return absl::StrContains(text, kIndex) || absl::StrContains(text, kCopy);
+}
+
+std::vector<std::string> Split(const std::string& spaced) {
+  const std::string list = absl::StrJoin(CopiesIn(spaced), "|");
   std::vector<std::string> words;
   for (absl::string_view item : absl::StrSplit(list, absl::ByAnyChar(",\n"))) {
     item = absl::StripAsciiWhitespace(item);
@@ -88,15 +95,31 @@ absl::StatusOr<std::string> ParseAddress(const std::string& address, bool tls) {
   return Endpoint(IsOneOf(absl::AsciiStrToLower(scheme), {"grpc", "http", "tcp"}) ? rest : address);
 }
 
+absl::StatusOr<std::string> ParseCopies(const std::string& word, bool tls) {
+  if (HasPlaceholder(word))
+    return absl::InvalidArgumentError("want an address with {i} to be the only one");
+  std::vector<std::string> copies;
+  for (const std::string& copy : CopiesIn(word)) {
+    ES_ASSIGN_OR_RETURN(std::string address, ParseAddress(copy, tls));
+    if (std::ranges::count(copies, address) > 0)
+      return absl::InvalidArgumentError("want each copy only once");
+    copies.push_back(std::move(address));
+  }
+  return absl::StrJoin(copies, "|");
+}
+
 }  // namespace
+
+std::vector<std::string> CopiesIn(const std::string& address) {
+  std::vector<std::string> copies = absl::StrSplit(address, '|');
+  for (std::string& copy : copies) absl::StripAsciiWhitespace(&copy);
+  return copies;
+}
 
 absl::StatusOr<std::vector<std::string>> ParseAddresses(const std::string& list, bool tls) {
   std::vector<std::string> addresses;
   for (const std::string& word : Split(list)) {
-    const absl::StatusOr<std::string> address =
-        absl::StrContains(word, kIndex)
-            ? absl::InvalidArgumentError("want an address with {i} to be the only one")
-            : ParseAddress(word, tls);
+    const absl::StatusOr<std::string> address = ParseCopies(word, tls);
     if (!address.ok()) {
       return absl::InvalidArgumentError(
           absl::StrFormat("got address '%s'%s, %s", absl::CHexEscape(word),
@@ -111,15 +134,20 @@ absl::StatusOr<std::vector<std::string>> ParseAddresses(const std::string& list,
 }
 
 bool IsAddressPattern(const std::string& list) {
-  return absl::StrContains(list, kIndex) && Split(list).size() == 1;
+  return HasPlaceholder(list) && Split(list).size() == 1;
 }
 
 absl::StatusOr<std::vector<std::string>> ExpandAddressPattern(const std::string& pattern, int count,
-                                                              bool tls) {
+                                                              int copies, bool tls) {
   std::vector<std::string> addresses;
   for (int index = 0; index < count; ++index) {
-    const std::string address = absl::StrReplaceAll(pattern, {{kIndex, absl::StrCat(index)}});
-    ES_ASSIGN_OR_RETURN(const std::vector<std::string> one, ParseAddresses(address, tls));
+    std::vector<std::string> all(absl::StrContains(pattern, kCopy) ? copies : 1);
+    for (size_t copy = 0; copy < all.size(); ++copy) {
+      all[copy] = absl::StrReplaceAll(Split(pattern)[0],
+                                      {{kIndex, absl::StrCat(index)}, {kCopy, absl::StrCat(copy)}});
+    }
+    ES_ASSIGN_OR_RETURN(const std::vector<std::string> one,
+                        ParseAddresses(absl::StrJoin(all, "|"), tls));
     addresses.push_back(one[0]);
   }
   return addresses;

@@ -3,21 +3,51 @@
 #include <google/protobuf/wrappers.pb.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <map>
+#include <numeric>
+#include <optional>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "client/transport/addresses.h"
 #include "client/transport/fork.h"
+#include "client/transport/primaries.h"
 #include "client/transport/transport.h"
 #include "embedshard/v1/shard.pb.h"
 #include "wire/limits.h"
+
+const char* embedshard::NameOf(CopyInfo::Role role) {
+  constexpr std::array kNames = {"waiting", "filling", "backup", "changing", "primary"};
+  return static_cast<size_t>(role) < kNames.size() ? kNames[static_cast<size_t>(role)] : "unknown";
+}
 
 namespace embedshard::client {
 namespace {
 
 using std::chrono::milliseconds;
+
+constexpr int kMostCopies = 3;
+constexpr milliseconds kLongestQuestion(2000);  // To a copy, which answers at once unless it hangs.
+
+// `latest` is the newest record that any of the shard's copies knows.
+absl::StatusOr<CopyInfo> InfoOf(const absl::StatusOr<v1::ReplicaInfo>& reply,
+                                const v1::ReplicaRecord& latest) {
+  if (absl::IsUnimplemented(reply.status()))
+    return absl::FailedPreconditionError("it was started without --peers");
+  ES_RETURN_IF_ERROR(reply.status());
+  const uint64_t own = reply->copy().incarnation();
+  const bool in_step =
+      reply->role() == v1::ReplicaInfo::PRIMARY
+          ? latest.primary().incarnation() == own
+          : reply->role() == v1::ReplicaInfo::BACKUP &&
+                std::ranges::count(latest.backups(), own, &v1::Copy::incarnation) > 0;
+  return CopyInfo{reply->copy().replica(), static_cast<CopyInfo::Role>(reply->role()),
+                  reply->record().term(),  in_step,
+                  reply->lag_entries(),    reply->problem()};
+}
 
 absl::StatusOr<ShardInfo> InfoOf(const absl::StatusOr<v1::ShardInfo>& reply) {
   ES_RETURN_IF_ERROR(reply.status());
@@ -62,6 +92,32 @@ absl::Status CheckOptions(const FleetOptions& options) {
   return require(options.cpu_threads >= 0, "cpu_threads", options.cpu_threads, ", want at least 0");
 }
 
+struct FleetSize {
+  int shards = 0;
+  int copies = 1;
+};
+
+// Any copy of shard 0 can say, even if none serves.
+absl::StatusOr<FleetSize> AskSize(Transport& first, const FleetOptions& options, bool wait) {
+  const auto ask_copies = [&]() -> std::optional<FleetSize> {
+    if (first.copies(0) == 1) return std::nullopt;
+    const auto any = [](const auto& infos) {
+      return std::ranges::any_of(infos, [](const auto& info) { return info.ok(); });
+    };
+    std::array<int, kMostCopies> endpoints{};
+    std::iota(endpoints.begin(), endpoints.end(), 0);
+    for (const auto& info : first.primaries().Ask(endpoints, kLongestQuestion, any)) {
+      if (info.ok()) return FleetSize{info->shard_count(), info->replica_count()};
+    }
+    return std::nullopt;
+  };
+  if (const std::optional<FleetSize> size = ask_copies()) return *size;
+  const ShardStatus shard = AskShards(first, options.connect_timeout,
+                                      wait ? options.connect_timeout : milliseconds(0))[0];
+  ES_RETURN_IF_ERROR(CheckAnswered(shard, options));
+  return ask_copies().value_or(FleetSize{shard.info->count});
+}
+
 }  // namespace
 
 absl::Status CheckAnswered(const ShardStatus& shard, const FleetOptions& options) {
@@ -85,12 +141,12 @@ absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& opt
     return Transport::Open(addresses, options);
   }
 
-  ES_ASSIGN_OR_RETURN(auto addresses, ExpandAddressPattern(list, 1, tls));
+  ES_ASSIGN_OR_RETURN(auto addresses, ExpandAddressPattern(list, 1, kMostCopies, tls));
   ES_ASSIGN_OR_RETURN(const auto first, Transport::Open(addresses, options));
-  const ShardStatus shard = AskShards(*first, options.connect_timeout,
-                                      wait ? options.connect_timeout : milliseconds(0))[0];
-  ES_RETURN_IF_ERROR(CheckAnswered(shard, options));
-  ES_ASSIGN_OR_RETURN(addresses, ExpandAddressPattern(list, std::max(shard.info->count, 1), tls));
+  ES_ASSIGN_OR_RETURN(const FleetSize size, AskSize(*first, options, wait));
+  const int shards = absl::StrContains(list, "{i}") ? std::max(size.shards, 1) : 1;
+  ES_ASSIGN_OR_RETURN(
+      addresses, ExpandAddressPattern(list, shards, std::clamp(size.copies, 1, kMostCopies), tls));
   return Transport::Open(addresses, options);
 }
 
@@ -106,6 +162,31 @@ std::vector<ShardStatus> AskShards(Transport& transport, milliseconds timeout,
     if (offers != nullptr && replies[i].ok()) offers->push_back(OfferOf(*replies[i]));
   }
   return shards;
+}
+
+std::vector<std::vector<CopyStatus>> AskCopies(Transport& transport, milliseconds timeout) {
+  std::vector<std::vector<CopyStatus>> all(transport.size());
+  std::vector<int> endpoints;
+  for (int shard = 0; shard < transport.size(); ++shard) {
+    const auto [first, count] = transport.endpoints(shard);
+    for (int copy = 0; count > 1 && copy < count; ++copy) endpoints.push_back(first + copy);
+  }
+  if (endpoints.empty() || !CheckNotForked().ok()) return all;
+  const Primaries::Infos infos = transport.primaries().Ask(
+      endpoints, std::min(timeout, kLongestQuestion), [](const auto&) { return false; });
+  std::span rest(infos);
+  for (int shard = 0; shard < transport.size(); ++shard) {
+    if (transport.copies(shard) == 1) continue;
+    v1::ReplicaRecord latest;
+    for (const auto& info : rest.first(transport.copies(shard))) {
+      if (info.ok() && info->record().version() > latest.version()) latest = info->record();
+    }
+    for (const std::string& address : CopiesIn(transport.address(shard))) {
+      all[shard].push_back({address, InfoOf(rest.front(), latest)});
+      rest = rest.subspan(1);
+    }
+  }
+  return all;
 }
 
 absl::Status CheckHealth(const FleetOptions& options) {

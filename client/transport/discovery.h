@@ -23,6 +23,10 @@ std::vector<ShardStatus> AskShards(Transport& transport, std::chrono::millisecon
                                    std::chrono::milliseconds retry_timeout,
                                    std::vector<SharingOffer>* offers = nullptr);
 
+// Each shard's copies, or none if it has only one address. It waits two seconds at most.
+std::vector<std::vector<CopyStatus>> AskCopies(Transport& transport,
+                                               std::chrono::milliseconds timeout);
+
 // For a shard that has been asked while connecting: its failure, with what to look at.
 absl::Status CheckAnswered(const ShardStatus& shard, const FleetOptions& options);
 

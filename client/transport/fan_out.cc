@@ -8,6 +8,7 @@
 #include "client/transport/direct_carrier.h"
 #include "client/transport/fork.h"
 #include "client/transport/interruption.h"
+#include "client/transport/primaries.h"
 #include "client/transport/transport.h"
 #include "wire/carrier.h"
 
@@ -18,6 +19,12 @@ constexpr std::chrono::milliseconds kFirstBackoff(4);
 constexpr std::chrono::milliseconds kLongestBackoff(500);
 // A call that has lasted this long was with a live shard, or keepalive would have ended it.
 constexpr std::chrono::minutes kLongWait(9);
+
+// While a shard with replicas has not answered, its copies are asked this often which of them
+// serves.
+constexpr std::chrono::milliseconds kBetweenSearches(500);
+// Such a shard is soon back, so its backoff grows only after so many failures.
+constexpr int kFailuresPerDoubling = 16;
 
 // A random time up to the backoff, so that clients which were refused together part ways.
 std::chrono::nanoseconds DelayAfter(int failures) {
@@ -44,7 +51,7 @@ class Transport::FanOut {
     wire::RoundTrip round_trip{
         .path = options_.path,
         .timeout = options_.timeout,
-        .pools = options_.workspace != nullptr ? &options_.workspace->pools() : nullptr,
+        .pools = options_.workspace != nullptr ? &options_.workspace->pools() : options_.pools,
         .writer = options_.writer,
         .interrupted = std::ref(interrupted_)};
     for (size_t shard = 0; shard < calls_.size(); ++shard) {
@@ -56,13 +63,18 @@ class Transport::FanOut {
       round_trip.lends |= shortcut.payload_is_lent || shortcut.reply_room.block != nullptr;
     }
     wire::Traffic traffic;
-    const std::unique_ptr<wire::Flight> flight = transport_.carrier_->Begin(round_trip, traffic);
+    std::unique_ptr<wire::Flight> flight = transport_.carrier_->Begin(round_trip, traffic);
     while (std::ranges::count(tries_, State::kDone, &Tries::state) < std::ssize(tries_)) {
       StartDue(*flight);
       if (const wire::Attempt* const ended = flight->Await(Patience())) {
         Note(static_cast<int>(ended - attempts_.data()));
       }
-      if (interrupted_()) Cancel(*flight);
+      if (interrupted_()) {
+        Cancel(*flight);
+      } else if (AnyHasMoved()) {
+        Recall(*flight);
+        flight = transport_.carrier_->Begin(round_trip, traffic);
+      }
     }
     if (options_.workspace != nullptr) Count(traffic);
   }
@@ -75,9 +87,50 @@ class Transport::FanOut {
     State state = State::kDone;
     Clock::time_point due;
     Clock::time_point started;
+    Clock::time_point searched;
     int failures = 0;
     std::optional<Clock::time_point> give_up;
   };
+
+  int PrimaryOf(int shard) const { return transport_.primaries().Of(transport_.endpoints(shard)); }
+
+  // True if an attempt waits for a copy that another has taken over from. That one may hang.
+  bool AnyHasMoved() {
+    std::vector<int> silent;
+    std::vector<Endpoints> endpoints;
+    for (int shard = 0; shard < std::ssize(tries_); ++shard) {
+      if (transport_.copies(shard) == 1 || tries_[shard].state != State::kUnderWay ||
+          Clock::now() - tries_[shard].searched < kBetweenSearches) {
+        continue;
+      }
+      silent.push_back(shard);
+      endpoints.push_back(transport_.endpoints(shard));
+    }
+    if (silent.empty()) return false;
+    transport_.primaries().Locate(endpoints, /*suspect=*/false);
+    for (const int shard : silent) tries_[shard].searched = Clock::now();
+    return std::ranges::any_of(
+        silent, [&](int shard) { return PrimaryOf(shard) != attempts_[shard].endpoint; });
+  }
+
+  // Ends all attempts, as a flight cannot end only some. Those that it cuts short are made again.
+  void Recall(wire::Flight& flight) {
+    flight.Cancel();
+    while (std::ranges::count(tries_, State::kUnderWay, &Tries::state) > 0) {
+      if (const wire::Attempt* const ended = flight.Await(kInterruptionInterval)) {
+        Note(static_cast<int>(ended - attempts_.data()), /*recalled=*/true);
+      }
+    }
+  }
+
+  // For an attempt that has failed. True if the next is to go to another copy.
+  bool FindOtherCopy(int shard) const {
+    if (transport_.copies(shard) == 1) return false;
+    const Endpoints endpoints = transport_.endpoints(shard);
+    if (PrimaryOf(shard) == attempts_[shard].endpoint)
+      transport_.primaries().Locate({&endpoints, 1}, /*suspect=*/true);
+    return PrimaryOf(shard) != attempts_[shard].endpoint;
+  }
 
   void StartDue(wire::Flight& flight) {
     std::vector<wire::Attempt*> due;
@@ -86,10 +139,10 @@ class Transport::FanOut {
       Tries& tries = tries_[shard];
       if (tries.state != State::kDue || now < tries.due) continue;
       tries.state = State::kUnderWay;
-      tries.started = now;
+      tries.started = tries.searched = now;
       const ShardCall& call = calls_[shard];
       wire::Attempt& attempt =
-          attempts_[shard] = {.endpoint = transport_.peers_[shard].endpoint,
+          attempts_[shard] = {.endpoint = PrimaryOf(static_cast<int>(shard)),
                               .request = call.request,
                               .reply = call.reply,
                               .payload = call.payload,
@@ -115,7 +168,7 @@ class Transport::FanOut {
   }
 
   // For when the shard's attempt has ended.
-  void Note(int shard) {
+  void Note(int shard, bool recalled = false) {
     const wire::Attempt& attempt = attempts_[shard];
     ShardCall& call = calls_[shard];
     call.uncertain |= attempt.uncertain;
@@ -127,7 +180,7 @@ class Transport::FanOut {
       tries_[shard].state = State::kDue;
     } else if (interrupted_.happened()) {
       Finish(shard, Interrupted());
-    } else if (!wire::IsTransient(attempt.status) || !PlanRetry(shard, attempt.status)) {
+    } else if (!wire::IsTransient(attempt.status) || !PlanRetry(shard, attempt.status, recalled)) {
       Finish(shard, attempt.status);
     } else if (call.go_without_payload) {
       call.go_without_payload();
@@ -149,8 +202,9 @@ class Transport::FanOut {
   }
 
   // False if it is time to give up.
-  bool PlanRetry(int shard, const absl::Status& failure) {
+  bool PlanRetry(int shard, const absl::Status& failure, bool recalled) {
     Tries& tries = tries_[shard];
+    const bool at_once = recalled || FindOtherCopy(shard);
     const Clock::time_point now = Clock::now();
     // A shard replaces old connections, even under a part that is waiting for other ranks.
     if (now - tries.started > kLongWait && options_.writer != 0 &&
@@ -158,14 +212,16 @@ class Transport::FanOut {
       tries.give_up.reset();
     }
     if (!tries.give_up) tries.give_up = now + options_.retry_timeout;
-    if (now >= *tries.give_up) {
+    if (now >= *tries.give_up && !at_once) {
       // A part waits out a save, and gets back only the time that this has taken from it.
       if (options_.writer == 0) return false;
       const auto pause = transport_.PauseOf(shard, options_.retry_timeout);
       if (!pause) return false;
       tries.give_up = now + std::min(*pause, options_.retry_timeout);
     }
-    tries.due = now + DelayAfter(tries.failures++);
+    const int doublings =
+        tries.failures++ / (transport_.copies(shard) > 1 ? kFailuresPerDoubling : 1);
+    tries.due = at_once ? now : now + DelayAfter(doublings);
     tries.state = State::kDue;
     ++statistics_.retries;
     return true;

@@ -32,6 +32,10 @@ class SharedMemoryCarrier final : public wire::Carrier {
 
   // Does nothing if the shard is on another host. Call it before any other thread has the carrier.
   void Accept(int endpoint, const SharingOffer& offer);
+  // For another copy of that shard, which is asked for its own offer once it serves.
+  void AcceptLike(int endpoint, int accepted) {
+    peers_[endpoint].first_link = peers_[accepted].first_link;
+  }
 
   absl::StatusOr<wire::Payload> NewPayload(int endpoint, wire::Pools& pools, int64_t size) override;
   // As of Accept, so that a shard's restart does not change how a batch is summed.

@@ -4,9 +4,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/transport/addresses.h"
 #include "client/transport/direct_carrier.h"
 #include "client/transport/grpc_carrier.h"
 #include "client/transport/lane_carrier.h"
+#include "client/transport/primaries.h"
 #include "client/transport/shared_memory_carrier.h"
 #include "embedshard/v1/shard.pb.h"
 
@@ -34,25 +36,38 @@ Transport::~Transport() = default;
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Open(
     const std::vector<std::string>& addresses, const FleetOptions& options) {
   std::unique_ptr<Transport> transport(new Transport(options));
+  std::vector<std::string> copies;
   for (const std::string& address : addresses) {
-    transport->peers_.push_back({transport->size(), address, address});
+    const std::vector<std::string> own = CopiesIn(address);
+    transport->peers_.push_back(
+        {static_cast<int>(copies.size()), static_cast<int>(own.size()), address, address});
+    copies.insert(copies.end(), own.begin(), own.end());
   }
+  const int endpoints = static_cast<int>(copies.size());
   const auto ask = [self = transport.get()](int endpoint) -> std::optional<SharingOffer> {
-    const auto peer = std::ranges::find(self->peers_, endpoint, &Peer::endpoint);
-    const auto info = AskOne(*self, static_cast<int>(peer - self->peers_.begin()));
-    if (!info.ok()) return std::nullopt;
+    const auto peer = std::ranges::find_if(self->peers_, [&](const Peer& one) {
+      return endpoint >= one.endpoint && endpoint < one.endpoint + one.copies;
+    });
+    const int shard = static_cast<int>(peer - self->peers_.begin());
+    const auto info = AskOne(*self, shard);
+    if (!info.ok() || self->primaries_->Of(self->endpoints(shard)) != endpoint) return std::nullopt;
     return OfferOf(*info);
   };
-  ES_ASSIGN_OR_RETURN(GrpcWay grpc, NewGrpcCarrier(addresses, options));
+  ES_ASSIGN_OR_RETURN(GrpcWay grpc, NewGrpcCarrier(copies, options));
   transport->grpc_ = std::move(grpc.carrier);
   ES_ASSIGN_OR_RETURN(transport->lanes_,
-                      LaneCarrier::Make(*transport->grpc_, addresses, options, grpc.authorization));
-  transport->shared_ = std::make_unique<SharedMemoryCarrier>(*transport->lanes_, transport->size(),
-                                                             ask, grpc.authorization);
+                      LaneCarrier::Make(*transport->grpc_, copies, options, grpc.authorization));
+  transport->shared_ =
+      std::make_unique<SharedMemoryCarrier>(*transport->lanes_, endpoints, ask, grpc.authorization);
   transport->carrier_ =
-      std::make_unique<DirectCarrier>(*transport->shared_, transport->size(), grpc.authorization);
+      std::make_unique<DirectCarrier>(*transport->shared_, endpoints, grpc.authorization);
+  transport->primaries_ = std::make_unique<Primaries>(*transport->grpc_, endpoints);
   transport->Expect(std::vector<Expectation>(addresses.size()));
   return transport;
+}
+
+Endpoints Transport::endpoints(int shard) const {
+  return {peers_[shard].endpoint, peers_[shard].copies};
 }
 
 void Transport::Expect(std::vector<Expectation> expectations) {
@@ -87,10 +102,14 @@ void Transport::Reorder(std::span<const int> indices) {
 }
 
 void Transport::Share(int shard, const SharingOffer& offer) {
-  if (options_.lanes && offer.takes_lanes) lanes_->Accept(peers_[shard].endpoint);
+  const Endpoints all = endpoints(shard);
+  for (int copy = 0; options_.lanes && offer.takes_lanes && copy < all.count; ++copy)
+    lanes_->Accept(all.first + copy);
   if (!options_.share_memory) return;
-  shared_->Accept(peers_[shard].endpoint, offer);
-  carrier_->Accept(peers_[shard].endpoint, offer.local_key);
+  const int primary = primaries_->Of(all);
+  shared_->Accept(primary, offer);
+  carrier_->Accept(primary, offer.local_key);
+  for (int copy = 0; copy < all.count; ++copy) shared_->AcceptLike(all.first + copy, primary);
 }
 
 bool Transport::HandsOver(Workspace& workspace) const {
@@ -102,7 +121,7 @@ bool Transport::SharesDevice(Workspace& workspace) const {
 }
 
 absl::StatusOr<wire::Payload> Transport::NewPayload(int shard, Workspace& workspace, int64_t size) {
-  return carrier_->NewPayload(peers_[shard].endpoint, workspace.pools(), size);
+  return carrier_->NewPayload(primaries_->Of(endpoints(shard)), workspace.pools(), size);
 }
 
 std::optional<std::chrono::milliseconds> Transport::PauseOf(int shard,

@@ -23,6 +23,8 @@ namespace embedshard::client {
 
 class DirectCarrier;
 class LaneCarrier;
+class Primaries;
+struct Endpoints;
 class SharedMemoryCarrier;
 struct SharingOffer;
 
@@ -57,6 +59,7 @@ struct CallOptions {
   Workspace* workspace = nullptr;
   uint64_t writer = 0;
   const std::function<bool()>* interrupted = nullptr;  // Null: FleetOptions::interrupted.
+  wire::Pools* pools = nullptr;  // In place of a workspace's, for calls that expect no epoch.
 };
 
 // Which rows a client takes a shard to have.
@@ -65,8 +68,8 @@ struct Expectation {
   wire::Lineage lineage;
 };
 
-// Makes calls to a list of shards, through a Carrier, and retries them. Any thread may call it,
-// except for Reorder.
+// Makes calls to a list of shards, through a Carrier, and retries them, at another copy if that has
+// taken over. Any thread may call it, except for Reorder.
 class Transport {
  public:
   static absl::StatusOr<std::unique_ptr<Transport>> Open(const std::vector<std::string>& addresses,
@@ -75,6 +78,9 @@ class Transport {
 
   int size() const { return static_cast<int>(peers_.size()); }
   const std::string& address(int shard) const { return peers_[shard].address; }
+  int copies(int shard) const { return peers_[shard].copies; }
+  Endpoints endpoints(int shard) const;
+  Primaries& primaries() const { return *primaries_; }
   // Names a shard in a message.
   const std::string& label(int shard) const { return peers_[shard].label; }
   const std::function<bool()>& interrupted() const { return options_.interrupted; }
@@ -123,7 +129,8 @@ class Transport {
   class FanOut;
 
   struct Peer {
-    int endpoint;  // Its place in the list that the carrier was made for.
+    int endpoint;  // Its first copy's place in the list that the carrier was made for.
+    int copies;
     std::string address;
     std::string label;
   };
@@ -143,6 +150,7 @@ class Transport {
   std::unique_ptr<LaneCarrier> lanes_;
   std::unique_ptr<SharedMemoryCarrier> shared_;
   std::unique_ptr<DirectCarrier> carrier_;
+  std::unique_ptr<Primaries> primaries_;
 };
 
 template <typename Reply>

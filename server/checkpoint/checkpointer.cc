@@ -44,22 +44,42 @@ void EncodePositions(const WriterRegistry::Cut& cut, auto& reply) {
 }  // namespace
 
 Checkpointer::Checkpointer(const std::string& directory, FileSystem& files, ShardState& state,
-                           Gates& gates)
+                           Gates& gates, int replica)
     : enabled_(!directory.empty()),
       state_(state),
       shard_(state.shard()),
       gates_(gates),
       store_(directory, files),
-      folder_(store_, state, last_save_),
+      folder_(store_, state, last_save_, replica),
       checks_(store_, shard_) {
   if (enabled_ && shard_.id().index == 0) janitor_.emplace(store_, shard_);
 }
 
-absl::Status Checkpointer::LoadState() {
+absl::Status Checkpointer::LoadState(std::optional<uint64_t> incarnation) {
   if (!enabled_) return absl::OkStatus();
-  ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, folder_.Start());
+  ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, folder_.Start(incarnation));
   if (janitor_) janitor_->Note(entries);
   return absl::OkStatus();
+}
+
+absl::StatusOr<ShardFolder::Saved> Checkpointer::BeginAsCopy(std::function<absl::Status()> fence) {
+  if (!enabled_) return ShardFolder::Saved();
+  store_.set_fence(std::move(fence));
+  ES_RETURN_IF_ERROR(folder_.Repair());
+  return folder_.FindSaved();
+}
+
+void Checkpointer::TakeOver() {
+  if (!enabled_) return;
+  const absl::StatusOr<std::vector<Store::Entry>> entries = folder_.Survey();
+  if (entries.ok() && janitor_) janitor_->Note(*entries);
+}
+
+void Checkpointer::StepDown() {
+  const MutexLock lock(mutex_);
+  if (lease_) EndLease();
+  base_ = 0;
+  last_save_.set_result(absl::OkStatus());
 }
 
 absl::Status Checkpointer::CheckEnabled() const {

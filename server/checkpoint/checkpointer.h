@@ -26,14 +26,26 @@ namespace embedshard::server {
 class Checkpointer {
  public:
   // With no `directory` it refuses every call, and keeps no state.
-  Checkpointer(const std::string& directory, FileSystem& files, ShardState& state, Gates& gates);
+  Checkpointer(const std::string& directory, FileSystem& files, ShardState& state, Gates& gates,
+               int replica = 0);
   ~Checkpointer() { Stop(); }
 
   // These are ShardFolder's Start, JoinFleet, NoteServing and Stop.
-  absl::Status LoadState();
+  absl::Status LoadState(std::optional<uint64_t> incarnation = std::nullopt);
   uint64_t JoinFleet(uint64_t fleet) { return folder_.JoinFleet(fleet); }
   absl::Status NoteServing() { return enabled_ ? folder_.NoteServing() : absl::OkStatus(); }
-  absl::Status SaveState() { return enabled_ ? folder_.Stop() : absl::OkStatus(); }
+  absl::Status SaveState(const ShardFolder::Saved& as = {.alone = true}) {
+    return enabled_ ? folder_.Stop(as) : absl::OkStatus();
+  }
+
+  // These are for a shard with replicas. The first takes the copy's folder, and sets Store's fence.
+  absl::StatusOr<ShardFolder::Saved> BeginAsCopy(std::function<absl::Status()> fence);
+  bool HasServed() const { return enabled_ && folder_.HasServed(); }
+  absl::Status DropState() { return enabled_ ? folder_.DropState() : absl::OkStatus(); }
+  // Learns what another primary has saved.
+  void TakeOver();
+  // Ends any lease, and waits for what was being done under it. The next save is a full one.
+  void StepDown();
 
   absl::Status Handle(const v1::PauseRequest& request, v1::PauseResponse& reply);
   absl::Status Handle(const v1::SaveRequest& request, v1::SaveResponse& reply);

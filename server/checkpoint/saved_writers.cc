@@ -1,12 +1,12 @@
 #include "server/checkpoint/saved_writers.h"
 
 #include <algorithm>
-#include <cstring>
+#include <type_traits>
 
 #include "base/status_macros.h"
 #include "server/request/decode.h"
+#include "server/request/op_codec.h"
 #include "server/request/writer_codec.h"
-#include "wire/table_codec.h"
 #include "wire/tensor_codec.h"
 
 namespace embedshard::server {
@@ -16,85 +16,29 @@ int64_t MillisecondsOf(Clock::duration time) {
   return std::max<int64_t>(std::chrono::duration_cast<std::chrono::milliseconds>(time).count(), 0);
 }
 
-absl::Status CopyOut(const void* from, size_t bytes, v1::DataType dtype, Shard& shard,
-                     v1::Tensor& tensor) {
-  tensor.set_dtype(dtype);
-  tensor.mutable_data()->resize(bytes);
-  return shard.backend().CopyNow(from, tensor.mutable_data()->data(), bytes);
-}
-
-absl::Status CopyOut(IndexView view, Shard& shard, v1::Tensor& tensor) {
-  return CopyOut(view.data(), view.bytes(), view.wide() ? v1::INT64 : v1::INT32, shard, tensor);
-}
-
-// A packed update's gradients have gaps between their rows.
-absl::Status CopyOut(const ConstMatrixView& matrix, Shard& shard, v1::Tensor& tensor) {
-  MatrixView dense{nullptr, matrix.dtype, matrix.rows, matrix.cols};
-  kernels::Carving carving;
-  carving.Add(dense);
-  Timing timing;
-  return shard.Hold({}, timing, [&](wire::Work& work) {
-    const void* from = matrix.data;
-    if (matrix.rows > 1 && matrix.row_stride != matrix.cols) {
-      ES_RETURN_IF_ERROR(work.Borrow(carving));
-      ES_RETURN_IF_ERROR(work.backend().CopyRows({{{matrix, dense}}}));
-      ES_RETURN_IF_ERROR(work.backend().Wait());
-      from = dense.data;
-    }
-    return CopyOut(from, matrix.bytes(), wire::Encode(matrix.dtype), shard, tensor);
-  });
-}
-
-absl::Status EncodeFeature(const kernels::Feature& feature, const TablePartition& table,
-                           Shard& shard, v1::Feature& message) {
-  message.set_table(feature.table);
-  ES_RETURN_IF_ERROR(CopyOut(feature.ids, shard, *message.mutable_ids()));
-  const IndexOutput ids(message.mutable_ids()->mutable_data()->data(), feature.ids.wide());
-  const IndexView rows = ids.View(0, feature.ids.size());
+// Turns the rows in a tensor's data into the whole table's ids.
+void NameIds(const TablePartition& table, v1::Tensor& tensor) {
+  const bool wide = tensor.dtype() == v1::INT64;
+  const IndexOutput ids(tensor.mutable_data()->data(), wide);
+  const IndexView rows = ids.View(0, std::ssize(tensor.data()) / (wide ? 8 : 4));
   for (int64_t i = 0; i < rows.size(); ++i) {
     ids.Set(i, table.layout().placement.IdOf(table.partition(), rows[i]));
   }
-  if (feature.pooling == Pooling::kNone) return absl::OkStatus();
-
-  message.set_pooling(feature.pooling == Pooling::kSum ? v1::Feature::SUM : v1::Feature::MEAN);
-  ES_RETURN_IF_ERROR(CopyOut(feature.offsets, shard, *message.mutable_offsets()));
-  if (feature.id_weights != nullptr) {
-    return CopyOut(feature.id_weights, rows.size() * sizeof(float), v1::FLOAT32, shard,
-                   *message.mutable_id_weights());
-  }
-  if (feature.mean_counts == nullptr) return absl::OkStatus();
-  return CopyOut({feature.mean_counts, feature.outputs()}, shard, *message.mutable_mean_counts());
 }
 
-// The request that would make this op.
-absl::Status EncodeUpdate(const UpdateOp& op, Shard& shard, v1::UpdateRequest& request) {
-  for (size_t i = 0; i < op.tables.size(); ++i) {
-    v1::TableStep& step = *request.add_tables();
-    step.mutable_table()->set_name(op.tables[i]->name());
-    step.mutable_table()->set_instance(op.tables[i]->instance());
-    step.set_lr(op.learning_rates[i]);
-    step.set_gradient_scale(op.gradient_scales[i]);
-  }
-  for (size_t i = 0; i < op.features.size(); ++i) {
-    const kernels::Feature& feature = op.features[i];
-    ES_RETURN_IF_ERROR(
-        EncodeFeature(feature, *op.tables[feature.table], shard, *request.add_features()));
-    ES_RETURN_IF_ERROR(CopyOut(op.gradients[i], shard, *request.add_gradients()));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status EncodeWrite(const RowsOp& op, Shard& shard, v1::WriteRowsRequest& request) {
-  const TablePartition& table = *op.tables[0];
-  request.mutable_table()->set_name(table.name());
-  request.mutable_table()->set_instance(table.instance());
-  v1::Feature feature;
-  ES_RETURN_IF_ERROR(EncodeFeature(op.features[0], table, shard, feature));
-  request.mutable_ids()->Swap(feature.mutable_ids());
-  for (const auto& [field, values] : op.fields) {
-    v1::RowValues& message = *request.add_fields();
-    message.set_field(wire::Encode(field));
-    ES_RETURN_IF_ERROR(CopyOut(values, shard, *message.mutable_values()));
+// The request that would make this op, with its tensors in their `data`.
+template <typename SomeOp, typename Request>
+absl::Status EncodeOp(const SomeOp& op, Shard& shard, Request& request) {
+  OpEncoder encoder;
+  encoder.Add(op, request);
+  ES_ASSIGN_OR_RETURN(const wire::Payload payload, encoder.Gather(shard));
+  ES_RETURN_IF_ERROR(wire::Unpack(payload, shard.pools(), request));
+  if constexpr (std::is_same_v<SomeOp, RowsOp>) {
+    NameIds(*op.tables[0], *request.mutable_ids());
+  } else {
+    for (v1::Feature& feature : *request.mutable_features()) {
+      NameIds(*op.tables[feature.table()], *feature.mutable_ids());
+    }
   }
   return absl::OkStatus();
 }
@@ -108,18 +52,6 @@ absl::Status DecodeWrite(v1::WriteRowsRequest request, Shard& shard, RankGroup::
   group.staged.emplace();
   group.holding = Holding::kAfterApply;
   return absl::OkStatus();
-}
-
-void EncodeDefinition(const WriterDefinition& definition, v1::OpenWriterRequest& message) {
-  message.set_writer(definition.id);
-  message.set_nonce(definition.id);
-  message.set_world_size(definition.world_size);
-  message.set_job(definition.job);
-  message.set_asynchronous(definition.asynchronous);
-  if (definition.max_staleness) message.set_max_staleness(*definition.max_staleness);
-  message.set_timeout_ms(definition.timeout.count());
-  message.set_accept_half_step(definition.accept_half_step);
-  for (const auto& [name, table] : definition.tables) message.add_tables()->set_name(name);
 }
 
 absl::Status EncodeGroup(const RankGroup::Saved& group, Shard& shard, v1::Ledger::Group& message) {
@@ -136,11 +68,11 @@ absl::Status EncodeGroup(const RankGroup::Saved& group, Shard& shard, v1::Ledger
     encoded.set_left(member.left);
     if (member.outcome) Encode(*member.outcome, *encoded.mutable_outcome());
   }
-  if (group.write) return EncodeWrite(*group.write, shard, *message.mutable_write());
+  if (group.write) return EncodeOp(*group.write, shard, *message.mutable_write());
   if (!group.staged) return absl::OkStatus();
   if (group.holding == Holding::kAfterStage) message.set_held(v1::PartRequest::STAGE);
   if (group.holding == Holding::kAfterApply) message.set_held(v1::PartRequest::APPLY);
-  return EncodeUpdate(*group.staged, shard, *message.mutable_staged());
+  return EncodeOp(*group.staged, shard, *message.mutable_staged());
 }
 
 absl::StatusOr<RankGroup::Saved> DecodeGroup(const v1::Ledger::Group& message, Shard& shard) {
@@ -175,7 +107,7 @@ absl::StatusOr<RankGroup::Saved> DecodeGroup(const v1::Ledger::Group& message, S
 
 absl::Status EncodeWriter(const WriterRegistry::Saved::Entry& entry, Shard& shard,
                           v1::Ledger::Writer& message) {
-  EncodeDefinition(entry.writer.definition, *message.mutable_definition());
+  Encode(entry.writer.definition, *message.mutable_definition());
   Encode({.error = entry.writer.end}, *message.mutable_end());
   for (const auto& [name, history] : entry.inherited) {
     (*message.mutable_inherited())[name] = Encode(history);

@@ -34,14 +34,20 @@ uint64_t NameBySteps(const v1::ShardState& state) {
   return Checksum(steps);
 }
 
+uint64_t NameOf(const v1::ShardState& state) {
+  if (state.incarnation() != 0) return state.incarnation();
+  return state.runs().empty() ? NameBySteps(state) : *state.runs().rbegin();
+}
+
 }  // namespace
 
-ShardFolder::ShardFolder(const Store& store, ShardState& state, LastSave& last_save)
+ShardFolder::ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica)
     : store_(store),
       state_(state),
       shard_(state.shard()),
       last_save_(last_save),
-      folder_(absl::StrCat("shards/", shard_.id().index)) {}
+      shared_folder_(absl::StrCat("shards/", shard_.id().index)),
+      folder_(replica == 0 ? shared_folder_ : absl::StrCat(shared_folder_, "/copy-", replica)) {}
 
 absl::StatusOr<v1::ShardState> ShardFolder::ReadState() const {
   const std::string path = PathOf("state");
@@ -66,8 +72,13 @@ absl::StatusOr<v1::ShardState> ShardFolder::ReadState() const {
 }
 
 std::string ShardFolder::SpentPathOf(const v1::ShardState& state) const {
-  const uint64_t name = state.runs().empty() ? NameBySteps(state) : *state.runs().rbegin();
-  return SpentPathOf(name);
+  // An incarnation can outlast several runs, and copies share their runs.
+  return SpentPathOf(
+      state.incarnation() == 0
+          ? NameOf(state)
+          : state.incarnation() ^
+                wire::Lineage::Of({state.runs().data(), static_cast<size_t>(state.runs_size())})
+                    .last);
 }
 
 std::string ShardFolder::SpentPathOf(uint64_t name) const {
@@ -140,9 +151,9 @@ absl::Status ShardFolder::Repair() {
     return absl::IsNotFound(store_.files().Size(path).status());
   };
   if (lock_ == nullptr || lacks(PathOf("lock"))) ES_RETURN_IF_ERROR(Claim());
-  if (serving_ && lacks(PathOf("serving"))) ES_RETURN_IF_ERROR(WriteServing());
+  if (serving_ && lacks(SharedPathOf("serving"))) ES_RETURN_IF_ERROR(WriteServing());
   const uint64_t fleet = shard_.fleet();
-  if (fleet != 0 && lacks(PathOf("fleet"))) WriteName(PathOf("fleet"), fleet);
+  if (fleet != 0 && lacks(SharedPathOf("fleet"))) WriteName(SharedPathOf("fleet"), fleet);
   if (shard_.id().index == 0 && ReadName(store_.PathOf(kDirectoryName)) == 0) {
     WriteName(store_.PathOf(kDirectoryName), NewRandomName());
   }
@@ -157,21 +168,37 @@ absl::StatusOr<uint64_t> ShardFolder::ReadDirectoryName() const {
 uint64_t ShardFolder::JoinFleet(uint64_t fleet) {
   const MutexLock lock(mutex_);
   if (const uint64_t own = shard_.fleet(); own != 0) return own;
-  if (lock_ != nullptr) WriteName(PathOf("fleet"), fleet);
+  if (lock_ != nullptr) WriteName(SharedPathOf("fleet"), fleet);
   state_.Apply(change::JoinFleet{fleet}).IgnoreError();
   return fleet;
 }
 
-absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start() {
-  ES_RETURN_IF_ERROR(Repair());
+absl::StatusOr<ShardFolder::Saved> ShardFolder::FindSaved() const {
+  const absl::StatusOr<v1::ShardState> state = ReadState();
+  if (absl::IsNotFound(state.status()) || absl::IsDataLoss(state.status())) return Saved();
+  ES_RETURN_IF_ERROR(state.status());
+  return Saved{NameOf(*state), !state->accompanied(), state->record_version()};
+}
+
+absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Survey() {
   ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List());
   const Store::Entry* const latest = LatestUsable(entries);
-  ES_RETURN_IF_ERROR(state_.Apply(change::JoinFleet{ReadName(PathOf("fleet"))}).status());
   last_save_.set_time(latest != nullptr ? (*latest->summary)->info.time() : 0);
+  return entries;
+}
 
-  const absl::StatusOr<v1::ShardState> state = ReadState();
+absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start(std::optional<uint64_t> incarnation) {
+  ES_RETURN_IF_ERROR(Repair());
+  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, Survey());
+  const Store::Entry* const latest = LatestUsable(entries);
+  ES_RETURN_IF_ERROR(state_.Apply(change::JoinFleet{ReadName(SharedPathOf("fleet"))}).status());
+
+  absl::StatusOr<v1::ShardState> state = ReadState();
+  if (state.ok() && (incarnation ? *incarnation != NameOf(*state) : state->accompanied())) {
+    state = absl::DataLossError("another copy may have gone on since its state was saved");
+  }
   if (absl::IsNotFound(state.status())) {
-    const absl::Status serving = store_.files().Size(PathOf("serving")).status();
+    const absl::Status serving = store_.files().Size(SharedPathOf("serving")).status();
     if (serving.ok()) NeedRestore("it did not stop cleanly and has lost updates", latest);
     if (!absl::IsNotFound(serving)) ES_RETURN_IF_ERROR(serving);
     return entries;
@@ -184,7 +211,7 @@ absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start() {
 }
 
 absl::Status ShardFolder::WriteServing() const {
-  ES_RETURN_IF_ERROR(store_.files().Write(PathOf("serving"), ""));
+  ES_RETURN_IF_ERROR(store_.files().Write(SharedPathOf("serving"), ""));
   return store_.SyncUpFrom(folder_);
 }
 
@@ -202,7 +229,7 @@ absl::Status ShardFolder::DropState() {
   return store_.files().Remove(PathOf("rows"));
 }
 
-absl::Status ShardFolder::Stop() {
+absl::Status ShardFolder::Stop(const Saved& as) {
   const Standing standing = shard_.standing();
   if (!standing.needs_restore.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(Repair());
@@ -219,6 +246,9 @@ absl::Status ShardFolder::Stop() {
   state.mutable_manifest()->set_format_version(kFormatVersion);
   state.mutable_manifest()->set_shard_count(shard_.id().count);
   state.mutable_manifest()->mutable_tables()->Swap(saved->mutable_tables());
+  state.set_incarnation(as.incarnation);
+  state.set_record_version(as.record_version);
+  state.set_accompanied(!as.alone);
   state.set_epoch(standing.epoch);
   state.set_restored(standing.restored);
   for (const uint64_t run : shard_.runs()) state.add_runs(run);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,13 +18,28 @@ namespace embedshard::server {
 // it has lost updates. `state` exists only from a clean stop to the next start. `serving` exists
 // once the shard has had a table. The second without the first means that it needs a restore.
 // A state that has been loaded is listed outside the folder, so an older copy of it is known too.
+//
+// Each further copy of the shard has a folder within that, for its own `state` and lock.
 class ShardFolder {
  public:
-  ShardFolder(const Store& store, ShardState& state, LastSave& last_save);
+  // Whose state is in the folder.
+  struct Saved {
+    uint64_t incarnation = 0;    // 0: there is none that can be used.
+    bool alone = false;          // No other copy was in step.
+    int64_t record_version = 0;  // 0 if the shard had no replicas.
+  };
 
-  // Call it first. Loads the state, or marks the shard as needing a restore. Returns the
-  // directory's checkpoints.
-  absl::StatusOr<std::vector<Store::Entry>> Start();
+  ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica);
+
+  // Call it before the shard serves. Loads the state, or marks the shard as needing a restore.
+  // Returns the directory's checkpoints. A copy gives the incarnation as which it is to go on.
+  absl::StatusOr<std::vector<Store::Entry>> Start(std::optional<uint64_t> incarnation);
+  // These change nothing.
+  absl::StatusOr<Saved> FindSaved() const;
+  bool HasServed() const { return store_.files().Size(SharedPathOf("serving")).ok(); }
+  // Lists the checkpoints, and notes the time of the latest.
+  absl::StatusOr<std::vector<Store::Entry>> Survey();
+
   // Any thread may call these two: before the shard has a table, and before a restore changes it.
   absl::Status NoteServing();
   absl::Status DropState();
@@ -36,7 +52,7 @@ class ShardFolder {
   absl::StatusOr<uint64_t> ReadDirectoryName() const;
 
   // Saves the state, unless the shard needs a restore. Nothing may change it any more.
-  absl::Status Stop();
+  absl::Status Stop(const Saved& as);
 
  private:
   absl::StatusOr<v1::ShardState> ReadState() const;
@@ -51,10 +67,15 @@ class ShardFolder {
   void WriteName(const std::string& path, uint64_t name) const;
   std::string PathOf(const char* name) const { return store_.PathOf(folder_ + "/" + name); }
 
+  std::string SharedPathOf(const char* name) const {
+    return store_.PathOf(shared_folder_ + "/" + name);
+  }
+
   const Store& store_;
   ShardState& state_;
   Shard& shard_;
   LastSave& last_save_;
+  const std::string shared_folder_;
   const std::string folder_;
   Mutex mutex_;
   std::shared_ptr<void> lock_ ABSL_GUARDED_BY(mutex_);

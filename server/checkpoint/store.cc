@@ -301,6 +301,7 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
   }
   // A copy of the checkpoint must not have the mark.
   ES_RETURN_IF_ERROR(files_.Remove(PathOf(FilesFolder(manifest.id()) + kUncommitted)));
+  ES_RETURN_IF_ERROR(fence_());
   ES_RETURN_IF_ERROR(files_.Replace(root_, manifest.name() + kSuffix, EncodeManifest(manifest)));
   return committed;
 }
@@ -315,6 +316,7 @@ void Store::Release(const std::string& name) {
 }
 
 absl::Status Store::Remove(const std::string& name) {
+  ES_RETURN_IF_ERROR(fence_());
   Release(name);
   Forget(name);
   return files_.Remove(PathOf(name + kSuffix));
@@ -348,6 +350,7 @@ absl::Status Store::Sweep(std::span<const Entry> entries, uint64_t in_use) {
   if (!folders.empty()) {
     ES_ASSIGN_OR_RETURN(const std::vector<Entry> fresh, List(Reading::kChanged));
     KeepUnneeded(fresh, folders);
+    ES_RETURN_IF_ERROR(fence_());
   }
 
   const MutexLock lock(mutex_);

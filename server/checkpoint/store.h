@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <set>
 #include <span>
@@ -57,6 +58,10 @@ class Store {
   Store(const std::string& root, FileSystem& files)
       : root_(root), files_(files), damage_(root, files) {}
 
+  // A primary that has slept may have been replaced. `fence` fails if so, and is asked after the
+  // directory has been read and before a checkpoint is changed. Set it before other threads come.
+  void set_fence(std::function<absl::Status()> fence) { fence_ = std::move(fence); }
+
   FileSystem& files() const { return files_; }
   const DamageRecord& damage() const { return damage_; }
   std::string PathOf(const std::string& relative) const { return root_ + "/" + relative; }
@@ -105,6 +110,7 @@ class Store {
   const std::string root_;
   FileSystem& files_;
   const DamageRecord damage_;
+  std::function<absl::Status()> fence_ = absl::OkStatus;
   mutable std::atomic<size_t> listings_ = 0;
   mutable Mutex known_mutex_;
   mutable std::unordered_map<std::string, Known> known_ ABSL_GUARDED_BY(known_mutex_);  // By name.

@@ -79,9 +79,9 @@ std::vector<uint64_t> Shard::runs() const {
   return runs_;
 }
 
-void Shard::AddEarlierRuns(std::span<const uint64_t> runs) {
+void Shard::SetRuns(std::span<const uint64_t> runs) {
   const MutexLock lock(mutex_);
-  runs_.insert(runs_.begin(), runs.begin(), runs.end());
+  runs_.assign(runs.begin(), runs.end());
 }
 
 wire::Lineage Shard::lineage() const {

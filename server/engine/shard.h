@@ -102,7 +102,7 @@ class Shard {
   void ChangeStanding(absl::FunctionRef<void(Standing&)> change,
                       const Namespace& space = kDefaultNamespace);
   void SetFleet(uint64_t fleet);
-  void AddEarlierRuns(std::span<const uint64_t> runs);
+  void SetRuns(std::span<const uint64_t> runs);  // At least one.
 
   // Runs `use` as the holder of the device, with these tables allocated, and waits for its work.
   absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,

@@ -51,6 +51,24 @@ ABSL_FLAG(std::string, token_file, "", "Bearer tokens that may do anything, one 
 ABSL_FLAG(std::string, read_only_token_file, "", "Bearer tokens that may only look up.");
 ABSL_FLAG(bool, insecure, false, "Listen beyond loopback even without TLS and authentication.");
 
+ABSL_FLAG(std::string, peers, "",
+          "All of this shard's copies, in order, as in a:7470|b:7470; or the fleet's addresses.");
+ABSL_FLAG(int32_t, replica_index, 0, "This copy's place in --peers, from 0.");
+ABSL_FLAG(int32_t, replica_count, 0, "The number of copies, if --peers has {r}. 0 means 2.");
+ABSL_FLAG(absl::Duration, failover_timeout, absl::Seconds(2),
+          "How long a copy may be silent before the others go on without it.");
+ABSL_FLAG(std::string, peer_token_file, "",
+          "Bearer tokens for the copies alone. It sends the first.");
+ABSL_FLAG(std::string, peer_tls_ca_file, "",
+          "Who signs the copies' certificates. Empty means --tls_client_ca_file.");
+ABSL_FLAG(std::string, peer_tls_server_name, "", "What those name, if not the hosts.");
+ABSL_FLAG(
+    std::string, arbiter, "",
+    "etcd://HOST:PORT[,HOST:PORT][/PREFIX], or file:///FOLDER. Empty means --checkpoint_dir.");
+ABSL_FLAG(std::string, arbiter_tls_ca_file, "", "Turns TLS on: who signs etcd's certificates.");
+ABSL_FLAG(std::string, arbiter_tls_cert_file, "", "The certificate chain to show etcd.");
+ABSL_FLAG(std::string, arbiter_tls_key_file, "", "Its key.");
+
 ABSL_FLAG(ByteSize, max_message_bytes, ByteSize{kDefaults.message_bytes},
           "The largest request, and reply.");
 ABSL_FLAG(ByteSize, max_update_bytes, ByteSize{kDefaults.update_bytes},
@@ -156,6 +174,43 @@ Limits ReadLimits(Reader& flags) {
           .transfer_timeout = absl::ToChronoMilliseconds(timeout)};
 }
 
+PeerSettings ReadPeers(Reader& flags, const Settings& settings) {
+  const SecurityOptions& security = settings.security;
+  const absl::Duration timeout = absl::GetFlag(FLAGS_failover_timeout);
+  flags.Require(
+      timeout >= absl::Milliseconds(100) && timeout <= absl::Minutes(1),
+      absl::StrCat("--failover_timeout is ", absl::FormatDuration(timeout), ", want 100ms to 1m"));
+  const std::string authority = absl::GetFlag(FLAGS_peer_tls_ca_file);
+  PeerSettings peers{
+      .peers = std::string(absl::StripAsciiWhitespace(absl::GetFlag(FLAGS_peers))),
+      .index = flags.InRange(FLAGS_replica_index, 0, kMostCopies - 1),
+      .count = flags.InRange(FLAGS_replica_count, 0, kMostCopies),
+      .arbiter = absl::GetFlag(FLAGS_arbiter),
+      .failover_timeout = absl::ToChronoMilliseconds(timeout),
+      .to_peers = {authority.empty() ? security.tls_client_ca_file : authority,
+                   security.tls_cert_file, security.tls_key_file,
+                   absl::GetFlag(FLAGS_peer_tls_server_name), security.peer_token_file},
+      .to_arbiter = {absl::GetFlag(FLAGS_arbiter_tls_ca_file),
+                     absl::GetFlag(FLAGS_arbiter_tls_cert_file),
+                     absl::GetFlag(FLAGS_arbiter_tls_key_file)}};
+  if (peers.peers.empty()) {
+    flags.Require(peers.index == 0 && peers.count <= 1 && peers.arbiter.empty(),
+                  "--replica_index, --replica_count and --arbiter need --peers");
+    return peers;
+  }
+  flags.Require(!peers.arbiter.empty() || !settings.service.checkpoint_dir.empty(),
+                "--peers needs an arbiter: a --checkpoint_dir that the copies share, or "
+                "--arbiter=etcd://HOST:PORT");
+  flags.Require(security.tls_cert_file.empty() == peers.to_peers.tls_ca_file.empty(),
+                "with --peers, want both or neither of --tls_cert_file and --peer_tls_ca_file");
+  const bool authenticates =
+      !(security.token_file + security.read_only_token_file + security.tls_client_ca_file).empty();
+  flags.Require(!authenticates || !security.peer_token_file.empty(),
+                "--peers needs --peer_token_file where clients are authenticated, so that no "
+                "trainer can feed a backup");
+  return peers;
+}
+
 absl::StatusOr<Settings> ReadSettings() {
   Reader flags;
   const std::string format = absl::GetFlag(FLAGS_log_format);
@@ -175,10 +230,12 @@ absl::StatusOr<Settings> ReadSettings() {
                                  .tls_client_ca_file = absl::GetFlag(FLAGS_tls_client_ca_file),
                                  .token_file = absl::GetFlag(FLAGS_token_file),
                                  .read_only_token_file = absl::GetFlag(FLAGS_read_only_token_file),
+                                 .peer_token_file = absl::GetFlag(FLAGS_peer_token_file),
                                  .insecure = absl::GetFlag(FLAGS_insecure)},
                     .service = {.request_threads = flags.InRange(FLAGS_request_threads, 1, 1024),
                                 .share_memory = absl::GetFlag(FLAGS_share_memory),
                                 .checkpoint_dir = absl::GetFlag(FLAGS_checkpoint_dir)}};
+  settings.peers = ReadPeers(flags, settings);
   if (!flags.status().ok()) return flags.status();
   return settings;
 }
@@ -227,6 +284,9 @@ absl::StatusOr<Settings> SettingsOf(std::span<const std::string> flags) {
     for (const auto& [flag, value] : earlier) flag->ParseFrom(value, &error);
   };
   for (const std::string& flag : flags) ES_RETURN_IF_ERROR(SetFlag(flag, earlier));
+  if (!absl::GetFlag(FLAGS_peers).empty()) {
+    return absl::InvalidArgumentError("a shard in a trainer's process cannot have --peers");
+  }
   return ReadSettings();
 }
 

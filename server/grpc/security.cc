@@ -79,19 +79,29 @@ absl::StatusOr<Doorkeeper> Doorkeeper::Open(const SecurityOptions& options) {
     ES_ASSIGN_OR_RETURN(doorkeeper.read_only_,
                         wire::TokenFile::Open(options.read_only_token_file, warn));
   }
+  if (options.peer_token_file.empty()) return doorkeeper;
+  ES_ASSIGN_OR_RETURN(doorkeeper.peers_, wire::TokenFile::Open(options.peer_token_file, warn));
+  for (const wire::TokenFile::Tokens tokens = doorkeeper.peers_->tokens();
+       const std::string& token : *tokens) {
+    if (Holds(doorkeeper.full_.get(), token) || Holds(doorkeeper.read_only_.get(), token)) {
+      return absl::InvalidArgumentError(
+          "--peer_token_file has a token that clients have too; give the copies their own");
+    }
+  }
   return doorkeeper;
 }
 
 Access Doorkeeper::AccessOf(std::string_view authorization) const {
-  if (!checks_tokens()) return Access::kAll;
+  const Access stranger = full_ != nullptr || read_only_ != nullptr ? Access::kNone : Access::kAll;
   constexpr std::string_view kScheme = "bearer ";
   if (!absl::StartsWithIgnoreCase({authorization.data(), authorization.size()},
                                   {kScheme.data(), kScheme.size()})) {
-    return Access::kNone;
+    return stranger;
   }
   const std::string_view token = authorization.substr(kScheme.size());
   if (Holds(read_only_.get(), token)) return Access::kLookup;
-  return Holds(full_.get(), token) ? Access::kAll : Access::kNone;
+  if (Holds(full_.get(), token)) return Access::kAll;
+  return Holds(peers_.get(), token) ? Access::kPeer : stranger;
 }
 
 }  // namespace embedshard::server

@@ -104,7 +104,7 @@ struct Server::State {
     if (exposer) exposer->RegisterCollectable(metrics);
 
     const auto health = [this] {
-      return std::pair(shard->health().ok(), shard->CheckCurrent(0).ok());
+      return std::pair(shard->health().ok(), shard->CheckCurrent(0).ok() && service->in_step());
     };
     const std::pair first = health();
     grpc->SetHealth(first.first, first.second);

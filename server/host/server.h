@@ -22,6 +22,7 @@ struct Settings {
   Limits limits;
   SecurityOptions security;
   ServiceOptions service;
+  PeerSettings peers;  // Only the server's own program turns these into `service.replicas`.
 };
 
 // One shard, with its ports, its metrics and the threads that keep its time. Clients in the same

@@ -143,6 +143,29 @@ void CollectLoad(const ServiceLoad& load, Samples& samples) {
   }
 }
 
+void CollectReplica(const ReplicaLoad& load, Samples& samples) {
+  for (const char* role : {"primary", "backup", "filling", "waiting"}) {
+    samples.Gauge("embedshard_replica_role", "1 for the role that this copy has.", {{"role", role}},
+                  load.role == role ? 1 : 0);
+  }
+  samples.Gauge("embedshard_replica_term", "How many primaries the shard has had.", {}, load.term);
+  samples.Gauge("embedshard_replica_copies", "How many copies the shard is meant to have.", {},
+                load.copies);
+  samples.Gauge("embedshard_replica_backups", "On a primary, the backups that are in step.", {},
+                load.backups);
+  samples.Gauge("embedshard_replica_lag_entries",
+                "Entries that some backup lacks, or that this backup has yet to apply.", {},
+                load.lag_entries);
+  samples.Counter("embedshard_replica_takeovers_total",
+                  "Times that it has gone from backup to primary.", {}, load.takeovers);
+  samples.Counter("embedshard_replica_divergences_total",
+                  "Times that it has differed from its primary.", {}, load.divergences);
+  samples.Counter("embedshard_replica_arbiter_errors_total",
+                  "Calls to the arbiter that have failed.", {}, load.arbiter_errors);
+  samples.Counter("embedshard_replica_fill_bytes_total", "Of rows that it has sent to new copies.",
+                  {}, load.fill_bytes);
+}
+
 }  // namespace
 
 std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
@@ -171,6 +194,7 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
   }
   CollectMemory(shard_, samples);
   CollectLoad(load, samples);
+  if (load.replica) CollectReplica(*load.replica, samples);
   for (const std::shared_ptr<TablePartition>& table : shard_.Tables())
     CollectTable(*table, samples);
   return samples.Take();

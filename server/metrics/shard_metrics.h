@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,6 +14,18 @@
 #include "server/writers/writer_registry.h"
 
 namespace embedshard::server {
+
+struct ReplicaLoad {
+  std::string role;
+  int64_t term = 0;
+  int64_t copies = 0;
+  int64_t backups = 0;
+  int64_t lag_entries = 0;
+  int64_t takeovers = 0;
+  int64_t divergences = 0;
+  int64_t arbiter_errors = 0;
+  int64_t fill_bytes = 0;
+};
 
 // What the rooms above the engine have to report.
 struct ServiceLoad {
@@ -25,6 +38,7 @@ struct ServiceLoad {
   int64_t last_checkpoint_time = 0;
   int64_t damaged_checkpoints = 0;
   std::map<std::pair<std::string, int>, Pace> paces;  // By job and rank.
+  std::optional<ReplicaLoad> replica;
 };
 
 // Reads a shard's memory and its tables' counters at each scrape, without waiting for its device.

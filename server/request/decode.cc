@@ -146,9 +146,7 @@ absl::Status ViewRead(const v1::ReadRowsRequest& request, const Shard& shard, Va
   return CheckReplyBytes(shard.limits(), bytes);
 }
 
-// Writes are rare, so their own checks read a copy on the host.
-absl::Status ViewWrite(const v1::WriteRowsRequest& request, const wire::Payload& payload,
-                       Shard& shard, Validator& validator, RowsOp& op) {
+absl::Status ViewWrite(const v1::WriteRowsRequest& request, Validator& validator, RowsOp& op) {
   ES_RETURN_IF_ERROR(AddIds(request.ids(), validator));
   if (request.has_make_room_after()) {
     op.make_room_after = request.make_room_after();
@@ -161,22 +159,33 @@ absl::Status ViewWrite(const v1::WriteRowsRequest& request, const wire::Payload&
                         request.make_room_after(), request.fields_size(), Directory::kMaxSlots));
   }
   if (request.fields().empty()) return absl::InvalidArgumentError("got no fields to write");
-  const absl::StatusOr<wire::HostBytes> host = shard.pools().Read(payload, 0, payload.size);
-  ES_RETURN_IF_ERROR(shard.Watch(host.status()));
-  const auto on_host = [&](const v1::Tensor& tensor) {
-    return tensor.size() > 0 ? host->bytes.data() + tensor.offset() : nullptr;
-  };
-  ES_RETURN_IF_ERROR(CheckDistinct(op.features[0].ids.At(on_host(request.ids()))));
   for (const v1::RowValues& message : request.fields()) {
     ES_RETURN_IF_ERROR(AddField(message.field(), op));
     auto& [field, values] = op.fields.back();
     ES_ASSIGN_OR_RETURN(
         const ConstMatrixView given,
         validator.reader().Matrix(message.values(), values.rows, values.cols, NameOf(field)));
-    ES_RETURN_IF_ERROR(CheckValues(
-        field, {on_host(message.values()), given.dtype, given.rows, given.cols}, values.dtype));
     values.dtype = given.dtype;
     values.data = const_cast<void*>(given.data);
+  }
+  return absl::OkStatus();
+}
+
+// Writes are rare, so their own checks read a copy on the host.
+absl::Status CheckWrite(const RowsOp& op, const wire::Payload& payload, Shard& shard) {
+  if (op.fields.empty()) return absl::OkStatus();
+  const absl::StatusOr<wire::HostBytes> host = shard.pools().Read(payload, 0, payload.size);
+  ES_RETURN_IF_ERROR(shard.Watch(host.status()));
+  const auto on_host = [&](const void* data) {
+    if (data == nullptr) return static_cast<const char*>(nullptr);
+    return host->bytes.data() + (static_cast<const std::byte*>(data) - payload.data());
+  };
+  const IndexView ids = op.features[0].ids;
+  ES_RETURN_IF_ERROR(CheckDistinct(ids.At(on_host(ids.data()))));
+  for (const auto& [field, given] : op.fields) {
+    ES_RETURN_IF_ERROR(CheckValues(field,
+                                   {on_host(given.data), given.dtype, given.rows, given.cols},
+                                   ShapeOf(field, op.tables[0]->definition())->dtype));
   }
   return absl::OkStatus();
 }
@@ -215,7 +224,7 @@ absl::StatusOr<LookupOp> Decode(const v1::LookupRequest& request, const wire::Pa
 }
 
 absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Payload& payload,
-                                Tickets& tickets, Shard& shard, Timing& timing) {
+                                Tickets& tickets, Shard& shard, Timing& timing, IdForm form) {
   if (request.has_packed()) return DecodePacked(request, payload, tickets, shard, timing);
   ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
   UpdateOp op;
@@ -234,7 +243,7 @@ absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Pa
                         request.gradients_size(), request.features_size()));
   }
 
-  Validator validator(op, payload, shard);
+  Validator validator(op, payload, shard, form);
   Redeemed redeemed(tickets, op);
   for (int i = 0; i < request.features_size(); ++i) {
     const v1::Feature& message = request.features(i);
@@ -258,13 +267,15 @@ absl::StatusOr<RowsOp> Decode(const v1::ReadRowsRequest& request, const wire::Pa
 }
 
 absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
-                              Shard& shard, Timing& timing) {
+                              Shard& shard, Timing& timing, IdForm form) {
   RowsOp op;
   ES_RETURN_IF_ERROR(AddTable(request.table(), shard, op));
   ES_ASSIGN_OR_RETURN(const wire::Payload own, Unshared(payload, shard, timing));
-  Validator validator(op, own, shard);
-  ES_RETURN_IF_ERROR(
-      InTable(request.table().name(), ViewWrite(request, own, shard, validator, op)));
+  Validator validator(op, own, shard, form);
+  ES_RETURN_IF_ERROR(InTable(request.table().name(), ViewWrite(request, validator, op)));
+  if (form == IdForm::kIds) {
+    ES_RETURN_IF_ERROR(InTable(request.table().name(), CheckWrite(op, own, shard)));
+  }
   ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
   return op;
 }

@@ -10,6 +10,7 @@
 #include "server/engine/op.h"
 #include "server/engine/shard.h"
 #include "server/request/tickets.h"
+#include "server/request/validator.h"
 
 namespace embedshard::server {
 
@@ -25,9 +26,10 @@ absl::StatusOr<RowsOp> Decode(const v1::ReadRowsRequest& request, const wire::Pa
 
 // Uses up the request's tickets. OUT_OF_RANGE if one is unknown.
 absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Payload& payload,
-                                Tickets& tickets, Shard& shard, Timing& timing);
+                                Tickets& tickets, Shard& shard, Timing& timing,
+                                IdForm form = IdForm::kIds);
 absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
-                              Shard& shard, Timing& timing);
+                              Shard& shard, Timing& timing, IdForm form = IdForm::kIds);
 
 // The payload, or a copy of it if a client could still write it.
 absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing);

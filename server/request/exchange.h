@@ -14,8 +14,8 @@
 
 namespace embedshard::server {
 
-// What a caller's token lets it do. Each includes the one before.
-enum class Access : uint8_t { kNone, kLookup, kAll };
+// What a caller's token lets it do. kAll includes kLookup. kPeer is for the shard's other copies.
+enum class Access : uint8_t { kNone, kLookup, kAll, kPeer };
 
 inline absl::Status UnknownToken() {
   return absl::UnauthenticatedError("the call has no bearer token that this shard knows");

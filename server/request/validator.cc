@@ -48,6 +48,17 @@ void MoveArrays(kernels::Feature& feature, Move move) {
   feature.mean_counts = moved(feature.mean_counts, feature.outputs() * sizeof(int32_t));
 }
 
+kernels::IdCheck CheckOf(IndexView ids, const TablePartition& table, IdForm form) {
+  const kernels::Placement placement = table.layout().placement;
+  if (form == IdForm::kRows && !placement.keyed) return {ids, table.local_rows()};
+  const bool renumbers = placement.partitions > 1 && !placement.keyed;
+  return {ids,
+          table.definition().rows,
+          placement,
+          table.partition(),
+          {renumbers ? const_cast<void*>(ids.data()) : nullptr, ids.wide()}};
+}
+
 }  // namespace
 
 absl::StatusOr<Pooling> DecodePooling(v1::Feature::Pooling pooling) {
@@ -146,15 +157,7 @@ absl::Status Validator::Finish(bool name_features, Timing& timing) {
   std::vector<size_t> features;  // Of each check.
   for (const size_t f : added_) {
     const kernels::Feature& feature = op_.features[f];
-    const TablePartition& table = *op_.tables[feature.table];
-    const kernels::Placement placement = table.layout().placement;
-    const bool renumbers = placement.partitions > 1 && !placement.keyed;
-    checks.emplace_back(kernels::IdCheck{
-        feature.ids,
-        table.definition().rows,
-        placement,
-        table.partition(),
-        {renumbers ? const_cast<void*>(feature.ids.data()) : nullptr, feature.ids.wide()}});
+    checks.emplace_back(CheckOf(feature.ids, *op_.tables[feature.table], form_));
     if (feature.pooling != Pooling::kNone) {
       checks.emplace_back(
           kernels::OffsetCheck{feature.offsets, feature.ids.size(), feature.mean_counts});

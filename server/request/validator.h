@@ -12,6 +12,10 @@
 
 namespace embedshard::server {
 
+// A client names the whole table's ids. A primary gives its backups the rows that those became, and
+// values to write that it has checked, or has read from its own table.
+enum class IdForm : uint8_t { kIds, kRows };
+
 absl::StatusOr<Pooling> DecodePooling(v1::Feature::Pooling pooling);
 
 // Makes checks of arrays in the payload: on the host if it lies there, and otherwise on the device.
@@ -23,8 +27,8 @@ absl::StatusOr<std::vector<kernels::Verdict>> RunChecks(std::span<const kernels:
 // one pass at the end. The op, whose tables are set, and the payload must outlive it.
 class Validator {
  public:
-  Validator(Op& op, const wire::Payload& payload, Shard& shard)
-      : op_(op), payload_(payload), reader_(payload), shard_(shard) {}
+  Validator(Op& op, const wire::Payload& payload, Shard& shard, IdForm form = IdForm::kIds)
+      : op_(op), payload_(payload), reader_(payload), shard_(shard), form_(form) {}
 
   wire::PayloadReader& reader() { return reader_; }
 
@@ -52,6 +56,7 @@ class Validator {
   const wire::Payload& payload_;
   wire::PayloadReader reader_;
   Shard& shard_;
+  const IdForm form_;
   std::vector<size_t> added_;  // Which of the op's features; a ticket's need no check.
   std::vector<Gradient> gradients_;
 };

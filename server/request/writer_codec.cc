@@ -79,7 +79,7 @@ absl::StatusOr<WriterDefinition> Decode(const v1::OpenWriterRequest& request, co
 }
 
 absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload& payload,
-                            Tickets& tickets, Shard& shard, Timing& timing) {
+                            Tickets& tickets, Shard& shard, Timing& timing, IdForm form) {
   ES_RETURN_IF_ERROR(CheckRange("kind", request.kind(), 0, v1::PartRequest::Kind_MAX));
   ES_RETURN_IF_ERROR(
       CheckRange("reduction", request.reduction(), 0, v1::PartRequest::Reduction_MAX));
@@ -99,7 +99,7 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
     ES_ASSIGN_OR_RETURN(const wire::Payload kept, part.kind == Part::Kind::kStage || part.hold
                                                       ? Unshared(payload, shard, timing)
                                                       : payload);
-    ES_ASSIGN_OR_RETURN(part.op, Decode(request.update(), kept, tickets, shard, timing));
+    ES_ASSIGN_OR_RETURN(part.op, Decode(request.update(), kept, tickets, shard, timing, form));
   } else if (part.kind == Part::Kind::kCommit) {
     ES_ASSIGN_OR_RETURN(part.revisions, DecodeRevisions(request.update()));
   } else if (part.kind == Part::Kind::kWrite) {
@@ -107,7 +107,7 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
     if (request.write().has_make_room_after()) {
       return absl::InvalidArgumentError("got make_room_after in a part, want it only in WriteRows");
     }
-    ES_ASSIGN_OR_RETURN(part.write, Decode(request.write(), payload, shard, timing));
+    ES_ASSIGN_OR_RETURN(part.write, Decode(request.write(), payload, shard, timing, form));
   } else if (part.kind == Part::Kind::kFail) {
     return absl::AbortedError(request.failure());
   }
@@ -130,14 +130,28 @@ void Encode(const HeldUpdate& update, v1::HeldUpdate& message) {
   message.set_first_rank(update.first_rank);
   message.set_number(update.number);
   message.set_ended(update.ended);
-  if (!update.commit) return;
-  v1::UpdateRequest& commit = *message.mutable_commit();
-  for (const Part::Revision& revision : *update.commit) {
+  if (update.commit) Encode(*update.commit, *message.mutable_commit());
+}
+
+void Encode(std::span<const Part::Revision> revisions, v1::UpdateRequest& commit) {
+  for (const Part::Revision& revision : revisions) {
     v1::TableStep& step = *commit.add_tables();
     step.mutable_table()->set_name(revision.table);
     if (revision.lr) step.set_lr(*revision.lr);
     step.set_gradient_scale(revision.gradient_scale);
   }
+}
+
+void Encode(const WriterDefinition& definition, v1::OpenWriterRequest& message) {
+  message.set_writer(definition.id);
+  message.set_nonce(definition.id);
+  message.set_world_size(definition.world_size);
+  message.set_job(definition.job);
+  message.set_asynchronous(definition.asynchronous);
+  if (definition.max_staleness) message.set_max_staleness(*definition.max_staleness);
+  message.set_timeout_ms(definition.timeout.count());
+  message.set_accept_half_step(definition.accept_half_step);
+  for (const auto& [name, table] : definition.tables) message.add_tables()->set_name(name);
 }
 
 v1::History Encode(const History& history) {

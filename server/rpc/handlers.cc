@@ -245,7 +245,10 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
       call->Finish(reply);
     }
   };
-  return state_.Submit(change::AddPart{address, *std::move(part)}, {.answer = answer}).status();
+  const absl::Status added =
+      state_.Submit(change::AddPart{address, *std::move(part)}, {.answer = answer}).status();
+  if (!added.ok()) --waiting_parts_;
+  return added;
 }
 
 void Handlers::FinishWithRows(uint64_t held, v1::PartResponse reply, Call& call) {

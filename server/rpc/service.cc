@@ -8,13 +8,14 @@
 #include "base/mutex.h"
 #include "base/status_macros.h"
 #include "server/checkpoint/gate.h"
+#include "server/replication/replica.h"
 #include "server/rpc/handlers.h"
 
 namespace embedshard::server {
 namespace {
 
 // How a method is run.
-enum Trait : uint8_t {
+enum Trait : uint16_t {
   kQuick = 1,       // It never waits for the device's queue, so it runs on the caller's thread.
   kOfAStep = 2,     // It may run there.
   kReadOnly = 4,    // A token that may only look up may call it.
@@ -23,6 +24,8 @@ enum Trait : uint8_t {
   kSkippable = 32,  // It need not run once its client has gone. Other shards' changes may follow.
   kReads = 64,      // Its reply is of no use if a restore has begun while it ran.
   kFrees = 128,     // It must wait for a snapshot to be read, and not only for its cut.
+  kAnyCopy = 256,   // A copy that is not the primary takes it too.
+  kOfPeers = 512,   // Only the shard's other copies may call it.
 };
 
 // Parsing a larger request would keep the caller's thread for long.
@@ -30,8 +33,15 @@ constexpr int64_t kLargestInlineRequest = int64_t{1} << 20;
 
 absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
 
-absl::Status CheckAccess(Access access, int traits) {
+absl::Status CheckAccess(Access access, int traits, Access of_peers) {
   if (access == Access::kNone) return UnknownToken();
+  if ((traits & kOfPeers) != 0) {
+    if (access == of_peers) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        "only the shard's other copies may call this (--peer_token_file)");
+  }
+  if (access == Access::kPeer)
+    return absl::PermissionDeniedError("this token is for the shard's copies alone");
   if (access == Access::kAll || (traits & kReadOnly) != 0) return absl::OkStatus();
   return absl::PermissionDeniedError("this token may only look up");
 }
@@ -55,19 +65,26 @@ class Service::State {
         resources{shard, budget, transfers, shared_buffers.get()},
         tickets(shard.limits().ticket_bytes),
         shard_state(shard, options.on_change),
-        checkpointer(options.checkpoint_dir, *options.files, shard_state, gates),
+        checkpointer(options.checkpoint_dir, *options.files, shard_state, gates,
+                     options.replicas ? options.replicas->index : 0),
         handlers(resources, tickets, shard_state, checkpointer,
                  {options.mailbox_socket, options.local_key}, std::bind_front(&State::Later, this)),
         registry_(registry),
+        of_peers_(options.replicas && options.replicas->peers_have_tokens ? Access::kPeer
+                                                                          : Access::kAll),
         threads_(options.request_threads) {
     AddShardMethods();
     AddCheckpointMethods();
+    if (options.replicas) AddReplicaMethods();
   }
 
   void Handle(const Method& method, Exchange exchange) {
     const bool small = wire::TotalBytes(exchange.request) <= kLargestInlineRequest;
+    const absl::Status allowed = CheckAccess(exchange.access, method.traits, of_peers_);
+    if (allowed.ok() && NeedsPrimary(method))
+      replica->HoldReply(exchange, (method.traits & kReads) != 0);
     const auto call = std::make_shared<Call>(resources, *method.metrics, std::move(exchange));
-    if (const absl::Status allowed = CheckAccess(call->access(), method.traits); !allowed.ok()) {
+    if (!allowed.ok()) {
       call->Fail(allowed);
     } else if ((method.traits & kQuick) != 0) {
       Run(method, call);
@@ -81,11 +98,12 @@ class Service::State {
   }
 
   void Drain() {
+    if (replica != nullptr) replica->Leave();
     MutexLock lock(mutex_);
     draining_ = true;
     while (running_ > 0) finished_.wait(lock);
     lock.unlock();
-    shard_state.Apply(change::DrainWriters{}).IgnoreError();
+    shard_state.Replay(change::DrainWriters{}).IgnoreError();
     checkpointer.Stop();
   }
 
@@ -99,8 +117,13 @@ class Service::State {
   Checkpointer checkpointer;
   Handlers handlers;
   std::deque<Method> methods;
+  std::unique_ptr<Replica> replica;  // Null unless the shard has other copies.
 
  private:
+  bool NeedsPrimary(const Method& method) const {
+    return replica != nullptr && (method.traits & kAnyCopy) == 0;
+  }
+
   void Post(const Method& method, const std::shared_ptr<Call>& call) {
     threads_.Post([this, &method, call] { Run(method, call); });
   }
@@ -122,7 +145,8 @@ class Service::State {
     const bool draining = draining_;
     ++running_;
     lock.unlock();
-    const absl::Status status = draining ? Stopping() : RunAdmitted(method, call);
+    const auto run = [&] { return draining ? Stopping() : RunAdmitted(method, call); };
+    const absl::Status status = NeedsPrimary(method) ? replica->AsPrimary(run) : run();
     if (!status.ok()) call->Fail(status);
     lock.lock();
     if (--running_ == 0) finished_.notify_all();
@@ -178,6 +202,26 @@ class Service::State {
                        });
   }
 
+  template <typename Request, typename Reply>
+  void AddReplicas(const char* name, int traits) {
+    AddMethod<Request>("Replicas", name, traits | kAnyState | kAnyCopy,
+                       [this](Request& request, const auto& call) {
+                         Reply reply;
+                         ES_RETURN_IF_ERROR(replica->Handle(request, reply));
+                         call->Finish(reply);
+                         return absl::OkStatus();
+                       });
+  }
+
+  void AddReplicaMethods() {
+    AddReplicas<v1::GetReplicaInfoRequest, v1::ReplicaInfo>("GetReplicaInfo", kQuick | kReadOnly);
+    AddReplicas<v1::SwitchoverRequest, v1::SwitchoverResponse>("Switchover", kSkippable);
+    AddReplicas<v1::ReplicaInfo, v1::ReplicaInfo>("Gossip", kQuick | kOfPeers);
+    AddMethod<v1::AppendRequest>(
+        "Replicas", "Append", kQuick | kOfPeers | kAnyState | kAnyCopy,
+        [this](auto& request, auto& call) { return replica->Append(request, call); });
+  }
+
   void AddShardMethods() {
     AddShard<v1::GetShardInfoRequest, v1::ShardInfo>("GetShardInfo",
                                                      kQuick | kReadOnly | kAnyState);
@@ -216,6 +260,7 @@ class Service::State {
   }
 
   prometheus::Registry& registry_;
+  const Access of_peers_;
   std::atomic<bool> inline_ = false;
   Mutex mutex_;
   std::condition_variable finished_;
@@ -234,7 +279,12 @@ absl::StatusOr<std::unique_ptr<Service>> Service::Start(const ServiceOptions& op
   auto state = std::make_unique<State>(options, shard, std::move(buffers), registry);
   ES_RETURN_IF_ERROR(
       state->shard_state.Apply(change::StartRun{kDefaultNamespace, shard.epoch()}).status());
-  ES_RETURN_IF_ERROR(state->checkpointer.LoadState());
+  if (options.replicas) {
+    ES_ASSIGN_OR_RETURN(state->replica, Replica::Start(*options.replicas, options.checkpoint_dir,
+                                                       state->shard_state, state->checkpointer));
+  } else {
+    ES_RETURN_IF_ERROR(state->checkpointer.LoadState());
+  }
   return std::unique_ptr<Service>(new Service(std::move(state)));
 }
 
@@ -252,14 +302,25 @@ void Service::Handle(size_t method, Exchange exchange) {
 }
 
 void Service::Expire(Clock::time_point now) {
-  state_->shard_state.Expire(now);
+  const auto end_writers = [&] {
+    state_->shard_state.Expire(now);
+    return absl::OkStatus();
+  };
+  (state_->replica != nullptr ? state_->replica->AsPrimary(end_writers) : end_writers())
+      .IgnoreError();
   state_->transfers.Expire(now);
   state_->tickets.Expire(now);
   state_->checkpointer.Expire(now);
 }
 
 void Service::Drain() { state_->Drain(); }
-absl::Status Service::SaveState() { return state_->checkpointer.SaveState(); }
+bool Service::in_step() const { return state_->replica == nullptr || state_->replica->in_step(); }
+
+absl::Status Service::SaveState() {
+  return state_->replica != nullptr ? state_->replica->SaveState()
+                                    : state_->checkpointer.SaveState();
+}
+
 Shard& Service::shard() const { return state_->resources.shard; }
 Transfers& Service::transfers() const { return state_->transfers; }
 
@@ -272,7 +333,9 @@ ServiceLoad Service::load() const {
           .paused_seconds = state_->checkpointer.paused_seconds(),
           .last_checkpoint_time = state_->checkpointer.last_checkpoint_time(),
           .damaged_checkpoints = state_->checkpointer.damaged_checkpoints(),
-          .paces = state_->shard_state.writers().paces()};
+          .paces = state_->shard_state.writers().paces(),
+          .replica =
+              state_->replica != nullptr ? std::optional(state_->replica->load()) : std::nullopt};
 }
 
 ShardMetrics Service::metrics() const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "server/checkpoint/file_system.h"
 #include "server/engine/shard.h"
 #include "server/metrics/shard_metrics.h"
+#include "server/replication/options.h"
 #include "server/request/exchange.h"
 #include "server/state/shard_state.h"
 
@@ -23,6 +25,7 @@ struct ServiceOptions {
   ShardState::Observer on_change;
   std::string mailbox_socket;  // These two are only passed on, in ShardInfo.
   uint64_t local_key = 0;
+  std::optional<ReplicaOptions> replicas;
 };
 
 // All of a shard's RPCs, from bytes to bytes. It knows no gRPC. Any thread may call it.
@@ -42,7 +45,11 @@ class Service {
   // Ends all that has waited too long. Call it several times a second.
   void Expire(Clock::time_point now);
 
-  // Finishes the calls that are under way, and turns the rest away as retryable.
+  // False for a copy that neither serves nor is a backup.
+  bool in_step() const;
+
+  // Leaves the shard to its other copies, if it has any. Finishes the calls that are under way, and
+  // turns the rest away as retryable.
   void Drain();
   // After that: saves the shard's state for its next start, if it has a checkpoint directory.
   absl::Status SaveState();

@@ -98,6 +98,21 @@ struct SetPause {
 // Turns away every part, now and later, because the shard is stopping.
 struct DrainWriters {};
 
+// Has the parts that wait sent again, so that the writers' saved state is all of it.
+struct TurnAwayParts {};
+
+// Forgets all tables and writers, and takes another shard's names.
+struct BeginCopy {
+  uint64_t fleet = 0;
+  std::vector<uint64_t> runs;
+  Standing standing;
+};
+
+// Follows that, once the tables have their keys.
+struct LoadWriters {
+  WriterRegistry::Saved writers;
+};
+
 // A run's first change. It names the empty namespace, which each process would name differently.
 struct StartRun {
   Namespace space;
@@ -141,6 +156,7 @@ using Change =
                  change::PutKeys, change::OpenRank, change::AddPart, change::DecideUpdate,
                  change::CloseRank, change::ExpireWriter, change::SetPause, change::DrainWriters,
                  change::StartRun, change::JoinFleet, change::MarkLost, change::BeginRestore,
-                 change::EndRestore, change::ResumeRun, change::EndHolders, change::SettleHolds>;
+                 change::EndRestore, change::ResumeRun, change::EndHolders, change::SettleHolds,
+                 change::TurnAwayParts, change::BeginCopy, change::LoadWriters>;
 
 }  // namespace embedshard::server

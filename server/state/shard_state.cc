@@ -58,7 +58,7 @@ struct Applier {
   }
 
   absl::Status operator()(const change::DecideUpdate& change) const {
-    writers.Decide(change.group);
+    applied.decision = writers.Decide(change.group);
     return absl::OkStatus();
   }
 
@@ -90,6 +90,26 @@ struct Applier {
   absl::Status operator()(const change::DrainWriters& /*change*/) const {
     writers.Drain();
     return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::TurnAwayParts& /*change*/) const {
+    writers.TurnAway();
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::BeginCopy& change) const {
+    writers.Clear();
+    for (const std::shared_ptr<TablePartition>& table : shard.Tables()) {
+      ES_RETURN_IF_ERROR(shard.Drop(table->name(), 0, false, timing, table->space()));
+    }
+    shard.SetFleet(change.fleet);
+    shard.SetRuns(change.runs);
+    shard.ChangeStanding([&](Standing& standing) { standing = change.standing; });
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(change::LoadWriters& change) const {
+    return writers.Load(std::move(change.writers));
   }
 
   absl::Status operator()(const change::StartRun& change) const {
@@ -131,7 +151,8 @@ struct Applier {
     ES_RETURN_IF_ERROR(writers.Load(std::move(change.writers)));
     const Standing resumed{.epoch = change.epoch, .restored = change.restored};
     shard.ChangeStanding([&](Standing& standing) { standing = resumed; }, change.space);
-    shard.AddEarlierRuns(change.runs);
+    change.runs.push_back(shard.lineage().last);
+    shard.SetRuns(change.runs);
     return absl::OkStatus();
   }
 
@@ -145,6 +166,12 @@ struct Applier {
 }  // namespace
 
 absl::StatusOr<Applied> ShardState::Apply(Change change, const Caller& caller) {
+  if (journal_ == nullptr) return Replay(std::move(change), caller);
+  return journal_->Record(std::move(change),
+                          [&](Change recorded) { return Replay(std::move(recorded), caller); });
+}
+
+absl::StatusOr<Applied> ShardState::Replay(Change change, const Caller& caller) {
   if (observer_) observer_(change);
   Timing unwanted;
   Timing& timing = caller.timing != nullptr ? *caller.timing : unwanted;
@@ -156,7 +183,8 @@ absl::StatusOr<Applied> ShardState::Apply(Change change, const Caller& caller) {
 absl::StatusOr<Applied> ShardState::Submit(Change change, const Caller& caller) {
   ES_ASSIGN_OR_RETURN(Applied applied, Apply(std::move(change), caller));
   for (const WriterRegistry::GroupName& group : std::exchange(applied.ready, {})) {
-    ES_RETURN_IF_ERROR(Apply(change::DecideUpdate{group}).status());
+    // Only a journal that has closed can refuse it, and the parts are then turned away.
+    Apply(change::DecideUpdate{group}).IgnoreError();
   }
   return applied;
 }

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/engine/shard.h"
 #include "server/state/change.h"
@@ -26,6 +27,17 @@ struct Applied {
   int64_t new_ids = 0;                           // WriteRows.
   Histories histories;                           // OpenRank.
   std::vector<WriterRegistry::GroupName> ready;  // AddPart, CloseRank, SettleHolds, SetPause.
+  WriterRegistry::Decision decision;             // DecideUpdate.
+};
+
+// Puts a shard's changes in one order, and passes them on.
+class Journal {
+ public:
+  using Make = absl::FunctionRef<absl::StatusOr<Applied>(Change)>;
+
+  virtual ~Journal() = default;
+  // Calls `make` once, unless it fails the change.
+  virtual absl::StatusOr<Applied> Record(Change change, Make make) = 0;
 };
 
 // A shard's tables and writers, and the one way to change them. Any thread may call it.
@@ -47,6 +59,10 @@ class ShardState {
 
   // Makes this change and no other. May wait for the device, and never waits for a trainer.
   absl::StatusOr<Applied> Apply(Change change, const Caller& caller = {});
+  // The same, past the journal: for a change that comes from one, or concerns this process alone.
+  absl::StatusOr<Applied> Replay(Change change, const Caller& caller = {});
+  // Call it before any other thread has the state, which the journal must outlast.
+  void set_journal(Journal& journal) { journal_ = &journal; }
 
   // Applies a change, and then a DecideUpdate for each update that it has made ready.
   absl::StatusOr<Applied> Submit(Change change, const Caller& caller = {});
@@ -57,6 +73,7 @@ class ShardState {
   Shard& shard_;
   WriterRegistry writers_;
   const Observer observer_;
+  Journal* journal_ = nullptr;
 };
 
 }  // namespace embedshard::server

@@ -41,6 +41,30 @@ void WriterRegistry::Drain() {
   for (auto& [id, entry] : writers_) entry.writer.TurnAway(Stopping());
 }
 
+void WriterRegistry::TurnAway() {
+  const MutexLock lock(mutex_);
+  for (auto& [id, entry] : writers_) {
+    entry.writer.TurnAway(absl::UnavailableError("the shard's copies are changing"));
+  }
+}
+
+void WriterRegistry::Clear() {
+  TurnAway();
+  const MutexLock lock(mutex_);
+  writers_.clear();
+  records_.clear();
+  accepted_steps_.clear();
+  forgotten_.clear();
+  commits_ = {};
+  pause_.reset();
+  stopped_.reset();
+}
+
+std::optional<Pause> WriterRegistry::pause() const {
+  const MutexLock lock(mutex_);
+  return pause_;
+}
+
 std::vector<WriterRegistry::Lapse> WriterRegistry::FindLapses(Clock::time_point now) const {
   std::vector<Lapse> lapses;
   const MutexLock lock(mutex_);
@@ -327,30 +351,36 @@ WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted) const {
   return cut;
 }
 
-void WriterRegistry::Decide(GroupName group) {
+WriterRegistry::Decision WriterRegistry::Decide(GroupName group) {
   MutexLock lock(mutex_);
   const auto entry = writers_.find(group.writer);
-  if (entry == writers_.end() || draining_) return;
+  if (entry == writers_.end() || draining_) return {};
   Writer& writer = entry->second.writer;
   std::optional<ReadyUpdate> update = writer.TakeReady(group.rank);
-  if (!update) return;
+  if (!update) return {};
   // A writer that is running is neither forgotten nor replaced.
   lock.unlock();
   CarryOut(*update, shard_);
   lock.lock();
   finished_.notify_all();
+  const Decision decision{std::ssize(update->changed),
+                          update->staged ? std::ssize(update->staged->tables) : 0};
   const bool recorded = !update->changed.empty() && !writer.definition().alone();
   const RankGroup& own = *writer.FindGroup(group.rank);
   if (update->commit) {
     commits_.Add({group.writer, own.first_rank(), own.number(), false, std::move(update->commit)});
   }
   const uint64_t fingerprint = writer.Finish(group.rank, *update);
-  if (!recorded) return;
-  if (!writer.end().ok()) return RecordLate(writer, own, fingerprint);
+  if (!recorded) return decision;
+  if (!writer.end().ok()) {
+    RecordLate(writer, own, fingerprint);
+    return decision;
+  }
   for (History* history : HistoriesOf(entry->second, own.changed())) {
     ++history->updates;
     history->digest += fingerprint;
   }
+  return decision;
 }
 
 std::span<History* const> WriterRegistry::HistoriesOf(

@@ -63,6 +63,12 @@ class WriterRegistry {
     absl::Status error;  // Ends the writer. OK forgets a lone one that has lain idle.
   };
 
+  // On how many tables an update has been applied, or staged.
+  struct Decision {
+    int64_t changed = 0;
+    int64_t staged = 0;
+  };
+
   // One job's place on one table.
   struct JobRecord {
     uint64_t writer = 0;
@@ -112,7 +118,7 @@ class WriterRegistry {
   std::vector<GroupName> Close(uint64_t id, int rank, bool leave, bool settled);
   std::vector<GroupName> SetPause(std::optional<Pause> pause);  // Or lifts it.
   // Carries out the group's update, if it is still ready, and answers its parts.
-  void Decide(GroupName group);
+  Decision Decide(GroupName group);
 
   // These are shard.proto's Heal, and are in healing.cc.
   std::vector<HeldUpdate> Holds() const;
@@ -131,7 +137,13 @@ class WriterRegistry {
   // Waits for the updates that are running. Answers all else, now and later, with UNAVAILABLE.
   void Drain();
 
-  // After Drain. What belongs to dropped tables is left out.
+  // These two need no update to be running. The first answers the parts that wait with UNAVAILABLE,
+  // and the second forgets everything.
+  void TurnAway();
+  void Clear();
+  std::optional<Pause> pause() const;
+
+  // After Drain or TurnAway. What belongs to dropped tables is left out.
   Saved Save() const;
   // For a new registry, on a shard that has the tables that it had.
   absl::Status Load(Saved saved);

@@ -82,10 +82,10 @@ TEST(AddressesTest, EachAddressOfAPatternIsChecked) {
   EXPECT_TRUE(IsAddressPattern("grpc://a-{i}:1,\n"));
   EXPECT_FALSE(IsAddressPattern("a-{i}:1 b:1"));
   EXPECT_FALSE(IsAddressPattern("a:1"));
-  EXPECT_THAT(ValueOf(ExpandAddressPattern("grpc://a-{i}:1,\n", 2, false)),
+  EXPECT_THAT(ValueOf(ExpandAddressPattern("grpc://a-{i}:1,\n", 2, 1, false)),
               ElementsAre("a-0:1", "a-1:1"));
-  EXPECT_OK(ExpandAddressPattern("a:747{i}", 10, false));
-  EXPECT_FAILS(ExpandAddressPattern("a:747{i}", 11, false), kInvalidArgument, "'a:74710'");
+  EXPECT_OK(ExpandAddressPattern("a:747{i}", 10, 1, false));
+  EXPECT_FAILS(ExpandAddressPattern("a:747{i}", 11, 1, false), kInvalidArgument, "'a:74710'");
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ from embedshard._definition import (
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._fleet import Fleet, Prefetched, connect
 from embedshard._local_fleet import LocalFleet, local_fleet
-from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
+from embedshard._reports import Checkpoint, CopyStatus, Progress, Statistics, TableStatus
 from embedshard._saving import Saving
 from embedshard._table import Feature, Pooling, Table
 from embedshard._warnings import EmbedshardWarning
@@ -34,6 +34,7 @@ __all__ = [
     "Array",
     "Checkpoint",
     "Constant",
+    "CopyStatus",
     "Credentials",
     "EmbedshardWarning",
     "Error",

@@ -22,7 +22,7 @@ from embedshard._definition import (
 )
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._paths import text_of
-from embedshard._reports import Checkpoint, Progress, Statistics, TableStatus
+from embedshard._reports import Checkpoint, CopyStatus, Progress, Statistics, TableStatus
 from embedshard._saving import Saving
 from embedshard._table import Feature, Table
 from embedshard._warnings import warn
@@ -289,6 +289,21 @@ class Fleet:
         self._deferred.settle()
         self._client.reset()
 
+    def copies(self) -> list[list[CopyStatus]]:
+        """Returns the copies of each shard, or none for one without replicas."""
+        return [
+            [CopyStatus(*one[:5], one[5].decode(errors="replace")) for one in shard]
+            for shard in self._client.copies()
+        ]
+
+    def switchover(self, shard: int) -> None:
+        """Makes a backup that shard's primary, and returns once it serves."""
+        self._client.switchover(shard)
+
+    def wait_until_replicated(self, timeout: float = 60) -> None:
+        """Returns once every copy of every shard is in step. A timeout names one that is not."""
+        self._client.wait_until_replicated(timeout)
+
     def statistics(self) -> Statistics:
         """Returns the bytes and the time that this connection's calls have taken so far."""
         return Statistics(**self._client.statistics())
@@ -315,7 +330,8 @@ def connect(
 
     Args:
         addresses: Every shard's host:port in any order, as a list or with commas between; or one
-            with "{i}" where a shard's index goes. The default is $EMBEDSHARD_ADDRESSES.
+            with "{i}" where a shard's index goes. A shard's copies have "|" between them, or "{r}"
+            for their index. The default is $EMBEDSHARD_ADDRESSES.
         credentials: For TLS and tokens. The default is what the environment names, as in
             $EMBEDSHARD_TLS_CA_FILE.
         timeout: The deadline of each round trip, in seconds.

@@ -1,122 +1,98 @@
 """A fleet whose servers this process starts, and stops."""
 
+import itertools
 import os
 import subprocess
-import tempfile
+import time
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-from embedshard import _core, _programs
 from embedshard._credentials import Credentials
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._fleet import Fleet, connect
+from embedshard._local_servers import AnyServer, Copies, InProcessServer, Server
 from embedshard._paths import Path, text_of
 
 _SECONDS_TO_STOP = 10
 _SECONDS_TO_SAVE_AND_STOP = 1800
+_SECONDS_TO_FAIL_OVER = 30
 
 
-class _Server:
-    """One shard's process, which ends by itself when this process does."""
-
-    def __init__(self, index: int, flags: Sequence[str], seconds_to_stop: float) -> None:
-        self._index = index
-        self._seconds_to_stop = seconds_to_stop
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  # `_stop` closes it.
-        command = [
-            str(_programs.find("embedshard-server")),
-            f"--parent_pid={os.getpid()}",
-            f"--shard_index={index}",
-            *flags,
-        ]
-        try:
-            # In a session of its own, so that Ctrl-C stops a call and does not lose the tables.
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._log.close()
-            raise Error(f"cannot start {command[0]}: {error}") from error
-
-    def await_ready(self) -> dict[str, str]:
-        """Returns the fields of the server's ready line."""
-        assert self.process.stdout is not None
-        words = self.process.stdout.readline().decode().split()
-        if words[:1] != ["ready"]:
-            raise Error(f"shard {self._index} did not start: {self.log().strip()}")
-        return dict(word.split("=", 1) for word in words[1:])
-
-    def log(self) -> str:
-        file = self._log.fileno()
-        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
-
-    def begin_stop(self) -> None:
-        self.process.terminate()
-
-    def reap(self) -> None:
-        try:
-            self.process.communicate(timeout=self._seconds_to_stop)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.communicate()
-        self._log.close()
-
-
-class _InProcessServer:
-    """A shard that runs on threads of this process."""
-
-    def __init__(self, flags: Sequence[str]) -> None:
-        self._shard = _core.start_in_process(flags)
-
-    def await_ready(self) -> dict[str, str]:
-        return {"listen": self._shard.address(), "metrics_listen": self._shard.metrics_address()}
-
-    def log(self) -> str:
-        raise Error("a shard in this process keeps no log; its warnings go to standard error")
-
-    def begin_stop(self) -> None:
-        self._shard.stop()
-
-    def reap(self) -> None:
-        """Nothing is left to wait for."""
-
-
-_AnyServer: TypeAlias = _Server | _InProcessServer
-
-
-def _stop(servers: Sequence[_AnyServer], owner: int) -> None:
+def _stop(servers: Sequence[AnyServer], copies: Copies | None, owner: int) -> None:
     if os.getpid() != owner:  # A forked child leaves its parent's servers alone.
         return
     for server in servers:
         server.begin_stop()
     for server in servers:
         server.reap()
+    if copies is not None:
+        copies.close()
+
+
+def _metrics_url(ready: dict[str, str]) -> str:
+    return f"http://{ready['metrics_listen']}/metrics"
 
 
 class LocalFleet(Fleet):
     """A fleet from `local_fleet`, which owns its servers.
 
     Attributes:
-        metrics_urls: Where each shard serves its Prometheus metrics.
-        processes: Each shard's process. A shard in this process has none.
+        metrics_urls: Where each server serves its Prometheus metrics.
+        processes: Each server's process, with a shard's copies side by side. A shard in this
+            process has none.
     """
 
-    def __init__(self, servers: Sequence[_AnyServer], options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        servers: Sequence[AnyServer],
+        copies: Copies | None,
+        replicas: int,
+        options: dict[str, Any],
+    ) -> None:
         ready = [server.await_ready() for server in servers]
-        addresses = ",".join(fields["listen"] for fields in ready)
+        listen = [fields["listen"] for fields in ready]
+        addresses = ",".join(
+            "|".join(listen[at : at + replicas]) for at in range(0, len(listen), replicas)
+        )
         super().__init__(connect(addresses, **options)._client)
-        self.metrics_urls = [f"http://{fields['metrics_listen']}/metrics" for fields in ready]
-        self.processes = [server.process for server in servers if isinstance(server, _Server)]
+        self.metrics_urls = list(map(_metrics_url, ready))
+        self.processes = [server.process for server in servers if isinstance(server, Server)]
         self._servers = servers
-        self._stop = weakref.finalize(self, _stop, servers, os.getpid())
+        self._replicas = replicas
+        self._stop = weakref.finalize(self, _stop, servers, copies, os.getpid())
+
+    def primary(self, shard: int) -> subprocess.Popen[bytes]:
+        """Returns the process that serves this shard, and waits for one to take over if need be."""
+        if not isinstance(shard, int) or not 0 <= shard < self.shard_count:
+            raise InvalidArgumentError(f"got shard {shard!r}, want 0 to {self.shard_count - 1}")
+        if not self.processes:
+            raise Error("a shard in this process has no process of its own")
+        own = self.processes[shard * self._replicas :][: self._replicas]
+        if self._replicas == 1:
+            return own[0]
+        deadline = time.monotonic() + _SECONDS_TO_FAIL_OVER
+        while time.monotonic() < deadline:
+            copies = self.copies()[shard]
+            for process, copy in zip(own, copies, strict=True):
+                if copy.role == "primary" and copy.in_step:
+                    return process
+            time.sleep(0.01)
+        raise Error(f"shard {shard} has no primary: {copies}")
+
+    def respawn(self) -> None:
+        """Starts again the processes that have ended. Each copy is then filled by its primary."""
+        if self._replicas == 1:
+            raise InvalidArgumentError("respawn needs a fleet with replicas=2 or 3")
+        _ = self._client  # Raises once the fleet is closed.
+        for place, server in enumerate(self._servers):
+            if isinstance(server, Server) and server.process.poll() is not None:
+                server.restart()
+                self.processes[place] = server.process
+                self.metrics_urls[place] = _metrics_url(server.await_ready())
 
     def logs(self) -> list[str]:
-        """Returns what each shard has logged so far."""
+        """Returns what each server has logged so far."""
         if not self._stop.alive:
             raise Error("the fleet has been closed, and its logs deleted")
         return [server.log() for server in self._servers]
@@ -135,7 +111,8 @@ def local_fleet(
     checkpoint_dir: Path | None = None,
     *,
     in_process: bool = False,
-    retry_timeout: float = 2.0,
+    replicas: int = 1,
+    retry_timeout: float | None = None,
     cpu_threads: int = 0,
     server_flags: Sequence[str] = (),
     **options: Any,
@@ -145,13 +122,15 @@ def local_fleet(
     They stop when the fleet is closed or no longer referred to, or when this process ends.
 
     Args:
-        shards: How many servers.
+        shards: How many shards.
         device: Where they keep their tables: "cpu", "cuda:N", or "auto" for a GPU if there is one.
         checkpoint_dir: Where `save` writes; it is made if need be. The servers also save there as
             they stop, and a later fleet of as many shards starts with those tables.
         in_process: Runs the one shard on threads of this process, whose calls reach it with no
             copy. Other processes can still connect to it.
-        retry_timeout: As for `connect`, but short: nothing restarts these servers.
+        replicas: How many copies each shard has, up to 3. Each is a process.
+        retry_timeout: As for `connect`, but short, as nothing restarts these servers: 2 seconds, or
+            30 with replicas.
         cpu_threads: Of each server, and of the client. 0 means one for each core.
         server_flags: More arguments for `embedshard-server`.
         options: Any others of `connect`.
@@ -163,6 +142,11 @@ def local_fleet(
         raise InvalidArgumentError(f"device is {device!r}, want 'auto', 'cpu' or 'cuda:N'")
     if in_process and shards != 1:
         raise InvalidArgumentError(f"shards is {shards}, but in_process=True needs shards=1")
+    if not isinstance(replicas, int) or not 1 <= replicas <= (1 if in_process else 3):
+        want = "1 with in_process=True" if in_process else "1, 2 or 3"
+        raise InvalidArgumentError(f"replicas is {replicas!r}, want {want}")
+    if retry_timeout is None:
+        retry_timeout = 2 if replicas == 1 else _SECONDS_TO_FAIL_OVER
     flags = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--share_memory"]
     flags += [f"--shard_count={shards}", f"--device={device}", f"--cpu_threads={cpu_threads}"]
     seconds_to_stop = _SECONDS_TO_STOP
@@ -171,14 +155,21 @@ def local_fleet(
         seconds_to_stop = _SECONDS_TO_SAVE_AND_STOP
     options.setdefault("credentials", Credentials())  # The environment's are another fleet's.
     options |= {"retry_timeout": retry_timeout, "cpu_threads": cpu_threads}
-    flags += server_flags
-    servers: list[_AnyServer] = []
+    if replicas > 1 and checkpoint_dir is not None:  # A copy loads its state once it is running.
+        options.setdefault("connect_timeout", _SECONDS_TO_SAVE_AND_STOP)
+    copies = Copies(shards, replicas) if replicas > 1 else None
+    servers: list[AnyServer] = []
     try:
-        for shard in range(shards):
+        for shard, replica in itertools.product(range(shards), range(replicas)):
+            own = copies.flags(shard, replica, checkpoint_dir is not None) if copies else []
+            own = [*flags, *own, *server_flags]
             servers.append(
-                _InProcessServer(flags) if in_process else _Server(shard, flags, seconds_to_stop)
+                InProcessServer(own) if in_process else Server(shard, own, seconds_to_stop)
             )
-        return LocalFleet(servers, options)
+        fleet = LocalFleet(servers, copies, replicas, options)
+        if copies is not None:
+            fleet.wait_until_replicated(options.get("connect_timeout", 60))
     except BaseException:
-        _stop(servers, os.getpid())
+        _stop(servers, copies, os.getpid())
         raise
+    return fleet

@@ -72,3 +72,23 @@ class Statistics:
     shard_queue_seconds: float
     shard_check_seconds: float
     shard_kernel_seconds: float
+
+
+@dataclass(frozen=True)
+class CopyStatus:
+    """One copy of a shard that has replicas.
+
+    Attributes:
+        role: "primary", "backup", "filling", "waiting", "changing" or "down".
+        term: How many primaries the shard has had, as far as it knows.
+        in_step: It is the primary, or could take over.
+        lag_entries: The changes that a primary's backups lack, or that a backup has yet to apply.
+        problem: What keeps it from its work, if anything does.
+    """
+
+    address: str
+    role: str
+    term: int
+    in_step: bool
+    lag_entries: int
+    problem: str

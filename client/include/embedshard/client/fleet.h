@@ -188,6 +188,14 @@ class Fleet {
   absl::Status Verify(const std::string& name = "", const Progress& progress = nullptr) const;
   absl::Status DeleteCheckpoint(const std::string& name) const;
 
+  // Each shard's copies, or none if it has only one address.
+  std::vector<std::vector<CopyStatus>> Copies() const;
+  // Makes a backup the shard's primary, and returns once that serves. FAILED_PRECONDITION if none
+  // is in step. It waits for a save or a restore, up to the retry timeout.
+  absl::Status Switchover(int shard) const;
+  // Returns once every copy of every shard is in step. DEADLINE_EXCEEDED names one that is not.
+  absl::Status WaitUntilReplicated(std::chrono::milliseconds timeout) const;
+
   Statistics statistics() const;
 
  private:

@@ -24,7 +24,8 @@ struct Credentials {
 
 struct FleetOptions {
   // Every shard's host:port, in any order, with commas between; or one with "{i}" where a shard's
-  // index goes. Empty means $EMBEDSHARD_ADDRESSES.
+  // index goes. A shard's copies have '|' between them, or "{r}" for their index. Empty means
+  // $EMBEDSHARD_ADDRESSES.
   std::string addresses;
   Credentials credentials = Credentials::FromEnvironment();
 

@@ -37,6 +37,25 @@ struct ShardInfo {
   bool saving = false;
 };
 
+// One copy of a shard that has replicas.
+struct CopyInfo {
+  // kChanging is a primary that does not serve at the moment.
+  enum class Role : uint8_t { kWaiting, kFilling, kBackup, kChanging, kPrimary };
+
+  int replica = 0;
+  Role role = Role::kWaiting;
+  int64_t term = 0;
+  bool in_step = false;  // It is the primary, or a backup that the primary lists.
+  int64_t lag_entries = 0;
+  std::string problem;  // What keeps it from its work, if anything does.
+};
+const char* NameOf(CopyInfo::Role role);
+
+struct CopyStatus {
+  std::string address;
+  absl::StatusOr<CopyInfo> info;
+};
+
 struct ShardStatus {
   std::string address;
   absl::StatusOr<ShardInfo> info;
@@ -45,5 +64,7 @@ struct ShardStatus {
 // Asks each address once, without waiting for shards to start. Fails only on bad options,
 // or if the fleet's size has to be asked of a shard that does not answer.
 absl::StatusOr<std::vector<ShardStatus>> ProbeShards(const FleetOptions& options);
+// The same for each shard's copies. A shard with only one address has none.
+absl::StatusOr<std::vector<std::vector<CopyStatus>>> ProbeCopies(const FleetOptions& options);
 
 }  // namespace embedshard

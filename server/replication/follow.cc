@@ -1,0 +1,232 @@
+// The backup's half of entry.h.
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "server/checkpoint/file_system.h"
+#include "server/checkpoint/saved_writers.h"
+#include "server/replication/entry.h"
+#include "server/request/decode.h"
+#include "server/request/writer_codec.h"
+#include "table/checks.h"
+#include "wire/table_codec.h"
+
+namespace embedshard::server {
+namespace {
+
+using Message = v1::LogEntry;
+
+absl::Status StatusOf(int32_t code, const std::string& text) {
+  return {static_cast<absl::StatusCode>(code), text};
+}
+
+class Decoder {
+ public:
+  Decoder(const wire::Payload& payload, Shard& shard) : payload_(payload), shard_(shard) {}
+
+  absl::StatusOr<Change> Read(const Message& entry) {
+    const Namespace space = kDefaultNamespace;
+    switch (entry.change_case()) {
+      case Message::kCreateTable:
+        return Read(entry.create_table());
+      case Message::kDropTable: {
+        const v1::DropTableRequest& own = entry.drop_table();
+        return change::DropTable{space, own.table().name(), own.table().instance(),
+                                 own.only_if_unchanged()};
+      }
+      case Message::kUpdateRows: {
+        ES_ASSIGN_OR_RETURN(UpdateOp op, Decode(entry.update_rows(), payload_, none_, shard_,
+                                                timing_, IdForm::kRows));
+        return change::UpdateRows{std::move(op)};
+      }
+      case Message::kWriteRows: {
+        ES_ASSIGN_OR_RETURN(RowsOp op, Decode(entry.write_rows().request(), payload_, shard_,
+                                              timing_, IdForm::kRows));
+        op.only_existing = entry.write_rows().only_existing();
+        return change::WriteRows{std::move(op)};
+      }
+      case Message::kPutKeys:
+        return Read(entry.put_keys());
+      case Message::kOpenRank: {
+        const v1::OpenWriterRequest& own = entry.open_rank();
+        ES_ASSIGN_OR_RETURN(WriterDefinition definition, Decode(own, shard_));
+        return change::OpenRank{std::move(definition), own.rank(), own.nonce(), own.epoch()};
+      }
+      case Message::kAddPart:
+        return Read(entry.add_part());
+      case Message::kDecideUpdate:
+        return change::DecideUpdate{{entry.decide_update().writer(), entry.decide_update().rank()}};
+      case Message::kCloseRank: {
+        const v1::CloseWriterRequest& own = entry.close_rank();
+        return change::CloseRank{own.writer(), own.rank(), own.leave(), own.settled()};
+      }
+      case Message::kHeal: {
+        ES_ASSIGN_OR_RETURN(std::vector<HeldUpdate> updates, Decode(entry.heal().updates()));
+        if (entry.heal().action() == v1::HealRequest::END)
+          return change::EndHolders{std::move(updates)};
+        return change::SettleHolds{std::move(updates)};
+      }
+      case Message::kExpireWriter: {
+        const Message::ExpireWriter& own = entry.expire_writer();
+        return change::ExpireWriter{{{own.group().writer(), own.group().rank()},
+                                     own.group().number(),
+                                     StatusOf(own.error_code(), own.error_message())}};
+      }
+      case Message::kSetPause:
+        return Read(entry.set_pause());
+      case Message::kTurnAwayParts:
+        return change::TurnAwayParts{};
+      case Message::kJoinFleet:
+        return change::JoinFleet{entry.join_fleet()};
+      case Message::kMarkLost:
+        return change::MarkLost{space, entry.mark_lost()};
+      case Message::kBeginRestore:
+        return change::BeginRestore{space, entry.begin_restore()};
+      case Message::kEndRestore:
+        if (entry.end_restore() == 0) return change::EndRestore{space};
+        return change::EndRestore{space, entry.end_restore()};
+      case Message::kBeginCopy:
+        return Read(entry.begin_copy());
+      case Message::kLoadWriters:
+        return ReadWriters();
+      default:
+        return absl::UnimplementedError("its kind is unknown; is the primary of a later release?");
+    }
+  }
+
+  // An op with one feature, on one table.
+  absl::StatusOr<Op> ReadIds(const v1::TableRef& table, const v1::Tensor& ids) {
+    Op op;
+    ES_ASSIGN_OR_RETURN(op.tables.emplace_back(), FindTable(table, shard_));
+    Validator validator(op, payload_, shard_, IdForm::kRows);
+    v1::Feature feature;
+    *feature.mutable_ids() = ids;
+    ES_RETURN_IF_ERROR(validator.AddFeature(feature));
+    ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing_));
+    return op;
+  }
+
+ private:
+  static absl::StatusOr<Change> Read(const Message::CreateTable& own) {
+    change::CreateTable change{.space = kDefaultNamespace,
+                               .instance = own.request().instance(),
+                               .step = own.request().step()};
+    ES_ASSIGN_OR_RETURN(change.definition, wire::Decode(own.request().definition()));
+    if (own.restored())
+      change.restored = {own.changed(), std::clamp<int64_t>(own.keys(), 0, Directory::kMaxSlots)};
+    return change;
+  }
+
+  absl::StatusOr<Change> Read(const Message::PutKeys& own) {
+    ES_ASSIGN_OR_RETURN(Op op, ReadIds(own.table(), own.ids()));
+    wire::PayloadReader reader(payload_);
+    ES_ASSIGN_OR_RETURN(const IndexView stamps, reader.Indices(own.stamps(), "stamps"));
+    ES_ASSIGN_OR_RETURN(const IndexView uses, reader.Indices(own.uses(), "uses"));
+    if (!op.tables[0]->keyed() || stamps.size() != op.id_count() || uses.size() != op.id_count()) {
+      return absl::InvalidArgumentError("want a keyed table, and a stamp and a count for each id");
+    }
+    return change::PutKeys{std::move(op), own.candidates(),
+                           static_cast<const uint32_t*>(stamps.data()),
+                           static_cast<const uint32_t*>(uses.data())};
+  }
+
+  absl::StatusOr<Change> Read(const Message::AddPart& own) {
+    const v1::PartRequest& request = own.request();
+    change::AddPart change{
+        {request.writer(), request.rank(), request.number(), request.alone(), request.epoch()}};
+    if (request.kind() == v1::PartRequest::FAIL) {
+      change.part = {.rank = request.rank(),
+                     .kind = Part::Kind::kFail,
+                     .failure = StatusOf(own.failure_code(), request.failure())};
+    } else {
+      ES_ASSIGN_OR_RETURN(change.part,
+                          Decode(request, payload_, none_, shard_, timing_, IdForm::kRows));
+    }
+    change.part.payload_bytes = own.payload_bytes();
+    return change;
+  }
+
+  static Change Read(const Message::SetPause& own) {
+    if (!own.paused()) return change::SetPause{};
+    Pause pause;
+    for (const Message::Group& group : own.catch_up()) {
+      pause.catch_up[{group.writer(), group.rank()}] = group.number();
+    }
+    return change::SetPause{std::move(pause)};
+  }
+
+  static absl::StatusOr<Change> Read(const Message::BeginCopy& own) {
+    if (own.runs().empty()) return absl::InvalidArgumentError("it names no run");
+    return change::BeginCopy{own.fleet(),
+                             {own.runs().begin(), own.runs().end()},
+                             {own.epoch(), own.restored(), own.needs_restore(), own.loading()}};
+  }
+
+  absl::StatusOr<Change> ReadWriters() {
+    ES_ASSIGN_OR_RETURN(const wire::HostBytes bytes,
+                        shard_.pools().Read(payload_, 0, payload_.size));
+    v1::Ledger ledger;
+    if (!ledger.ParseFromArray(bytes.bytes.data(), static_cast<int>(bytes.bytes.size()))) {
+      return DamagedRecord();
+    }
+    ES_ASSIGN_OR_RETURN(WriterRegistry::Saved writers, Decode(ledger, shard_));
+    return change::LoadWriters{std::move(writers)};
+  }
+
+  const wire::Payload& payload_;
+  Shard& shard_;
+  Tickets none_{0};
+  Timing timing_;
+};
+
+absl::Status Compare(const Message::Compare& message, Decoder& decoder, Shard& shard) {
+  ES_ASSIGN_OR_RETURN(const Op op, decoder.ReadIds(message.table(), message.ids()));
+  ES_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(op.tables[0], op.features[0].ids, shard));
+  if (digest == message.digest()) return absl::OkStatus();
+  return InTable(message.table().name(), absl::DataLossError("its rows are not the primary's"));
+}
+
+}  // namespace
+
+absl::Status Follow(const Entry& entry, ShardState& state) {
+  const Message& message = entry.message;
+  if (message.has_nothing()) return absl::OkStatus();
+  Decoder decoder(entry.payload, state.shard());
+  if (message.has_compare()) return Compare(message.compare(), decoder, state.shard());
+  ES_ASSIGN_OR_RETURN(Change change, decoder.Read(message));
+  const absl::StatusOr<Applied> applied = state.Replay(std::move(change));
+  if (message.result() < 0 && !applied.ok()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(applied.status());
+  Message own;
+  NoteResult(applied, own);
+  if (own.result() == message.result()) return absl::OkStatus();
+  return absl::DataLossError(absl::StrFormat(
+      "entry %d has not had the outcome that it had on the primary; do the copies have the same "
+      "limits, and as much memory?",
+      message.number()));
+}
+
+absl::StatusOr<uint64_t> DigestOf(const std::shared_ptr<TablePartition>& table, IndexView rows,
+                                  Shard& shard) {
+  RowsOp op{{.tables = {table}, .features = {{.ids = rows}}}};
+  for (const RowField field : FieldsOf(table->definition())) {
+    const FieldShape shape = *ShapeOf(field, table->definition());
+    op.fields.push_back({field, {nullptr, shape.dtype, rows.size(), shape.width}});
+  }
+  kernels::Carving carving;
+  for (RowsOp::Field& field : op.fields) carving.Add(field.values);
+  ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(shard.pools().pinned()));
+  Timing timing;
+  ES_RETURN_IF_ERROR(shard.Read(op, timing));
+  std::string sums =
+      absl::StrCat(table->counters().step.load(), " ", table->counters().rows.load());
+  for (const auto& [field, values] : op.fields) {
+    absl::StrAppend(
+        &sums, " ",
+        Checksum({static_cast<const char*>(values.data), static_cast<size_t>(values.bytes())}));
+  }
+  return Checksum(sums);
+}
+
+}  // namespace embedshard::server
