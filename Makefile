@@ -27,7 +27,8 @@ install: programs
 	@cmake --install '$(BUILD)' --prefix '$(PREFIX)'
 
 demo: programs
-	@exec examples/demo --bin='$(BUILD)/bin' $${DATA:+"$$DATA"}
+	@exec examples/demo --bin='$(BUILD)/bin' $(if $(KILL_EVERY),--kill_every=$(KILL_EVERY)) \
+	    $${DATA:+"$$DATA"}
 
 test:
 	@scripts/setup test

@@ -76,8 +76,9 @@ void Gossip::Run(int replica, const std::stop_token& stop) {
     } else if (sighting.failure = status; !sighting.down()) {
       if (++sighting.failures == 1 && absl::IsDeadlineExceeded(status))
         sighting.silent_since = asked;
-      if (sighting.down())
-        Log(Level::kWarning, absl::StrFormat("copy %d does not answer", replica), status);
+      const Level level =
+          sighting.info.has_copy() || !absl::IsUnavailable(status) ? Level::kWarning : Level::kInfo;
+      if (sighting.down()) Log(level, absl::StrFormat("copy %d does not answer", replica), status);
     }
     const auto pause = sighting.failures == 1 ? kBeforeSecondTry : kPeriod;
     lock.unlock();

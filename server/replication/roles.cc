@@ -172,7 +172,10 @@ void Replica::Wait(const View& view) {
   Consult(std::nullopt);
   if (!arbiter_failure_.ok() || Look().record.version() != record.version()) return;
   const absl::StatusOr<uint64_t> incarnation = ChooseClaim(view);
-  if (!incarnation.ok()) return SetProblem(std::string(incarnation.status().message()));
+  if (!incarnation.ok()) {
+    const bool usual = Clock::now() - view.learned < options_.failover_timeout;  // As copies start.
+    return SetProblem(usual ? "" : std::string(incarnation.status().message()));
+  }
   if (!Become(view, Roles::CHANGING, *incarnation)) return;
   v1::Copy own = view.own;
   own.set_incarnation(*incarnation);

@@ -84,6 +84,10 @@ TEST(AddressesTest, EachAddressOfAPatternIsChecked) {
   EXPECT_FALSE(IsAddressPattern("a:1"));
   EXPECT_THAT(ValueOf(ExpandAddressPattern("grpc://a-{i}:1,\n", 2, 1, false)),
               ElementsAre("a-0:1", "a-1:1"));
+  EXPECT_THAT(ValueOf(ExpandAddressPattern("a{i}-{r}:1", 2, 2, false)),
+              ElementsAre("a0-0:1|a0-1:1", "a1-0:1|a1-1:1"));
+  EXPECT_THAT(ValueOf(ExpandAddressPattern("a{i}:1 | b{i}:1", 1, 3, false)),
+              ElementsAre("a0:1|b0:1"));
   EXPECT_OK(ExpandAddressPattern("a:747{i}", 10, 1, false));
   EXPECT_FAILS(ExpandAddressPattern("a:747{i}", 11, 1, false), kInvalidArgument, "'a:74710'");
 }

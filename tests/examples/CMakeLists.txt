@@ -3,7 +3,7 @@ embedshard_test(examples_test
   LIBRARIES embedshard_click_model embedshard_fleet_fixture)
 
 foreach(case
-    TrainsOnGeneratedClicks TrainsOnStandardInput NamesABadLine
+    TrainsOnGeneratedClicks TrainsOnStandardInput NamesABadLine ScoresTheSameWhilePrimariesAreKilled
     StopsWhenAShardCannotStart StopsWhenAShardDies StopsOnCtrlC StopsOnSigterm StopsOnSigkill)
   add_test(NAME DemoTest.${case}AndLeavesNoProcess
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo_test ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${case})

@@ -28,6 +28,13 @@ def test_the_large_tables_are_made(fleet):
     assert fleet.table("items").definition.gpu_budget_bytes == 64 << 20
 
 
+def test_a_killed_primary_loses_no_update():
+    (sample,) = samples("docs/replicas.md")
+    names = {}
+    exec(sample, names)
+    assert (names["rows"] == 2).all()
+
+
 def test_a_save_is_begun(saving_fleet, monkeypatch):
     monkeypatch.setenv("EMBEDSHARD_ADDRESSES", saving_fleet.addresses)
     (sample,) = samples("docs/checkpoints.md")
