@@ -34,9 +34,13 @@ uint64_t NameBySteps(const v1::ShardState& state) {
   return Checksum(steps);
 }
 
-uint64_t NameOf(const v1::ShardState& state) {
-  if (state.incarnation() != 0) return state.incarnation();
+uint64_t LastRunOf(const v1::ShardState& state) {
   return state.runs().empty() ? NameBySteps(state) : *state.runs().rbegin();
+}
+
+// As which incarnation a copy goes on from it.
+uint64_t NameOf(const v1::ShardState& state) {
+  return state.incarnation() != 0 ? state.incarnation() : LastRunOf(state);
 }
 
 }  // namespace
@@ -60,10 +64,6 @@ absl::StatusOr<v1::ShardState> ShardFolder::ReadState() const {
   if (const absl::Status known = CheckManifest(state.manifest()); !known.ok()) {
     return absl::FailedPreconditionError(absl::StrCat(path, ": ", known.message()));
   }
-  if (state.manifest().shard_count() != shard_.id().count) {
-    return absl::DataLossError(absl::StrFormat("its state is from a fleet of %d shards, not %d",
-                                               state.manifest().shard_count(), shard_.id().count));
-  }
   if (store_.files().Size(SpentPathOf(state)).ok()) {
     return absl::DataLossError(
         absl::StrCat(path, " is an older copy: the shard has run since it was saved"));
@@ -73,12 +73,7 @@ absl::StatusOr<v1::ShardState> ShardFolder::ReadState() const {
 
 std::string ShardFolder::SpentPathOf(const v1::ShardState& state) const {
   // An incarnation can outlast several runs, and copies share their runs.
-  return SpentPathOf(
-      state.incarnation() == 0
-          ? NameOf(state)
-          : state.incarnation() ^
-                wire::Lineage::Of({state.runs().data(), static_cast<size_t>(state.runs_size())})
-                    .last);
+  return SpentPathOf(LastRunOf(state) ^ state.incarnation());
 }
 
 std::string ShardFolder::SpentPathOf(uint64_t name) const {
@@ -194,6 +189,11 @@ absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start(std::optional<uint6
   ES_RETURN_IF_ERROR(state_.Apply(change::JoinFleet{ReadName(SharedPathOf("fleet"))}).status());
 
   absl::StatusOr<v1::ShardState> state = ReadState();
+  if (state.ok() && state->manifest().shard_count() != shard_.id().count) {
+    state =
+        absl::DataLossError(absl::StrFormat("its state is from a fleet of %d shards, not %d",
+                                            state->manifest().shard_count(), shard_.id().count));
+  }
   if (state.ok() && (incarnation ? *incarnation != NameOf(*state) : state->accompanied())) {
     state = absl::DataLossError("another copy may have gone on since its state was saved");
   }

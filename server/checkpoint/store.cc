@@ -280,6 +280,7 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
   ES_RETURN_IF_ERROR(AddBase(request, manifest));
   ES_RETURN_IF_ERROR(CheckManifest(manifest));
   ES_RETURN_IF_ERROR(CheckFilesAreHere(manifest));
+  ES_RETURN_IF_ERROR(fence_());
 
   if (const auto old = std::ranges::find(entries, manifest.name(), &Entry::name);
       old != entries.end()) {
@@ -299,10 +300,13 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
     }
     Release(old->name);
   }
-  // A copy of the checkpoint must not have the mark.
-  ES_RETURN_IF_ERROR(files_.Remove(PathOf(FilesFolder(manifest.id()) + kUncommitted)));
-  ES_RETURN_IF_ERROR(fence_());
-  ES_RETURN_IF_ERROR(files_.Replace(root_, manifest.name() + kSuffix, EncodeManifest(manifest)));
+  // The mark becomes the manifest. So a copy of the checkpoint has no mark, and a primary that has
+  // slept since the fence cannot commit once its successor has swept the folder away.
+  const std::string folder = PathOf(FilesFolder(manifest.id()));
+  ES_RETURN_IF_ERROR(files_.Write(folder + kUncommitted, EncodeManifest(manifest)));
+  ES_RETURN_IF_ERROR(files_.Rename(folder + kUncommitted, PathOf(manifest.name() + kSuffix)));
+  ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
+  ES_RETURN_IF_ERROR(files_.SyncFolder(folder));
   return committed;
 }
 

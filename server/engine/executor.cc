@@ -30,9 +30,10 @@ std::vector<size_t> PlacesOfMembers(const Op& op) {
 }
 
 // Rows have changed by now, and a lack of memory only puts eviction off.
-absl::Status Trim(const Op& op, wire::Work& work) {
+absl::Status Trim(Op& op, wire::Work& work) {
   const absl::Status status = TrimKeys(op.tables, work);
-  return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
+  op.eviction_put_off = absl::IsResourceExhausted(status);
+  return op.eviction_put_off ? absl::OkStatus() : status;
 }
 
 // The distinct rows' gradients are summed into small tables, and one number a row comes back.

@@ -54,6 +54,7 @@ struct Op {
   // Set for a lookup whose features share one output: Shard::drops, as of when its tables were
   // found.
   std::optional<int64_t> packed;
+  bool eviction_put_off = false;  // A result: memory was too short for it.
 
   int64_t id_count() const {
     int64_t count = 0;

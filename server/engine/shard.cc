@@ -322,6 +322,7 @@ absl::Status Shard::Update(UpdateOp& op, Timing& timing) {
     forecasts_.Match(op);
     const bool early = op.batch != nullptr && op.batch->sorted();
     ES_RETURN_IF_ERROR(RunUpdate(op, plans_, tally_, work));
+    if (op.eviction_put_off) ++evictions_put_off_;
     if (!op.features.empty()) ++(early ? sorted_early_ : sorted_late_);
     next = IfWorthSorting(forecasts_.NoteUpdate(op));
     if (!op.stream) return absl::OkStatus();
@@ -347,7 +348,9 @@ absl::Status Shard::Read(RowsOp& op, Timing& timing) {
 
 absl::Status Shard::Write(RowsOp& op, Timing& timing) {
   AwaitRoomAside(timing);
-  return Hold(op.tables, timing, [&](wire::Work& work) { return RunWrite(op, work); });
+  ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) { return RunWrite(op, work); }));
+  if (op.eviction_put_off) ++evictions_put_off_;
+  return absl::OkStatus();
 }
 
 kernels::MemoryUsage Shard::usage() const {

@@ -121,6 +121,9 @@ class Shard {
   int64_t sorted_early() const { return sorted_early_; }
   int64_t sorted_late() const { return sorted_late_; }
 
+  // How many changes have left ids in a keyed table that should have gone, for want of memory.
+  int64_t evictions_put_off() const { return evictions_put_off_; }
+
   // As of the last Housekeep, or of the last change to the list of tables.
   kernels::MemoryUsage usage() const;
   // Frees the memory that has lain idle for this long. May wait for the device.
@@ -154,6 +157,7 @@ class Shard {
   std::atomic<int64_t> drops_ = 0;
   std::atomic<int64_t> sorted_early_ = 0;
   std::atomic<int64_t> sorted_late_ = 0;
+  std::atomic<int64_t> evictions_put_off_ = 0;
 
   // Never held while the device works.
   mutable Mutex mutex_;

@@ -91,6 +91,7 @@ namespace embedshard::server {
 namespace {
 
 constexpr int64_t kHighest = int64_t{1} << 50;
+constexpr int64_t kLeastMessageWithPeers = int64_t{128} << 20;
 
 // Reads flags, and keeps the first complaint.
 class Reader {
@@ -203,6 +204,9 @@ PeerSettings ReadPeers(Reader& flags, const Settings& settings) {
                 "--arbiter=etcd://HOST:PORT");
   flags.Require(security.tls_cert_file.empty() == peers.to_peers.tls_ca_file.empty(),
                 "with --peers, want both or neither of --tls_cert_file and --peer_tls_ca_file");
+  // The copies' own messages are under that limit, and carry a checkpoint's files whole.
+  flags.Require(settings.limits.message_bytes >= kLeastMessageWithPeers,
+                "--peers needs --max_message_bytes of at least 128MiB");
   const bool authenticates =
       !(security.token_file + security.read_only_token_file + security.tls_client_ca_file).empty();
   flags.Require(!authenticates || !security.peer_token_file.empty(),

@@ -193,6 +193,7 @@ absl::StatusOr<Entry> Encode(const Change& change, Shard& shard) {
 void NoteResult(const absl::StatusOr<Applied>& applied, v1::LogEntry& message) {
   if (applied.ok()) {
     message.set_result(applied->decision.changed | applied->decision.staged << 32);
+    message.set_eviction_put_off(applied->eviction_put_off);
   } else if (message.has_open_rank()) {  // It may have ended earlier writers all the same.
     message.set_result(-1);
   } else {

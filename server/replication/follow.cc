@@ -198,6 +198,10 @@ absl::Status Follow(const Entry& entry, ShardState& state) {
   const absl::StatusOr<Applied> applied = state.Replay(std::move(change));
   if (message.result() < 0 && !applied.ok()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(applied.status());
+  if (message.eviction_put_off() || applied->eviction_put_off) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        message.eviction_put_off() ? "the primary" : "it", " had no memory to evict rows with"));
+  }
   Message own;
   NoteResult(applied, own);
   if (own.result() == message.result()) return absl::OkStatus();

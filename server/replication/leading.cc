@@ -42,7 +42,7 @@ void Replica::Lead(const View& view) {
   if (DropFailed(view)) return;
   if (view.role == Roles::CHANGING && handover_ == Handover::kNone) return BeginServing(view);
   if (view.stopping || view.switchover || handover_ != Handover::kNone) return HandOver(view);
-  AddSpares(view);
+  if (!KeepsUnloadedState(view)) AddSpares(view);
   if (view.record.backups().empty() || Clock::now() - compared_ < kBetweenComparisons ||
       (comparing_.valid() && !HasEnded(comparing_))) {
     return;
@@ -50,6 +50,17 @@ void Replica::Lead(const View& view) {
   compared_ = Clock::now();
   comparing_ = std::async(std::launch::async,
                           [this] { AsPrimary([this] { return comparer_.Next(); }).IgnoreError(); });
+}
+
+// A state that could not be loaded, as after a wrong --shard_count, stays of use only while the
+// record names this copy. A backup could take its place.
+bool Replica::KeepsUnloadedState(const View& view) {
+  if (view.saved.incarnation == 0) return false;
+  const bool keeps = !shard_.standing().needs_restore.empty();
+  SetProblem(keeps ? "fills no copy until it has been restored" : "");
+  const MutexLock lock(mutex_);
+  if (!keeps) saved_ = {};
+  return keeps;
 }
 
 // Returns true if it has tried to change the record.
@@ -180,7 +191,7 @@ void Replica::HandOver(const View& view) {
   }
   if (log_.lag() > 0) return;
   Record next = LedBy(view.record, *heir);
-  if (!view.stopping) *next.add_backups() = view.own;
+  *next.add_backups() = view.own;
   Consult(next);
 }
 

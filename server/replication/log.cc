@@ -82,7 +82,7 @@ absl::StatusOr<Applied> ChangeLog::Turn::Record(Change change, Make make) const 
   lock.unlock();
   absl::StatusOr<Applied> applied = make(std::move(change));
   // The change may be half made. No reply that could show it will ever leave.
-  if (followed && !log_.shard_.health().ok()) return NotPrimary();
+  if (followed && !log_.shard_.health().ok()) return applied;
 
   NoteResult(applied, entry.message);
   if (entry.message.has_nothing()) entry.payload = {};

@@ -107,6 +107,7 @@ class Replica {
 
   // These are in leading.cc.
   void Lead(const View& view);
+  bool KeepsUnloadedState(const View& view);
   bool DropFailed(const View& view);
   void Drop(int replica, uint64_t incarnation);
   void BeginServing(const View& view);

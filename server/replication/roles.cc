@@ -142,9 +142,12 @@ void Replica::Watch(const View& view) {
     gossip_->Hurry();
   }
   const v1::Copy& primary = view.record.primary();
+  const Gossip::Sighting seen = gossip_->Of(primary.replica());
   if (IsGone(view, primary)) {
     Consult(LedBy(view.record, view.own));
-  } else if (view.stopping && gossip_->Of(primary.replica()).FreshSince(*view.stopping)) {
+  } else if (view.stopping && seen.FreshSince(std::max(*view.stopping, view.learned)) &&
+             seen.info.role() == Roles::PRIMARY) {
+    // Only a primary that serves has shown that it could apply all of the log.
     Consult(Without(view.record, view.own.incarnation()));
   }
 }
@@ -238,8 +241,9 @@ void Replica::Claim(const View& view) {
   log_.Open(led_ = view.record.term(), {}, {});
   if (status.ok()) status = checkpointer_.LoadState(own);
   if (!status.ok()) return Fail(status);
+  const bool loaded = shard_.standing().needs_restore.empty();
   const MutexLock lock(mutex_);
-  saved_ = {};
+  if (loaded || saved_.incarnation != own) saved_ = {};
   news_ = true;
 }
 

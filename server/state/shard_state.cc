@@ -176,7 +176,9 @@ absl::StatusOr<Applied> ShardState::Replay(Change change, const Caller& caller) 
   Timing unwanted;
   Timing& timing = caller.timing != nullptr ? *caller.timing : unwanted;
   Applied applied;
+  const int64_t put_off = shard_.evictions_put_off();
   ES_RETURN_IF_ERROR(std::visit(Applier{shard_, writers_, timing, caller.answer, applied}, change));
+  applied.eviction_put_off = shard_.evictions_put_off() != put_off;
   return applied;
 }
 

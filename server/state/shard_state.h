@@ -28,6 +28,7 @@ struct Applied {
   Histories histories;                           // OpenRank.
   std::vector<WriterRegistry::GroupName> ready;  // AddPart, CloseRank, SettleHolds, SetPause.
   WriterRegistry::Decision decision;             // DecideUpdate.
+  bool eviction_put_off = false;                 // Any, if no other overlaps it.
 };
 
 // Puts a shard's changes in one order, and passes them on.

@@ -4,7 +4,7 @@ import shutil
 
 import embedshard as es
 import pytest
-from cluster import primary, until
+from cluster import DEVICE, primary, until
 from jobs import IDS, ONES, contents, counter, counts
 
 ALONE = {"peers": "", "replica_index": 0}
@@ -78,10 +78,10 @@ def test_backups_follow_a_restore_and_save_after_a_failover(start, train):
     train(cluster.connect).finish()
     fleet.save("a")
     saved = contents(fleet)
-    train_more = counted(fleet)
+    counted(fleet)
     fleet.drop("recent")
     fleet.restore("a")
-    assert train_more.name not in fleet.status()
+    assert "t" not in fleet.status()
     cluster.kill((0, 0), (1, 0))
     assert contents(fleet) == saved
     assert fleet.save("b", incremental=True).increments == 0
@@ -139,4 +139,38 @@ def test_a_deleted_record_does_not_cost_the_rows_that_a_copy_has_saved(start):
     cluster.start((0, 0))
     until(lambda: "waits for copy 1" in fleet.copies()[0][0].problem)
     cluster.start((0, 1))
+    assert counts(table) == {1}
+
+
+def test_a_start_with_another_shard_count_loses_nothing(tmp_path):
+    def local(shards, replicas):
+        return es.local_fleet(shards, DEVICE, tmp_path, replicas=replicas, cpu_threads=1)
+
+    with local(1, 3) as fleet:
+        counted(fleet)
+        fleet.save("a")
+        counted(fleet)
+        fleet.switchover(0)
+    with local(2, 2) as fleet:
+        until(lambda: "until it has been restored" in fleet.copies()[0][0].problem)
+    with local(1, 2) as fleet:
+        assert counts(counter(fleet, "t")) == {2}
+    with local(2, 2) as fleet:
+        fleet.restore("a")
+        fleet.wait_until_replicated()
+        fleet.primary(0).kill()
+        assert counts(counter(fleet, "t")) == {1}
+
+
+def test_a_primary_that_stops_keeps_the_rows_that_its_backup_cannot_take(make):
+    cluster = make()
+    cluster.start((0, 0))
+    cluster.start((0, 1), max_tables=1)
+    fleet = cluster.connect()
+    fleet.wait_until_replicated()
+    # The backup holds the next table's entry while it is still busy with this one.
+    fleet.table("slow", rows=2_000_000, dim=32, optimizer=es.SGD(1.0))
+    table = counted(fleet)
+    cluster.stop((0, 0))
+    cluster.start()
     assert counts(table) == {1}

@@ -44,6 +44,7 @@ def need(program):
         (["--peers=a:1|b:1,c:1|d:1"], "of 2 shards"),
         ([PEERS, "--replica_count=3"], "want 3 (--replica_count)"),
         ([PEERS, "--arbiter=zookeeper://a:1"], "want etcd://"),
+        ([PEERS, "--max_message_bytes=8MiB"], "at least 128MiB"),
         ([PEERS, "--failover_timeout=1ms"], "want 100ms"),
         ([PEERS, "--token_file={trainer}"], "needs --peer_token_file"),
         ([PEERS, "--token_file={trainer}", "--peer_token_file={trainer}"], "clients have too"),

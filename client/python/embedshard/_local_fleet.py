@@ -22,10 +22,13 @@ _SECONDS_TO_FAIL_OVER = 30
 def _stop(servers: Sequence[AnyServer], copies: Copies | None, owner: int) -> None:
     if os.getpid() != owner:  # A forked child leaves its parent's servers alone.
         return
-    for server in servers:
-        server.begin_stop()
-    for server in servers:
-        server.reap()
+    # Each shard's first copy stops last, so that a fleet with any number of copies finds the state.
+    first = servers[:: copies.replicas if copies else 1]
+    for group in ([server for server in servers if server not in first], first):
+        for server in group:
+            server.begin_stop()
+        for server in group:
+            server.reap()
     if copies is not None:
         copies.close()
 
@@ -47,10 +50,10 @@ class LocalFleet(Fleet):
         self,
         servers: Sequence[AnyServer],
         copies: Copies | None,
-        replicas: int,
         options: dict[str, Any],
     ) -> None:
         ready = [server.await_ready() for server in servers]
+        replicas = copies.replicas if copies else 1
         listen = [fields["listen"] for fields in ready]
         addresses = ",".join(
             "|".join(listen[at : at + replicas]) for at in range(0, len(listen), replicas)
@@ -103,6 +106,16 @@ class LocalFleet(Fleet):
             super().close()
         finally:
             self._stop()
+
+
+def _needs_restore(fleet: Fleet) -> bool:
+    try:
+        fleet.tables()
+    except Error as error:
+        if error.code != "DATA_LOSS":
+            raise
+        return True
+    return False
 
 
 def local_fleet(
@@ -166,8 +179,8 @@ def local_fleet(
             servers.append(
                 InProcessServer(own) if in_process else Server(shard, own, seconds_to_stop)
             )
-        fleet = LocalFleet(servers, copies, replicas, options)
-        if copies is not None:
+        fleet = LocalFleet(servers, copies, options)
+        if copies is not None and not _needs_restore(fleet):
             fleet.wait_until_replicated(options.get("connect_timeout", 60))
     except BaseException:
         _stop(servers, copies, os.getpid())

@@ -98,7 +98,7 @@ class Copies:
     """What the copies of shards need before they start: each other's ports, and an arbiter."""
 
     def __init__(self, shards: int, replicas: int) -> None:
-        self._replicas = replicas
+        self.replicas = replicas
         self._folder = tempfile.TemporaryDirectory(prefix="embedshard-arbiter-")
         # Each keeps other programs off a port, even while its server is down.
         self._sockets = [socket.socket() for _ in range(shards * replicas)]
@@ -107,7 +107,7 @@ class Copies:
             held.bind(("127.0.0.1", 0))
 
     def flags(self, shard: int, replica: int, has_directory: bool) -> list[str]:
-        own = self._sockets[shard * self._replicas :][: self._replicas]
+        own = self._sockets[shard * self.replicas :][: self.replicas]
         peers = [f"127.0.0.1:{held.getsockname()[1]}" for held in own]
         flags = [f"--listen={peers[replica]}", f"--replica_index={replica}"]
         flags.append("--peers=" + "|".join(peers))
