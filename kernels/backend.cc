@@ -25,11 +25,9 @@ absl::StatusOr<std::unique_ptr<Ferry>> Backend::NewFerry() {
 }
 
 absl::Status Backend::DeduplicateAndWait(std::span<const Deduplication> lists,
-                                         absl::FunctionRef<absl::Status()> meanwhile,
-                                         absl::FunctionRef<absl::Status()> behind) {
+                                         absl::FunctionRef<absl::Status()> meanwhile) {
   ES_RETURN_IF_ERROR(Deduplicate(lists));
   ES_RETURN_IF_ERROR(meanwhile());
-  ES_RETURN_IF_ERROR(behind());
   return Wait();
 }
 

@@ -153,10 +153,9 @@ class Backend {
   virtual absl::Status Deduplicate(std::span<const Deduplication> lists) = 0;
   // The same, then `meanwhile`, which may Copy and Run, and read all but `inverse` and
   // `frequencies`. Returns once that work is done. Those two are written in the time that the
-  // caller takes to go on, and so is what `behind` queues, which may read them.
+  // caller takes to go on.
   virtual absl::Status DeduplicateAndWait(std::span<const Deduplication> lists,
-                                          absl::FunctionRef<absl::Status()> meanwhile,
-                                          absl::FunctionRef<absl::Status()> behind);
+                                          absl::FunctionRef<absl::Status()> meanwhile);
   virtual absl::Status Partition(std::span<const Partitioning> lists) = 0;
 
   // The operations of one call run in any order, so none may read what another writes.

@@ -31,15 +31,12 @@ struct FillBytes {
   bool ones = false;
 };
 
-// to[i] = values[from[i]], or from[i] without `values`. The id `special` becomes `substitute`, and
-// a negative value 0.
+// to[i] = values[from[i]], or from[i] without `values`. The id `special` becomes `substitute`.
 struct MapIds {
   int64_t count() const { return from.size(); }
   EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
     const int64_t id = from[i];
-    if (special.Is(id) || values == nullptr) return to.Set(i, special.Is(id) ? substitute : id);
-    const int32_t value = values[id];
-    to.Set(i, value < 0 ? 0 : value);
+    to.Set(i, special.Is(id) ? substitute : values != nullptr ? values[id] : id);
   }
 
   IndexView from;

@@ -158,7 +158,7 @@ absl::Status ChooseWays(Session& session, std::span<const DType> dtypes, const R
     }
   }
   ES_RETURN_IF_ERROR(work.Borrow(carving, &routing.memory));
-  ES_RETURN_IF_ERROR(work.backend().DeduplicateAndWait(lists, absl::OkStatus, absl::OkStatus));
+  ES_RETURN_IF_ERROR(work.backend().DeduplicateAndWait(lists, absl::OkStatus));
 
   for (size_t n = 0; n < lists.size(); ++n) {
     Route& route = *routes[chosen[n]];

@@ -208,15 +208,13 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status DeduplicateAndWait(std::span<const Deduplication> lists,
-                                  absl::FunctionRef<absl::Status()> meanwhile,
-                                  absl::FunctionRef<absl::Status()> behind) override {
+                                  absl::FunctionRef<absl::Status()> meanwhile) override {
     const auto between = [&] {
       ES_RETURN_IF_ERROR(meanwhile());
       return queue_->Note();
     };
     return Enqueue([&] {
       ES_RETURN_IF_ERROR(cuda::Deduplicate(lists, between, *queue_));
-      ES_RETURN_IF_ERROR(behind());
       return queue_->WaitForNote();
     });
   }

@@ -30,8 +30,8 @@ Batch::Batch(const Op& op) : memory_(op.memory) {
   }
 }
 
-absl::Status Batch::Number(bool all, wire::Work& work, absl::FunctionRef<absl::Status()> meanwhile,
-                           absl::FunctionRef<absl::Status()> behind) {
+absl::Status Batch::Number(bool all, wire::Work& work,
+                           absl::FunctionRef<absl::Status()> meanwhile) {
   struct List {
     Member* member;
     int64_t* joined = nullptr;
@@ -77,7 +77,7 @@ absl::Status Batch::Number(bool all, wire::Work& work, absl::FunctionRef<absl::S
                      .result = counts + calls.size()});
   }
   ES_RETURN_IF_ERROR(work.backend().Run(joins));
-  const auto read_counts = [&] {
+  ES_RETURN_IF_ERROR(work.backend().DeduplicateAndWait(calls, [&] {
     for (size_t i = 0; i < lists.size(); ++i) {
       lists[i].member->distinct = {lists[i].unique, lists[i].member->id_count};
       lists[i].member->distinct_count = &counts[i].count;
@@ -86,8 +86,7 @@ absl::Status Batch::Number(bool all, wire::Work& work, absl::FunctionRef<absl::S
     for (const List& list : lists) list.member->distinct_count = nullptr;
     ES_RETURN_IF_ERROR(queued);
     return work.backend().Copy(counts, results.data(), results.size_bytes());
-  };
-  ES_RETURN_IF_ERROR(work.backend().DeduplicateAndWait(calls, read_counts, behind));
+  }));
   for (size_t i = 0; i < lists.size(); ++i) {
     Member& member = *lists[i].member;
     member.numbered = true;

@@ -66,11 +66,10 @@ class Batch {
   }
 
   // Removes the repeats from the ids of the mapped members, or of all. If there are any such, it
-  // calls `meanwhile`, whose work then shares the wait, and waits for the device. What `behind`
-  // queues may read `inverse`, and runs on after the wait.
-  absl::Status Number(bool all, wire::Work& work,
-                      absl::FunctionRef<absl::Status()> meanwhile = absl::OkStatus,
-                      absl::FunctionRef<absl::Status()> behind = absl::OkStatus);
+  // calls `meanwhile`, whose work then shares the wait, and waits for the device.
+  absl::Status Number(
+      bool all, wire::Work& work,
+      absl::FunctionRef<absl::Status()> meanwhile = [] { return absl::OkStatus(); });
   // Makes a member's features name other ids, which lie as its `inverse` does.
   void Rename(const Member& member, const int32_t* ids, std::span<kernels::Feature> features) const;
 

@@ -29,6 +29,12 @@ std::vector<size_t> PlacesOfMembers(const Op& op) {
   return places;
 }
 
+absl::StatusOr<Batch::Views> Locate(Slots& slots) {
+  ES_RETURN_IF_ERROR(slots.FindRows());
+  ES_RETURN_IF_ERROR(slots.FillSlots());
+  return slots.ForLookup();
+}
+
 // Rows have changed by now, and a lack of memory only puts eviction off.
 absl::Status Trim(Op& op, wire::Work& work) {
   const absl::Status status = TrimKeys(op.tables, work);
@@ -118,7 +124,8 @@ absl::Status RunLookup(LookupOp& op, wire::Work& work) {
   Batch& batch = BatchOf(op);
   if (batch.members().empty()) return absl::OkStatus();
   Slots slots(batch, Purpose::kLookup, work);
-  ES_RETURN_IF_ERROR(slots.LookUp(batch.Pick(op.outputs)));
+  ES_ASSIGN_OR_RETURN(const Batch::Views located, Locate(slots));
+  ES_RETURN_IF_ERROR(work.backend().Lookup(located.get(), batch.Pick(op.outputs)));
   for (const Batch::Member& member : batch.members()) {
     AddAsHolder(member.table->counters().ids_looked_up, member.id_count);
   }
@@ -165,9 +172,7 @@ absl::Status RunRead(RowsOp& op, wire::Work& work) {
   Batch& batch = BatchOf(op);
   if (batch.members().empty()) return absl::OkStatus();
   Slots slots(batch, Purpose::kRead, work);
-  ES_RETURN_IF_ERROR(slots.FindRows());
-  ES_RETURN_IF_ERROR(slots.FillSlots());
-  ES_ASSIGN_OR_RETURN(const Batch::Views located, slots.ForLookup());
+  ES_ASSIGN_OR_RETURN(const Batch::Views located, Locate(slots));
   std::vector<kernels::RowCopy> copies;
   for (const auto& [field, values] : op.fields) {
     copies.push_back(

@@ -149,7 +149,7 @@ absl::Status Slots::Lend(Search Mapped::* search, bool urgent) {
   return searches.empty() ? absl::OkStatus() : FindAndLend(searches, NewGrowth(urgent), work_);
 }
 
-absl::StatusOr<bool> Slots::LendKeys(bool urgent, Guess guess) {
+absl::Status Slots::LendKeys(bool urgent) {
   const auto prepare = [&] {
     for (Mapped& mapped : mapped_) {
       const Batch::Member& member = *mapped.member;
@@ -162,40 +162,28 @@ absl::StatusOr<bool> Slots::LendKeys(bool urgent, Guess guess) {
   // New ids are searched for as soon as the device has numbered them, which saves a wait.
   std::vector<TableSearch> searches;
   std::span<const int32_t> missed;
-  bool guessed = false;
-  const auto search = [&]() -> absl::Status {
+  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_, [&]() -> absl::Status {
     prepare();
     searches = Unanswered(&Mapped::keys);
     ES_ASSIGN_OR_RETURN(missed, Find(searches, work_));
     return absl::OkStatus();
-  };
-  const auto behind = [&] {
-    guessed = guess && ExpectsNoNewIds();
-    return guessed ? (*guess)() : absl::OkStatus();
-  };
-  ES_RETURN_IF_ERROR(batch_.Number(/*all=*/false, work_, search, behind));
+  }));
   if (searches.empty()) {
     prepare();
-    ES_RETURN_IF_ERROR(Lend(&Mapped::keys, urgent));
-    return false;
-  }
-  if (guessed && std::ranges::any_of(missed, [](int32_t count) { return count > 0; })) {
-    ES_RETURN_IF_ERROR(work_.backend().Wait());  // The tables may be about to grow.
-    guessed = false;
+    return Lend(&Mapped::keys, urgent);
   }
   for (Mapped& mapped : mapped_) {
     if (mapped.keys.directory == nullptr) continue;
     mapped.keys.ids = mapped.member->distinct;
     mapped.keys.id_count = nullptr;
   }
-  ES_RETURN_IF_ERROR(LendToMissing(searches, missed, NewGrowth(urgent), work_));
-  return guessed;
+  return LendToMissing(searches, missed, NewGrowth(urgent), work_);
 }
 
-absl::StatusOr<bool> Slots::FindRows(Guess guess) {
-  if (mapped_.empty()) return false;
+absl::Status Slots::FindRows() {
+  if (mapped_.empty()) return absl::OkStatus();
   const bool urgent = purpose_ == Purpose::kUpdate;
-  ES_ASSIGN_OR_RETURN(const bool guessed, LendKeys(urgent, guess));
+  ES_RETURN_IF_ERROR(LendKeys(urgent));
   for (Mapped& mapped : mapped_) {
     TablePartition& table = *mapped.member->table;
     const Search& keys = mapped.keys;
@@ -206,14 +194,11 @@ absl::StatusOr<bool> Slots::FindRows(Guess guess) {
     if (purpose_ == Purpose::kLookup) {
       table.counters().key_hits += keys.ids.size() - keys.missing_count;
       table.counters().key_misses += keys.missing_count;
-      std::atomic<int64_t>& calm = table.counters().lookups_since_key_miss;
-      calm = keys.missing_count > 0 || keys.ids.size() == 0 ? 0 : calm + 1;
     } else if (of_update() && table.storage().candidates && keys.missing_count > 0) {
       mapped.candidates = {&*table.storage().candidates, {keys.missing.ids, keys.missing_count}};
     }
   }
-  ES_RETURN_IF_ERROR(Lend(&Mapped::candidates, urgent));
-  return guessed;
+  return Lend(&Mapped::candidates, urgent);
 }
 
 absl::Status Slots::FillCaches() {
@@ -319,6 +304,38 @@ absl::Status Slots::InitializeFresh() {
   }
   ES_RETURN_IF_ERROR(work_.backend().Run(maps));
   return work_.backend().InitializeSlots(fresh);
+}
+
+absl::StatusOr<Batch::Views> Slots::ForLookup() {
+  Batch::Views batch(batch_);
+  if (mapped_.empty()) return batch;
+
+  std::vector<int32_t*> slots(mapped_.size());
+  kernels::Carving carving;
+  for (size_t i = 0; i < mapped_.size(); ++i) carving.Add(slots[i], mapped_[i].member->id_count);
+  ES_RETURN_IF_ERROR(work_.Borrow(carving));
+  Operations maps;
+  for (size_t i = 0; i < mapped_.size(); ++i) {
+    const Batch::Member& member = *mapped_[i].member;
+    // Only the device knows the padding's slot. In a bag, where it is not read, it gets the number
+    // after the last.
+    kernels::TableView& table = batch.tables()[&member - batch_.members().data()];
+    table.padding_row = member.padding_place.present ? table.weights.rows : kernels::kNoPadding;
+    batch_.Rename(member, slots[i], batch.features());
+    int64_t first = 0;
+    for (const int32_t f : member.features) {
+      const kernels::Feature& feature = batch.features()[f];
+      maps.emplace_back(kernels::MapIds{
+          .from = {member.inverse + first, feature.ids.size()},
+          .to = slots[i] + first,
+          .values = mapped_[i].slots(),
+          .special = feature.pooling != Pooling::kNone ? member.padding_place : MaybeId(),
+          .substitute = table.padding_row});
+      first += feature.ids.size();
+    }
+  }
+  ES_RETURN_IF_ERROR(work_.backend().Run(maps));
+  return batch;
 }
 
 Batch::Views Slots::ForApply() const {

@@ -2,11 +2,9 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/engine/batch.h"
 #include "server/storage/growth.h"
@@ -26,7 +24,7 @@ class Slots {
   // Call these in order. Each may wait for the device.
 
   // Finds the keyed tables' rows.
-  absl::Status FindRows() { return FindRows(std::nullopt).status(); }
+  absl::Status FindRows();
   // For an update or a write, if the caller wants: RESOURCE_EXHAUSTED unless the tables that refuse
   // have room. The result keeps that room from other updates for as long as it is held.
   absl::StatusOr<std::shared_ptr<void>> Reserve();
@@ -38,9 +36,6 @@ class Slots {
   // Follows FindRows, and ends the call: grows the only table so that its ids can be written after
   // `earlier` other new ids. Returns how many of them are new.
   absl::StatusOr<int64_t> MakeRoomToWrite(int64_t earlier);
-
-  // FindRows and FillSlots, and then queues the lookup.
-  absl::Status LookUp(std::span<const MatrixView> outputs);
 
   // The batch with slots for ids.
   absl::StatusOr<Batch::Views> ForLookup();
@@ -93,12 +88,8 @@ class Slots {
   std::vector<TableSearch> Unanswered(Search Mapped::* search);
   // Finds ids, and lends slots to those that are missing.
   absl::Status Lend(Search Mapped::* search, bool urgent);
-  // The same for the keyed tables' ids, which it numbers first. `guess` is queued behind the
-  // search, if that is likely to find them all. Returns true if it was, and the search did.
-  using Guess = std::optional<absl::FunctionRef<absl::Status()>>;
-  absl::StatusOr<bool> LendKeys(bool urgent, Guess guess);
-  absl::StatusOr<bool> FindRows(Guess guess);
-  bool ExpectsNoNewIds() const;
+  // The same for the keyed tables' ids, which it numbers first.
+  absl::Status LendKeys(bool urgent);
   // Keeps the rows that the call will overwrite for a snapshot, if one needs them.
   absl::Status Preserve();
   absl::Status FillCaches();

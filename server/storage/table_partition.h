@@ -64,7 +64,6 @@ class TablePartition {
     std::atomic<int64_t> key_misses = 0;
     std::atomic<int64_t> cache_hits = 0;
     std::atomic<int64_t> cache_misses = 0;
-    std::atomic<int64_t> lookups_since_key_miss = 0;
     std::atomic<int64_t> admitted = 0;
     std::atomic<int64_t> evicted = 0;
     std::atomic<int64_t> expired = 0;

@@ -45,13 +45,12 @@ std::vector<Distinct> Deduplicated(Backend& backend, const std::vector<IdList>& 
   }
   // The counts are there first. A wait in between must not upset the rest.
   std::vector<DistinctCount> early(lists.size());
-  const auto meanwhile = [&] {
+  Must(backend.DeduplicateAndWait(calls, [&] {
     for (size_t i = 0; i < lists.size(); ++i) early[i] = arrays[i].count.Read()[0];
     const DeviceArray<int32_t> filled(backend, std::vector<int32_t>(8));
     Must(backend.Run({{FillBytes{filled.data(), 32}}}));
     return backend.Wait();
-  };
-  Must(backend.DeduplicateAndWait(calls, meanwhile, absl::OkStatus));
+  }));
   std::vector<Distinct> results;
   for (const Arrays& written : arrays) {
     Distinct result{written.unique.Read(), written.frequencies.Read(), written.inverse.Read()};

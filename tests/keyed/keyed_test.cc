@@ -74,18 +74,6 @@ TEST_P(KeyedTest, UnknownIdsReadAsAnIndexedTableWouldAndGetNoRows) {
   EXPECT_THAT(IdsOf(table), IsEmpty());
 }
 
-TEST_P(KeyedTest, NewIdsAfterManyLookupsWithoutAnyReadTheirInitialValues) {
-  const Table table = Create(Counting({.capacity = 100'000}));
-  ASSERT_OK(Train(table, Iota(50)));
-  // The second time, there are so many that the table grows.
-  for (const int64_t count : {51, 50'000}) {
-    for (int i = 0; i < 20; ++i) ASSERT_THAT(LookUp(table, {.ids = Iota(50)}), Each(99));
-    Floats wanted(count, 100);
-    std::fill_n(wanted.begin(), 50, 99);
-    EXPECT_EQ(LookUp(table, {.ids = Iota(count)}), wanted);
-  }
-}
-
 TEST_P(KeyedTest, AnIdIsSeenOnceAnUpdateAndNeverByALookup) {
   const Table table = Create(Counting({.capacity = 100, .admit_after = 3}));
   ASSERT_OK(Train(table, {5, 5, 5, 6}));

@@ -72,6 +72,16 @@ TEST(EntryTest, ARowOutsideTheTableReachesNoKernel) {
   }
 }
 
+TEST(EntryTest, NoCopyFollowsAPrimaryThatHasPutEvictionOff) {
+  Copy primary;
+  Copy backup;
+  const Rows rows = {0};
+  Floats values = {1};
+  Entry entry = ValueOf(Encode(primary.Write(rows, values), primary.shard));
+  NoteResult(Applied{.eviction_put_off = true}, entry.message);
+  EXPECT_FAILS(Follow(entry, backup.state), kResourceExhausted, "the primary had no memory");
+}
+
 TEST(InboxTest, ARepeatIsLeftAloneAndAGapIsRefused) {
   Copy primary;
   Copy backup;

@@ -296,11 +296,8 @@ absl::Status DeduplicateTogether(std::span<const Deduplication> lists, size_t co
   const Grid tiles{uploaded.blocks, kBlockThreads};
   ES_RETURN_IF_ERROR(LaunchEarly(WriteUniqueKernel, tiles, kDoing, queue, uploaded));
   const Queue::UploadsKept kept(queue);
-  ES_RETURN_IF_ERROR(queue.Fork());
   ES_RETURN_IF_ERROR(between());
-  const Grid beside{.blocks = uploaded.blocks, .threads = kBlockThreads, .early = false};
-  return queue.Beside(
-      [&] { return LaunchEarly(WriteInverseKernel, beside, kDoing, queue, uploaded); });
+  return LaunchEarly(WriteInverseKernel, tiles, kDoing, queue, uploaded);
 }
 
 }  // namespace
