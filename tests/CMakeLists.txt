@@ -21,6 +21,21 @@ function(embedshard_pytest_suite name)
     SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in;= [0-9]+ passed, [0-9]+ skipped in")
 endfunction()
 
+# Makes each *_test.py of the calling folder a test named SUITE.file, if Python is built.
+function(embedshard_python_tests suite)
+  if(NOT EMBEDSHARD_PYTHON)
+    return()
+  endif()
+  file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.py)
+  foreach(file IN LISTS files)
+    string(REPLACE "_test.py" "" name ${file})
+    add_test(NAME ${suite}.${name} COMMAND Python::Interpreter -m pytest ${file}
+      WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+    set_tests_properties(${suite}.${name} PROPERTIES
+      ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python TIMEOUT 900)
+  endforeach()
+endfunction()
+
 add_subdirectory(kernels)
 add_subdirectory(benchmarks)
 

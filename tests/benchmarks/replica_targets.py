@@ -20,6 +20,7 @@ from targets import rounded, target
 from workloads import WORKLOADS
 
 STEPS_AFTER = 10
+SIGNALS = {"kill": signal.SIGKILL, "hang": signal.SIGSTOP, "sigterm": signal.SIGTERM}
 
 
 def steps_during(event, step, device):
@@ -37,7 +38,7 @@ def steps_during(event, step, device):
 
 def faults(fleet, step, args):
     gigabytes = sum(table.memory_bytes for table in fleet.status().values()) / 1e9
-    longest = {"switchover": [], "kill": [], "hang": []}
+    longest = {name: [] for name in ("switchover", *SIGNALS)}
     rates, filling = [], []
 
     def refill():
@@ -52,10 +53,11 @@ def faults(fleet, step, args):
     for _ in range(2 * args.rounds):
         note("switchover", lambda: fleet.switchover(0))
     for _ in range(args.rounds):
-        for name, sign in (("kill", signal.SIGKILL), ("hang", signal.SIGSTOP)):
+        for name, sign in SIGNALS.items():
             process = fleet.primary(0)
             note(name, lambda process=process, sign=sign: process.send_signal(sign))
-            process.kill()
+            if name == "hang":
+                process.kill()
             process.wait()
             times, rate = steps_during(refill, step, args.device)
             rates.append(rate)
@@ -91,6 +93,9 @@ def main():
         "hang": target(max(longest["hang"]), at_most=5000, each=each["hang"]),
         "switchover_over_usual": target(
             max(longest["switchover"]) - usual, at_most=100, each=each["switchover"]
+        ),
+        "sigterm_over_usual": target(
+            max(longest["sigterm"]) - usual, at_most=100, each=each["sigterm"]
         ),
         "fill_gigabytes_a_second": fill,
     }

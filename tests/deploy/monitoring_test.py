@@ -206,7 +206,9 @@ def test_a_replicated_shard_shows_its_spare_and_counts_once(replicated):
     assert shown(replicated, "Shards with no spare") == {"": 0}
     assert shown(replicated, "Shards up") == {"": 1}
     both = replicated.query("sum by (table) (embedshard_table_memory_bytes)")
-    assert 0 < shown(replicated, "Device memory by use")["items"] == both["items"] / 2
+    # Only the primary has a bit for each row that has changed since its save.
+    memory = shown(replicated, "Device memory by use")["items"]
+    assert 0 < memory == pytest.approx(both["items"] / 2, rel=0.01)
 
 
 @pytest.mark.parametrize("fleet", ["prometheus", "replicated"])

@@ -125,7 +125,7 @@ def local_fleet(
     *,
     in_process: bool = False,
     replicas: int = 1,
-    retry_timeout: float | None = None,
+    retry_timeout: float = 2.0,
     cpu_threads: int = 0,
     server_flags: Sequence[str] = (),
     **options: Any,
@@ -142,8 +142,8 @@ def local_fleet(
         in_process: Runs the one shard on threads of this process, whose calls reach it with no
             copy. Other processes can still connect to it.
         replicas: How many copies each shard has, up to 3. Each is a process.
-        retry_timeout: As for `connect`, but short, as nothing restarts these servers: 2 seconds, or
-            30 with replicas.
+        retry_timeout: As for `connect`, but short: nothing restarts these servers. With replicas,
+            a failover gets 30 seconds more.
         cpu_threads: Of each server, and of the client. 0 means one for each core.
         server_flags: More arguments for `embedshard-server`.
         options: Any others of `connect`.
@@ -158,8 +158,8 @@ def local_fleet(
     if not isinstance(replicas, int) or not 1 <= replicas <= (1 if in_process else 3):
         want = "1 with in_process=True" if in_process else "1, 2 or 3"
         raise InvalidArgumentError(f"replicas is {replicas!r}, want {want}")
-    if retry_timeout is None:
-        retry_timeout = 2 if replicas == 1 else _SECONDS_TO_FAIL_OVER
+    if replicas > 1 and isinstance(retry_timeout, int | float) and retry_timeout >= 0:
+        retry_timeout += _SECONDS_TO_FAIL_OVER
     flags = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--share_memory"]
     flags += [f"--shard_count={shards}", f"--device={device}", f"--cpu_threads={cpu_threads}"]
     seconds_to_stop = _SECONDS_TO_STOP
