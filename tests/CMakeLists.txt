@@ -29,10 +29,7 @@ function(embedshard_python_tests suite)
   file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.py)
   foreach(file IN LISTS files)
     string(REPLACE "_test.py" "" name ${file})
-    add_test(NAME ${suite}.${name} COMMAND Python::Interpreter -m pytest ${file}
-      WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-    set_tests_properties(${suite}.${name} PROPERTIES
-      ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python TIMEOUT 900)
+    embedshard_pytest_suite(${suite}.${name} ${file})
   endforeach()
 endfunction()
 

@@ -59,14 +59,14 @@ void Primaries::Locate(std::span<const Endpoints> shards, bool suspect) {
   const auto term_of = [](const absl::StatusOr<v1::ReplicaInfo>& info) {
     return info.ok() && info->role() == v1::ReplicaInfo::PRIMARY ? info->record().term() : 0;
   };
+  MutexLock lock(mutex_);
+  const int64_t sought = std::max<int64_t>(known_[firsts[0]].term + (suspect ? 0 : 1), 1);
+  lock.unlock();
   const Infos infos = Ask(endpoints, kLongestSearch, [&](const Infos& so_far) {
-    const MutexLock lock(mutex_);
-    return shards.size() == 1 && std::ranges::any_of(so_far, [&](const auto& info) {
-             return term_of(info) >
-                    std::max<int64_t>(known_[firsts[0]].term - (suspect ? 1 : 0), 0);
-           });
+    return shards.size() == 1 &&
+           std::ranges::any_of(so_far, [&](const auto& info) { return term_of(info) >= sought; });
   });
-  const MutexLock lock(mutex_);
+  lock.lock();
   // Terms begin again if the arbiter's record is deleted, so one that has failed has no say.
   for (const Endpoints& shard : shards) {
     if (suspect) known_[shard.first].term = 0;

@@ -170,7 +170,7 @@ absl::StatusOr<wire::Payload> PayloadOf(const WriterRegistry::Saved& writers, Sh
     return absl::ResourceExhaustedError("the updates that are staged come to over 2 GiB");
   }
   const std::string bytes = ledger.SerializeAsString();
-  ES_ASSIGN_OR_RETURN(const wire::Payload payload, shard.pools().NewPayload(std::ssize(bytes)));
+  ES_ASSIGN_OR_RETURN(wire::Payload payload, shard.pools().NewPayload(std::ssize(bytes)));
   ES_RETURN_IF_ERROR(shard.pools().Write(payload, 0, std::array{std::string_view(bytes)}));
   return payload;
 }

@@ -139,9 +139,13 @@ void Replica::AddSpares(const View& view) {
       spare.must_hold = log_.Require(progress.incarnation);
       spare.version = view.record.version();
     }
+    // The other backups must have come as far, as it has no entries from before its cut to give
+    // them.
+    const bool all_hold = std::ranges::all_of(log_.followers(), [&](const auto& other) {
+      return !other.second.required || other.second.held >= spare.must_hold;
+    });
     // One at a time, as a change of the record ends every other that was to be made.
-    if (progress.held >= spare.must_hold)
-      Consult(With(view.record, CopyOf(replica, progress.incarnation)));
+    if (all_hold) Consult(With(view.record, CopyOf(replica, progress.incarnation)));
     return;
   }
 }

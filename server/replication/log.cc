@@ -182,13 +182,13 @@ int64_t ChangeLog::Require(uint64_t incarnation) {
 
 void ChangeLog::Remove(uint64_t incarnation) {
   std::list<Follower> removed;  // Its thread ends once the lock is free.
-  MutexLock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = std::ranges::find(followers_, incarnation,
                                        [](const Follower& one) { return one.target.incarnation; });
   if (found == followers_.end()) return;
   removed.splice(removed.end(), followers_, found);
   taken_.notify_all();
-  Release(lock);
+  Release();
 }
 
 ChangeLog::Mark ChangeLog::Arrive(bool confirm) {
@@ -211,7 +211,7 @@ void ChangeLog::WhenSafe(Mark mark, Then then) {
   // An entry that is about to be sent asks the same question.
   if (begun_ == tail_.last && wanted_ < mark.send) to_send_.notify_all();
   wanted_ = std::max(wanted_, mark.send);
-  Release(lock);
+  Release();
 }
 
 absl::Status ChangeLog::Confirm() {
@@ -222,7 +222,7 @@ absl::Status ChangeLog::Confirm() {
   return result.wait_for(kLongestWait) == std::future_status::ready ? result.get() : NotPrimary();
 }
 
-void ChangeLog::Release(MutexLock& lock) {
+void ChangeLog::Release() {
   if (term_ == 0) return;
   int64_t held = begun_;
   int64_t confirmed = INT64_MAX;
@@ -239,9 +239,9 @@ void ChangeLog::Release(MutexLock& lock) {
   const std::vector<Waiter> released(std::make_move_iterator(going.begin()),
                                      std::make_move_iterator(going.end()));
   waiters_.erase(going.begin(), going.end());
-  lock.unlock();
+  mutex_.unlock();
   for (const Waiter& waiter : released) waiter.then(absl::OkStatus());
-  lock.lock();
+  mutex_.lock();
 }
 
 std::map<int, ChangeLog::Progress> ChangeLog::followers() const {

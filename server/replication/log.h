@@ -117,7 +117,7 @@ class ChangeLog final : public Journal {
   absl::StatusOr<Follower*> FindWell(uint64_t incarnation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status AwaitRoom();
   // Calls the waiters that may go, with the lock released.
-  void Release(MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Release() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These are a follower's thread, and are in sender.cc.
   void Send(Follower& follower, int64_t term, const std::stop_token& stop);
   absl::StatusOr<int64_t> Deliver(const Target& target, const v1::AppendRequest& request,

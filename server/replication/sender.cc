@@ -32,9 +32,8 @@ absl::StatusOr<int64_t> ChangeLog::Deliver(const Target& target, const v1::Appen
   std::chrono::milliseconds backoff(1);
   while (true) {
     v1::AppendResponse reply;
-    const absl::Status status =
-        target.link->Call({"/embedshard.v1.Replicas/Append", request, reply, patience, interrupted,
-                           &shard_.pools(), payload});
+    absl::Status status = target.link->Call({"/embedshard.v1.Replicas/Append", request, reply,
+                                             patience, interrupted, &shard_.pools(), payload});
     if (status.ok()) return reply.last();
     // One that is down is not given up here: without the arbiter, only its return lets steps go on.
     if (target.down()) give_up = Clock::now() + patience;
@@ -89,7 +88,7 @@ void ChangeLog::Send(Follower& follower, int64_t term, const std::stop_token& st
     progress.held = *held;
     follower.confirmed = send;
     if (!std::exchange(progress.reached, true)) on_news_();
-    Release(lock);
+    Release();
   }
 }
 

@@ -64,7 +64,7 @@ void OpEncoder::Add(const RowsOp& op, v1::WriteRowsRequest& request) {
 
 absl::StatusOr<wire::Payload> OpEncoder::Gather(Shard& shard) const {
   if (layout_.size() == 0) return wire::Payload();
-  ES_ASSIGN_OR_RETURN(const wire::Payload payload, shard.pools().NewPayload(layout_.size()));
+  ES_ASSIGN_OR_RETURN(wire::Payload payload, shard.pools().NewPayload(layout_.size()));
   std::vector<kernels::BlockCopy> blocks;
   std::vector<kernels::RowCopy> rows;
   blocks.reserve(blocks_.size());

@@ -42,6 +42,18 @@ def test_three_copies_outlast_two_losses_with_no_fill_between(start, train):
     jobs.check(fleet)
 
 
+def test_a_new_copy_is_not_listed_while_it_could_not_bring_a_backup_up_to_date(start):
+    cluster, fleet = start(1, 3, failover_timeout="1m")
+    cluster.kill((0, 2))
+    until(lambda: len(cluster.listed(0)) == 2)
+    cluster.freeze((0, 1))  # It lacks the entry that marks the cut.
+    cluster.start()
+    until(lambda: fleet.copies()[0][2].role != "waiting")
+    assert fleet.copies()[0][2].role == "filling"  # Each look waits long for the frozen copy.
+    cluster.thaw((0, 1))
+    fleet.wait_until_replicated()
+
+
 @pytest.mark.parametrize("replicas", [2, 3])
 def test_a_switchover_keeps_every_copy_in_step(start, train, replicas):
     cluster, fleet = start(1, replicas)

@@ -1,5 +1,6 @@
 """A fleet whose servers this process starts, and stops."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -87,9 +88,13 @@ class LocalFleet(Fleet):
         """Starts again the processes that have ended. Each copy is then filled by its primary."""
         if self._replicas == 1:
             raise InvalidArgumentError("respawn needs a fleet with replicas=2 or 3")
-        _ = self._client  # Raises once the fleet is closed.
+        roles = [copy.role for shard in self.copies() for copy in shard]
         for place, server in enumerate(self._servers):
-            if isinstance(server, Server) and server.process.poll() is not None:
+            assert isinstance(server, Server)
+            # One that has been killed takes a while to end if it has to free a GPU.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.process.wait(_SECONDS_TO_STOP if roles[place] == "down" else 0)
+            if server.process.poll() is not None:
                 server.restart()
                 self.processes[place] = server.process
                 self.metrics_urls[place] = _metrics_url(server.await_ready())
