@@ -1,6 +1,7 @@
 // What must not change a single bit. The values are fine, so any change of order would.
 #include <array>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "tests/kernels/comparison.h"
@@ -98,6 +99,26 @@ TEST_P(BackendTest, AHundredRepeatsOfALargeUpdateGiveIdenticalBits) {
   const std::vector<float> want = AllResults(backend(), scenario);
   for (int repeat = 1; repeat < 100; ++repeat) {
     ASSERT_TRUE(SameBits(AllResults(backend(), scenario), want)) << "repeat " << repeat;
+  }
+}
+
+// A resize moves a table among others.
+TEST_P(BackendTest, TheOtherTablesOfAnUpdateChangeNoBitOfATablesSums) {
+  for (const auto& [dim, count] : {std::pair{16, 900}, {128, 20'000}, {64, 150'000}}) {
+    Generator draw(dim);
+    Scenario scenario;
+    std::vector<std::vector<float>> sums;
+    for (int32_t table = 0; table < 4; ++table) {
+      const int64_t ids = table == 0 ? count : 50'000 * table;
+      scenario.tables.push_back(draw.Table(500, table == 0 ? dim : 8 * table));
+      draw.AddFeature(scenario, table, Pooling::kSum, draw.DrawIds(ids, 500, Ids::kSkewed),
+                      draw.DrawOffsets(ids, Bags::kUneven));
+      DeviceBatch device(backend(), scenario);
+      const std::unique_ptr<Plan> plan = backend().NewPlan();
+      device.MakePlan(*plan);
+      sums.push_back(device.SumGradients(*plan)[0]);
+      EXPECT_TRUE(SameBits(sums.back(), sums[0])) << "dim " << dim << ", beside " << table;
+    }
   }
 }
 

@@ -17,43 +17,43 @@
 
 namespace embedshard::kernels::cuda {
 
-// Cuts each segment into tiles, and gives it room for their partial sums in the queue's scratch.
-// Returns the terms in the largest tile.
+// The order of a sum follows from the size of its tiles. So that depends on the segment alone, and
+// not on the other tables of the shard, or on its GPU.
 template <typename Segment>
-absl::StatusOr<int64_t> CutIntoTiles(std::vector<Segment>& segments, Queue& queue) {
+int64_t TileSizeOf(const Segment& segment) {
   constexpr int64_t kLargestArea = 65536;  // Terms times columns.
   constexpr int64_t kSmallTile = 128;
   constexpr int64_t kFewestSteps = 2;
   constexpr double kManyWaves = 4;
-  const auto groups_of = [](const Segment& segment) {
-    return kBlockThreads >> segment.sum_lane_bits;
-  };
-  const auto largest_of = [&](const Segment& segment) {
-    return std::clamp<int64_t>(kLargestArea >> std::bit_width(segment.dim - 1), kSmallTile,
-                               kLargestTile);
-  };
-  double fewest_tiles = 0;
-  int blocks = 0;
-  for (Segment& segment : segments) {
-    const int quads = segment.sink.quads_per_thread();
-    segment.sum_lane_bits = LaneBits(DivideUp(segment.quads(), quads), kBlockThreads);
-    segment.join_lane_bits = LaneBits(segment.quads(), kJoinThreads);
-    fewest_tiles += static_cast<double>(segment.terms) / largest_of(segment);
-    blocks = quads == kManyQuads ? 3 : 4;
-  }
+  constexpr int kMultiprocessors = 132;  // As an H100 has.
+  // A segment that cannot fill the GPU mostly comes with others, so it is cut only this finely.
+  constexpr int64_t kEnoughTiles = 30;
+  constexpr int64_t kAmpleTile = 512;
+  const int64_t groups = kBlockThreads >> segment.sum_lane_bits;
+  const int64_t largest = std::clamp<int64_t>(kLargestArea >> std::bit_width(segment.dim - 1),
+                                              kSmallTile, kLargestTile);
   // A few waves of blocks take smaller tiles, so that the last wave is full too.
-  const double waves = fewest_tiles / (queue.multiprocessors() * blocks);
+  const int blocks = kMultiprocessors * (segment.sink.quads_per_thread() == kManyQuads ? 3 : 4);
+  const double waves = static_cast<double>(segment.terms) / largest / blocks;
   const double share = waves > kManyWaves ? 1 : waves / std::ceil(waves);
+  const double size =
+      std::max<double>(share * largest, std::min(segment.terms / kEnoughTiles, kAmpleTile));
+  return std::min(std::max<int64_t>(std::ceil(size / groups), kFewestSteps) * groups, largest);
+}
 
+// Cuts each segment into tiles, and gives it room for their partial sums in the queue's scratch.
+// Returns the terms in the largest tile.
+template <typename Segment>
+absl::StatusOr<int64_t> CutIntoTiles(std::vector<Segment>& segments, Queue& queue) {
   Layout layout;
   std::vector<std::pair<Layout::Array<TileEdges>, Layout::Array<Quad>>> arrays;
   arrays.reserve(segments.size());
   int64_t largest_tile = 0;
   for (Segment& segment : segments) {
-    const int64_t groups = groups_of(segment);
-    const int64_t steps =
-        std::max<int64_t>(std::ceil(share * largest_of(segment) / groups), kFewestSteps);
-    const int64_t size = std::min(steps * groups, largest_of(segment));
+    const int quads = segment.sink.quads_per_thread();
+    segment.sum_lane_bits = LaneBits(DivideUp(segment.quads(), quads), kBlockThreads);
+    segment.join_lane_bits = LaneBits(segment.quads(), kJoinThreads);
+    const int64_t size = TileSizeOf(segment);
     segment.tile_size = static_cast<uint32_t>(size);
     segment.tiles = static_cast<uint32_t>(DivideUp(segment.terms, size));
     largest_tile = std::max(largest_tile, size);
