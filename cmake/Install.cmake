@@ -20,8 +20,8 @@ install(EXPORT embedshard-targets NAMESPACE embedshard:: DESTINATION ${package})
 
 # The component `in_process`, which needs the server's libraries too.
 set_target_properties(embedshard_in_process PROPERTIES EXPORT_NAME in_process)
-set(rooms storage engine writers state metrics request checkpoint arbiter replication rpc grpc local
-  lanes host)
+set(rooms storage engine writers state metrics request checkpoint arbiter replication resizing peers
+  rpc grpc local lanes host)
 list(TRANSFORM rooms PREPEND embedshard_server_)
 install(TARGETS embedshard_in_process embedshard_base_log embedshard_health ${rooms}
   EXPORT embedshard-in-process)

@@ -173,6 +173,7 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device, in
 
 // The host memory that could still be allocated, within the control group's limit.
 int64_t FreeHostBytes();
+int64_t TotalHostBytes();
 // Some of that, which is not pinned.
 absl::StatusOr<Buffer> AllocateOnHost(size_t bytes);
 

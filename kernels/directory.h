@@ -318,6 +318,19 @@ struct SlotRecord {
   int32_t slot;
 };
 
+// Writes what each of some slots holds. One that has just been freed still has its id.
+struct ReadSlots {
+  int64_t count() const { return slots.size(); }
+  EMBEDSHARD_HOST_DEVICE void operator()(int64_t i) const {
+    const auto slot = static_cast<int32_t>(slots[i]);
+    records[i] = {directory.index.ids[slot], directory.usage[slot], slot};
+  }
+
+  DirectoryView directory;
+  IndexView slots;
+  SlotRecord* records = nullptr;
+};
+
 // Counts the slots whose ranks are at most `last`, and records as many as there is room for.
 struct RecordSlots {
   int64_t count() const { return among.size(directory); }

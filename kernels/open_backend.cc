@@ -11,6 +11,7 @@
 #include "kernels/cpu/runtime/host_memory.h"
 
 #ifdef EMBEDSHARD_WITH_CUDA
+#include "kernels/cpu/runtime/host_limits.h"
 #include "kernels/cuda/cuda_backend.h"
 #endif
 
@@ -63,6 +64,8 @@ uint64_t HashSalt() {
 }
 
 int64_t FreeHostBytes() { return cpu::AllocatableBytes(); }
+
+int64_t TotalHostBytes() { return cpu::ReadHostMemory().total_bytes; }
 
 absl::StatusOr<Buffer> AllocateOnHost(size_t bytes) { return cpu::AllocateHost(bytes); }
 

@@ -53,11 +53,13 @@ struct MarkRows {
     uint32_t* const word = bits + (rows[i] >> 5);
     const uint32_t bit = 1U << (rows[i] & 31);
     // Looking first keeps a hot row from queuing up atomics.
-    if ((AtomicLoad(word) & bit) == 0) AtomicOr(word, bit);
+    if ((AtomicLoad(word) & bit) != 0) return;
+    if ((AtomicOr(word, bit) & bit) == 0 && marked != nullptr) AtomicAdd(marked, 1);
   }
 
   IndexView rows;
   uint32_t* bits = nullptr;
+  int32_t* marked = nullptr;  // Optional: counts the bits that were not set before.
 };
 
 // to[i] |= from[i].
@@ -151,6 +153,6 @@ struct GroupByRange {
 using Operation = std::variant<FillBytes, MapIds, MarkRows, SquareRows, RowRanges, GroupByRange,
                                AddSlots, IndexSlots, FindIds, LendSlots, CountAdmitted, InsertIds,
                                TouchSlots, CountRanks, ReleaseSlots, FreeSlots, RecordSlots,
-                               ConfirmRecords, MergeBits, ClaimRows, FindPresent>;
+                               ConfirmRecords, MergeBits, ClaimRows, FindPresent, ReadSlots>;
 
 }  // namespace embedshard::kernels

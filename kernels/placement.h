@@ -1,4 +1,4 @@
-// Which shard holds an id, and in which of its rows.
+// Which partition holds an id, and in which of its rows.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace embedshard::kernels {
 
-// Spreads a table's ids over `partitions` shards. Each block of `partitions` consecutive ids gives
+// Spreads a table's ids over its partitions. Each block of `partitions` consecutive ids gives
 // one id to every partition, rotated by a hash of the block's number. So the partitions are dense
 // and equal in size, and sequential, strided and frequency-sorted ids all spread evenly. Ids must
 // not be negative.

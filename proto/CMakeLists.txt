@@ -16,7 +16,7 @@ function(embedshard_generate sources)
   set(${sources} ${generated} PARENT_SCOPE)
 endfunction()
 
-set(files checkpoint lane manifest replica shard shard_state sharing table tensor)
+set(files checkpoint lane manifest replica resize shard shard_state sharing table tensor)
 list(TRANSFORM files PREPEND embedshard/v1/)
 embedshard_generate(messages ${files} embedshard/etcd/kv)
 embedshard_room(SOURCES ${messages} PUBLIC protobuf::libprotobuf)

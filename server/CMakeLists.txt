@@ -1,7 +1,7 @@
 find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
 
 foreach(room IN ITEMS
-    storage engine writers state metrics request checkpoint arbiter replication peers rpc grpc local
+    storage engine writers state metrics request checkpoint arbiter replication resizing peers rpc grpc local
     lanes host flags)
   add_subdirectory(${room})
 endforeach()

@@ -40,6 +40,7 @@ absl::Status Serve(Settings settings, const sigset_t& stop_signals) {
     ES_ASSIGN_OR_RETURN(settings.service.replicas, OpenPeers(settings.peers, settings.id));
     settings.service.replicas->on_failure = stop;
   }
+  settings.service.dial = DialShards(settings.peers, settings.security.token_file);
   ES_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(settings, stop));
   const std::string& health = server->health_address();
   absl::PrintF("ready listen=%s metrics_listen=%s device=%s%s\n", server->address(),

@@ -12,7 +12,7 @@
 namespace embedshard {
 
 enum class Sharding : uint8_t {
-  kAuto,   // kRows from 64 MiB of weights and optimizer state, kTable below that.
+  kAuto,   // As the planner finds best. It is stored as kRows from 64 MiB, else as kTable.
   kRows,   // Every shard holds an equal share of the rows.
   kTable,  // One shard, chosen by the table's name, holds them all.
 };

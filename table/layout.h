@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
+#include <string>
+#include <vector>
 
 #include "kernels/batch.h"
 #include "kernels/placement.h"
@@ -24,21 +27,31 @@ inline Sharding ResolveSharding(const TableDefinition& definition) {
                                                                                : Sharding::kTable;
 }
 
-// Where a table's ids lie in a fleet: its partitions are on consecutive shards, from `first_shard`.
+inline constexpr int32_t kMostPartitions = 1 << 16;
+
+// How a table is cut into partitions, and which shard holds each.
 struct TableLayout {
+  // The *fixed* layout, which needs no plan, and is the only one that release 0.1.0 knows.
   static TableLayout Of(const TableDefinition& definition, int32_t shard_count) {
     const bool keyed = definition.keys.has_value();
-    if (ResolveSharding(definition) == Sharding::kRows) return {{shard_count, keyed}, 0};
-    return {{1, keyed}, kernels::OwnerOfTable(definition.name, shard_count)};
+    if (ResolveSharding(definition) == Sharding::kTable) {
+      return {{1, keyed}, {kernels::OwnerOfTable(definition.name, shard_count)}};
+    }
+    TableLayout layout{{shard_count, keyed}, std::vector<int32_t>(shard_count)};
+    std::iota(layout.owners.begin(), layout.owners.end(), 0);
+    return layout;
   }
 
-  int32_t ShardOf(int64_t id) const { return first_shard + placement.PartitionOf(id); }
-  bool HasPartitionOn(int32_t shard) const {
-    return shard >= first_shard && shard < first_shard + placement.partitions;
+  int32_t partitions() const { return placement.partitions; }
+  int32_t ShardOf(int64_t id) const { return owners[placement.PartitionOf(id)]; }
+  bool IsFixed(const TableDefinition& definition, int32_t shard_count) const {
+    return owners == Of(definition, shard_count).owners;
   }
 
   kernels::Placement placement;
-  int32_t first_shard = 0;
+  std::vector<int32_t> owners;  // Of each partition.
+  // Why the planner has chosen it. Empty for a table that is tied to the fixed layout.
+  std::string reason;
 };
 
 }  // namespace embedshard

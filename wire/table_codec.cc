@@ -1,5 +1,7 @@
 #include "wire/table_codec.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "table/checks.h"
@@ -146,6 +148,37 @@ absl::StatusOr<TableDefinition> Decode(const v1::TableDefinition& message) {
   ES_RETURN_IF_ERROR(InTable(definition.name, DecodeEnums(message, definition)));
   ES_RETURN_IF_ERROR(CheckDefinition(definition));
   return definition;
+}
+
+v1::TableLayout Encode(const TableLayout& layout) {
+  v1::TableLayout message;
+  message.mutable_owners()->Add(layout.owners.begin(), layout.owners.end());
+  message.set_reason(layout.reason);
+  return message;
+}
+
+absl::StatusOr<TableLayout> Decode(const v1::TableLayout& message,
+                                   const TableDefinition& definition, int32_t shard_count) {
+  constexpr size_t kLongestReason = 1024;
+  if (message.owners().empty()) return TableLayout::Of(definition, shard_count);
+  TableLayout layout{{message.owners_size(), definition.keys.has_value()},
+                     {message.owners().begin(), message.owners().end()},
+                     message.reason()};
+  const auto [lowest, highest] = std::ranges::minmax(layout.owners);
+  if (lowest < 0 || highest >= shard_count || layout.partitions() > kMostPartitions ||
+      layout.reason.size() > kLongestReason) {
+    return InTable(
+        definition.name,
+        absl::InvalidArgumentError(absl::StrFormat(
+            "its layout has %d partitions on shards %d to %d, and a reason of %d bytes; want at "
+            "most %d on shards 0 to %d, and at most %d bytes",
+            layout.partitions(), lowest, highest, layout.reason.size(), kMostPartitions,
+            shard_count - 1, kLongestReason)));
+  }
+  if (layout.reason.empty() && !layout.IsFixed(definition, shard_count)) {
+    layout.reason = "as its client asked";
+  }
+  return layout;
 }
 
 v1::RowField Encode(RowField field) { return static_cast<v1::RowField>(field); }

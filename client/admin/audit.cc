@@ -266,6 +266,13 @@ absl::Status AuditFleet(const FleetOptions& options, std::span<const ShardStatus
   return causes.empty() ? absl::OkStatus() : absl::DataLossError(absl::StrJoin(causes, "\n"));
 }
 
+absl::Status CheckOneDirectory(Transport& transport, const FleetOptions& options) {
+  const auto replies =
+      AskAll<v1::AuditResponse>(transport, options, "Checkpoints/Audit", v1::AuditRequest());
+  ES_RETURN_IF_ERROR(FirstError(replies));
+  return CheckOneDirectory(transport, replies);
+}
+
 absl::Status AwaitLateUpdates(Transport& transport, const FleetOptions& options,
                               std::chrono::milliseconds patience) {
   const Clock::time_point start = Clock::now();

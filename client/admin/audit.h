@@ -25,6 +25,9 @@ std::string DamageText(const v1::CheckpointInfo& info);
 // that train differ for moments, so a difference counts only if it outlasts `options.timeout`.
 absl::Status AuditFleet(const FleetOptions& options, std::span<const ShardStatus> shards);
 
+// FAILED_PRECONDITION unless all of these have one checkpoint directory, or none has any.
+absl::Status CheckOneDirectory(Transport& transport, const FleetOptions& options);
+
 // Waits for the updates that some shards have to reach the rest, or to be given up for lost.
 // DEADLINE_EXCEEDED says which is still missing where.
 absl::Status AwaitLateUpdates(Transport& transport, const FleetOptions& options,

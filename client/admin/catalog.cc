@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "base/random_name.h"
 #include "base/status_macros.h"
+#include "client/admin/census.h"
 #include "client/session/session.h"
 #include "client/transport/warning.h"
 #include "embedshard/v1/shard.pb.h"
@@ -64,7 +65,7 @@ absl::Status CheckAgreement(const Session& session, const std::string& name, con
 
 absl::StatusOr<Survey> TakeSurvey(const Session& session, const std::string& name) {
   ES_RETURN_IF_ERROR(CheckName(name));
-  v1::DescribeTableRequest request;
+  auto request = session.NewRequest<v1::DescribeTableRequest>();
   request.mutable_table()->set_name(name);
   const auto ask = [&] {
     return Combine(session.Broadcast<v1::TableInfo>("Shard/DescribeTable", request));
@@ -79,13 +80,22 @@ absl::StatusOr<Survey> TakeSurvey(const Session& session, const std::string& nam
   return survey;
 }
 
-absl::StatusOr<Table> HandleOf(const std::shared_ptr<Session>& session, const v1::TableInfo& info,
-                               std::optional<float> lr = std::nullopt) {
+absl::StatusOr<Table> HandleOf(const std::shared_ptr<Connection>& connection,
+                               const v1::TableInfo& info, std::optional<float> lr = std::nullopt) {
   ES_ASSIGN_OR_RETURN(TableDefinition definition, wire::Decode(info.definition()));
   if (lr) definition.optimizer.lr = *lr;  // Updates through the handle take it from there.
-  const int shards = session->shard_count();
-  return Table(std::make_shared<TableState>(TableState{
-      session, definition, info.instance(), TableLayout::Of(definition, shards), shards}));
+  return Table(std::make_shared<TableState>(TableState{connection, definition, info.instance()}));
+}
+
+absl::StatusOr<TableLayout> Plan(const Session& session, const TableDefinition& definition) {
+  ES_ASSIGN_OR_RETURN(const Infos infos, AskInfos(session.transport(), session.options()));
+  Census census;
+  if (session.shard_count() > 1) {
+    ES_ASSIGN_OR_RETURN(census, TakeCensus(session, /*only_layouts=*/true));
+  }
+  std::erase_if(census.tables,
+                [&](const PlacedTable& other) { return other.definition.name == definition.name; });
+  return PlanNewTable(definition, census.tables, RoomsOf(infos));
 }
 
 // An older shard ignores what it does not know.
@@ -107,6 +117,7 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
   if (info.instance() != request.instance()) request.set_step(info.changed() ? 0 : info.step());
   request.set_instance(info.instance());
   *request.mutable_definition() = info.definition();
+  *request.mutable_layout() = info.layout();
 
   Requests rest(session.shard_count(), &request);
   rest[0] = nullptr;
@@ -131,62 +142,93 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
   return info;
 }
 
-}  // namespace
+absl::StatusOr<v1::TableInfo> FindOrCreate(Session& session, const TableDefinition& definition,
+                                           int64_t step) {
+  ES_RETURN_IF_ERROR(session.Refresh(/*restores=*/false));
+  ES_RETURN_IF_ERROR(session.CheckWhole());
+  ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(session, definition.name));
 
-absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
-                                  const TableDefinition& definition, int64_t step) {
-  ES_RETURN_IF_ERROR(CheckDefinition(definition));
-  ES_RETURN_IF_ERROR(InTable(definition.name, CheckFirstStep(step)));
-  ES_RETURN_IF_ERROR(session->Refresh(/*restores=*/false));
-  ES_RETURN_IF_ERROR(session->CheckWhole());
-  ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*session, definition.name));
-
-  v1::CreateTableRequest request;
+  auto request = session.NewRequest<v1::CreateTableRequest>();
   if (survey.info) {
-    ES_ASSIGN_OR_RETURN(Table existing, HandleOf(session, *survey.info, definition.optimizer.lr));
-    ES_RETURN_IF_ERROR(CheckSameDefinition(existing.definition(), definition));
-    if (!survey.missing) return existing;
+    ES_ASSIGN_OR_RETURN(TableDefinition existing, wire::Decode(survey.info->definition()));
+    existing.optimizer.lr = definition.optimizer.lr;
+    ES_RETURN_IF_ERROR(CheckSameDefinition(existing, definition));
+    if (!survey.missing) return *survey.info;
     // No row has changed, so the parts that are missing can be made exactly.
     *request.mutable_definition() = survey.info->definition();
+    *request.mutable_layout() = survey.info->layout();
     request.set_instance(survey.info->instance());
     request.set_step(survey.info->step());
   } else {
     *request.mutable_definition() = wire::Encode(definition);
     request.set_instance(NewRandomName());
     request.set_step(step);
+    if (definition.sharding == Sharding::kAuto && session.version() != 0) {
+      const absl::StatusOr<TableLayout> layout = Plan(session, definition);
+      // Another client may have made it meanwhile, and so have taken the room.
+      if (absl::IsResourceExhausted(layout.status()) &&
+          TakeSurvey(session, definition.name).value_or(Survey()).info) {
+        return FindOrCreate(session, definition, step);
+      }
+      ES_RETURN_IF_ERROR(layout.status());
+      *request.mutable_layout() = wire::Encode(*layout);
+    }
   }
-  const absl::StatusOr<v1::TableInfo> info = CreateParts(*session, request);
-  if (info.ok()) return HandleOf(session, *info, definition.optimizer.lr);
+  absl::StatusOr<v1::TableInfo> info = CreateParts(session, request);
+  if (info.ok()) return info;
 
   // A shard that this cannot reach keeps an unchanged part, which the next creation takes up.
-  v1::DropTableRequest undo;
+  auto undo = session.NewRequest<v1::DropTableRequest>();
   undo.mutable_table()->set_name(definition.name);
   undo.mutable_table()->set_instance(request.instance());
   undo.set_only_if_unchanged(true);
-  session->Broadcast<v1::DropTableResponse>("Shard/DropTable", undo);
-  return info.status();
+  session.Broadcast<v1::DropTableResponse>("Shard/DropTable", undo);
+  return info;
 }
 
-absl::StatusOr<Table> OpenTable(const std::shared_ptr<Session>& session, const std::string& name) {
-  ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*session, name));
-  ES_RETURN_IF_ERROR(session->CheckWhole());
+absl::StatusOr<v1::TableInfo> Find(const Session& session, const std::string& name) {
+  ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(session, name));
+  ES_RETURN_IF_ERROR(session.CheckWhole());
   if (!survey.info) return InTable(name, absl::NotFoundError("no such table"));
   if (survey.missing) {
     return InTable(name, absl::NotFoundError(absl::StrFormat(
                              "%s does not have it yet; creating the table completes it",
-                             session->transport().label(*survey.missing))));
+                             session.transport().label(*survey.missing))));
   }
-  return HandleOf(session, *survey.info);
+  return *survey.info;
+}
+
+}  // namespace
+
+absl::StatusOr<Table> CreateTable(const std::shared_ptr<Connection>& connection,
+                                  const TableDefinition& definition, int64_t step) {
+  ES_RETURN_IF_ERROR(CheckDefinition(definition));
+  ES_RETURN_IF_ERROR(InTable(definition.name, CheckFirstStep(step)));
+  return connection->Following([&](Session& session) -> absl::StatusOr<Table> {
+    ES_ASSIGN_OR_RETURN(const v1::TableInfo info, FindOrCreate(session, definition, step));
+    ES_RETURN_IF_ERROR(session.NoteLayout(info));
+    return HandleOf(connection, info, definition.optimizer.lr);
+  });
+}
+
+absl::StatusOr<Table> OpenTable(const std::shared_ptr<Connection>& connection,
+                                const std::string& name) {
+  return connection->Following([&](Session& session) -> absl::StatusOr<Table> {
+    ES_ASSIGN_OR_RETURN(const v1::TableInfo info, Find(session, name));
+    ES_RETURN_IF_ERROR(session.NoteLayout(info));
+    return HandleOf(connection, info);
+  });
 }
 
 absl::Status DropTable(Session& session, const std::string& name) {
   ES_RETURN_IF_ERROR(CheckName(name));
   ES_RETURN_IF_ERROR(session.CatchUp());
-  v1::DescribeTableRequest question;
+  auto question = session.NewRequest<v1::DescribeTableRequest>();
   question.mutable_table()->set_name(name);
   const auto infos = session.Broadcast<v1::TableInfo>("Shard/DescribeTable", question);
   // With the instance, a retry cannot drop a later table of the name.
-  std::vector<v1::DropTableRequest> messages(infos.size());
+  std::vector<v1::DropTableRequest> messages(infos.size(),
+                                             session.NewRequest<v1::DropTableRequest>());
   Requests requests(infos.size(), nullptr);
   for (size_t shard = 0; shard < infos.size(); ++shard) {
     if (absl::IsNotFound(infos[shard].status())) continue;
@@ -206,8 +248,8 @@ absl::Status DropTable(Session& session, const std::string& name) {
 
 absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session) {
   ES_RETURN_IF_ERROR(session.CatchUp());
-  const auto replies =
-      session.Broadcast<v1::ListTablesResponse>("Shard/ListTables", v1::ListTablesRequest());
+  const auto replies = session.Broadcast<v1::ListTablesResponse>(
+      "Shard/ListTables", session.NewRequest<v1::ListTablesRequest>());
   ES_RETURN_IF_ERROR(FirstError(replies));
   std::map<std::pair<std::string, uint64_t>, TableStatus> found;  // By name and instance.
   for (int shard = 0; shard < session.shard_count(); ++shard) {

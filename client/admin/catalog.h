@@ -6,13 +6,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/session/connection.h"
 #include "embedshard/client/fleet.h"
 
 namespace embedshard::client {
 
-absl::StatusOr<Table> CreateTable(const std::shared_ptr<Session>& session,
+absl::StatusOr<Table> CreateTable(const std::shared_ptr<Connection>& connection,
                                   const TableDefinition& definition, int64_t step);
-absl::StatusOr<Table> OpenTable(const std::shared_ptr<Session>& session, const std::string& name);
+absl::StatusOr<Table> OpenTable(const std::shared_ptr<Connection>& connection,
+                                const std::string& name);
 absl::Status DropTable(Session& session, const std::string& name);
 absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session);
 

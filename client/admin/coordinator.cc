@@ -11,12 +11,14 @@
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "client/admin/audit.h"
+#include "client/admin/census.h"
 #include "client/admin/lease.h"
 #include "client/admin/long_calls.h"
 #include "client/session/session.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
 #include "wire/checkpoint_name.h"
+#include "wire/room_codec.h"
 
 namespace embedshard::client {
 namespace {
@@ -34,14 +36,22 @@ absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const std::string& name
   v1::VerifyRequest verify;
   verify.set_lease(lease.id());
   verify.set_name(name);
+  ES_ASSIGN_OR_RETURN(const Infos infos, AskInfos(session.transport(), session.options()));
+  std::vector<Room> rooms = RoomsOf(infos);
   std::set<std::string> known;
-  for (const auto& reply :
-       session.Broadcast<v1::ListTablesResponse>("Shard/ListTables", v1::ListTablesRequest())) {
+  const auto lists = session.Broadcast<v1::ListTablesResponse>(
+      "Shard/ListTables", session.NewRequest<v1::ListTablesRequest>());
+  for (size_t shard = 0; shard < lists.size(); ++shard) {
+    const auto& reply = lists[shard];
     if (absl::IsDataLoss(reply.status())) continue;
     ES_RETURN_IF_ERROR(reply.status());
     for (const v1::TableInfo& info : reply->tables()) {
       if (known.insert(info.definition().name()).second) *verify.add_current() = info;
+      rooms[shard].free = rooms[shard].free + Bytes{info.memory_bytes(), info.host_memory_bytes()};
     }
+  }
+  for (const Room& room : rooms) {
+    if (session.version() != 0) *verify.add_rooms() = wire::Encode(room);
   }
 
   // Each half of the work reads the files once.
@@ -52,9 +62,14 @@ absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const std::string& name
   ES_ASSIGN_OR_RETURN(const auto verified, Pursue<v1::VerifyResponse>(session, "Checkpoints/Verify",
                                                                       verify, report_from(0)));
   for (const auto& reply : verified) {
-    if (reply->checkpoint().id() == verified[0]->checkpoint().id()) continue;
-    return absl::FailedPreconditionError(
-        "the shards see different checkpoints of that name; do they all share one directory?");
+    if (reply->checkpoint().id() != verified[0]->checkpoint().id()) {
+      return absl::FailedPreconditionError(
+          "the shards see different checkpoints of that name; do they all share one directory?");
+    }
+    if (reply->plan_digest() != verified[0]->plan_digest()) {
+      return absl::FailedPreconditionError(
+          "the shards would place the tables differently; give them all one release");
+    }
   }
   v1::LoadRequest load;
   load.set_lease(lease.id());
@@ -70,8 +85,11 @@ absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const std::string& name
 absl::StatusOr<Checkpoint> Replace(Session& session, const std::string& name,
                                    const Progress& progress) {
   ES_RETURN_IF_ERROR(
-      session.pipeline().AwaitAll(Pipeline::Kind::kStep, session.options().interrupted));
-  return WhileLeasesEnd([&] { return RestoreOnce(session, name, progress); });
+      session.context().pipeline().AwaitAll(Pipeline::Kind::kStep, session.options().interrupted));
+  return WhileLeasesEnd([&]() -> absl::StatusOr<Checkpoint> {
+    if (session.transport().outdated()) return Outdated();
+    return RestoreOnce(session, name, progress);
+  });
 }
 
 absl::StatusOr<std::string> NameOfLatest(Session& session) {

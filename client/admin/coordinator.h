@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/session/table_state.h"
+#include "client/session/session.h"
 #include "embedshard/client/checkpoint.h"
 
 namespace embedshard::client {

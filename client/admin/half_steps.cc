@@ -45,7 +45,8 @@ absl::StatusOr<Digests> FindDiffering(const Session& session) {
 
 }  // namespace
 
-absl::Status AcceptHalfSteps(const std::shared_ptr<Session>& session) {
+absl::Status AcceptHalfSteps(const std::shared_ptr<Connection>& connection) {
+  const std::shared_ptr<Session> session = connection->session();
   ES_ASSIGN_OR_RETURN(const Digests first, FindDiffering(*session));
   if (!first.empty()) std::this_thread::sleep_for(kStillness);
   ES_ASSIGN_OR_RETURN(const Digests second, FindDiffering(*session));
@@ -61,10 +62,10 @@ absl::Status AcceptHalfSteps(const std::shared_ptr<Session>& session) {
     options.job = job;
     options.accept_half_step = true;
     for (const std::string& name : names) {
-      ES_ASSIGN_OR_RETURN(Table table, OpenTable(session, name));
+      ES_ASSIGN_OR_RETURN(Table table, OpenTable(connection, name));
       options.tables.push_back(std::move(table));
     }
-    ES_ASSIGN_OR_RETURN(PartSender sender, PartSender::Open(*session, options));
+    ES_ASSIGN_OR_RETURN(PartSender sender, PartSender::Open(*connection, options));
     ES_RETURN_IF_ERROR(sender.Close(/*leave=*/false));
   }
   return absl::OkStatus();

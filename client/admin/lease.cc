@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "client/admin/positions.h"
 #include "client/transport/discovery.h"
@@ -13,13 +14,28 @@
 namespace embedshard::client {
 namespace {
 
-// An update that has reached one shard reaches the rest in far less, unless its trainer has died.
-constexpr std::chrono::seconds kCatchUp(10);
-
 constexpr std::chrono::milliseconds kRecheck(20);
 constexpr std::chrono::seconds kWorthSaying(1);
 
 }  // namespace
+
+absl::Status CheckNoHalfStep(const Replies<v1::PauseResponse>& paused, const char* undone) {
+  for (const auto& reply : paused) {
+    if (reply->history_digest() == paused[0]->history_digest()) continue;
+    return absl::DataLossError(absl::StrCat(
+        "the shards hold half a step, which a trainer left as it died or has not completed within "
+        "its timeout, so ",
+        undone, "; restore a checkpoint, or run `embedshard heal --accept_half_step`"));
+  }
+  return absl::OkStatus();
+}
+
+v1::PauseRequest Lease::NewRequest() const {
+  auto request = session_.NewRequest<v1::PauseRequest>();
+  request.set_lease(id_);
+  request.set_for_resize(for_resize_);
+  return request;
+}
 
 std::vector<v1::CheckpointInfo> Lease::Release() {
   if (std::exchange(released_, true)) return {};
@@ -48,7 +64,8 @@ absl::StatusOr<bool> Lease::AwaitOtherLease() {
     if (!AnyIsPaused(shards)) return waited;
     if (Clock::now() - start >= kWorthSaying && !std::exchange(said, true)) {
       Notice(
-          "waiting for another client's save or restore; if that client has died, its lease "
+          "waiting for another client's save, restore or resize; if that client has died, its "
+          "lease "
           "ends within 15 s");
     }
     std::this_thread::sleep_for(kRecheck);
@@ -57,8 +74,7 @@ absl::StatusOr<bool> Lease::AwaitOtherLease() {
 }
 
 absl::StatusOr<Replies<v1::PauseResponse>> Lease::Take() {
-  v1::PauseRequest request;
-  request.set_lease(id_);
+  const v1::PauseRequest request = NewRequest();
   ES_RETURN_IF_ERROR(AwaitOtherLease().status());
   while (true) {
     absl::Status taken =
@@ -70,14 +86,14 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::Take() {
   }
 }
 
-absl::StatusOr<Replies<v1::PauseResponse>> Lease::CatchUp(Replies<v1::PauseResponse> paused) {
+absl::StatusOr<Replies<v1::PauseResponse>> Lease::CatchUp(Replies<v1::PauseResponse> paused,
+                                                          std::chrono::milliseconds patience) {
   Positions furthest;
   for (int round = 0; Advance(paused, furthest); ++round) {
     if (round == kAttempts) return absl::AbortedError("the shards did not stay paused");
-    v1::PauseRequest request;
-    request.set_lease(id_);
+    v1::PauseRequest request = NewRequest();
     Encode(furthest, *request.mutable_catch_up());
-    ES_RETURN_IF_ERROR(Pause(request, Clock::now() + kCatchUp).status());
+    ES_RETURN_IF_ERROR(Pause(request, Clock::now() + patience).status());
     request.clear_catch_up();
     ES_ASSIGN_OR_RETURN(paused, Pause(request, Clock::time_point::max()));
   }

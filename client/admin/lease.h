@@ -11,14 +11,21 @@
 
 namespace embedshard::client {
 
+// For shards that have caught up: DATA_LOSS, which says that `undone`, unless their histories
+// agree.
+absl::Status CheckNoHalfStep(const Replies<v1::PauseResponse>& paused, const char* undone);
+
 // Pauses the fleet, from Take on, for as long as it lives. ABORTED means that a shard has lost it.
 class Lease {
  public:
   // A shard that restarts loses the lease, and a rolling restart may do that again and again.
   static constexpr int kAttempts = 8;
+  // An update that has reached one shard reaches the rest in far less, unless its trainer has died.
+  static constexpr std::chrono::seconds kCatchUp{10};
 
-  explicit Lease(Session& session)
-      : session_(session), interrupted_(session.options().interrupted) {}
+  // `for_resize` is as in PauseRequest.
+  explicit Lease(Session& session, bool for_resize = false)
+      : session_(session), interrupted_(session.options().interrupted), for_resize_(for_resize) {}
   ~Lease() { Release(); }
 
   uint64_t id() const { return id_; }
@@ -33,9 +40,12 @@ class Lease {
 
   // Lets the shards that lag finish the updates that others have. One that has lost the lease
   // meanwhile, as in a restart, may have gone further, and the rest must then follow it.
-  absl::StatusOr<Replies<v1::PauseResponse>> CatchUp(Replies<v1::PauseResponse> paused);
+  // Those that have not caught up within `patience` say what they lack.
+  absl::StatusOr<Replies<v1::PauseResponse>> CatchUp(Replies<v1::PauseResponse> paused,
+                                                     std::chrono::milliseconds patience = kCatchUp);
 
  private:
+  v1::PauseRequest NewRequest() const;
   // Returns whether there was one.
   absl::StatusOr<bool> AwaitOtherLease();
   // If shards are slow to catch up, it heals what a dead client may have left.
@@ -44,6 +54,7 @@ class Lease {
 
   Session& session_;
   Interruption interrupted_;
+  const bool for_resize_;
   const uint64_t id_ = NewRandomName();
   bool committed_ = false;
   bool released_ = false;

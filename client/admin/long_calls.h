@@ -1,4 +1,4 @@
-// What saves and restores share.
+// What saves, restores and resizes share.
 #pragma once
 
 #include <algorithm>
@@ -24,23 +24,20 @@ inline Checkpoint CheckpointOf(const v1::CheckpointInfo& info) {
 inline v1::Progress ProgressOf(const v1::Progress& progress) { return progress; }
 v1::Progress ProgressOf(const auto& reply) { return reply.progress(); }
 
-// Makes a call on every shard until all are done. `ask` is as CallOptions::interrupted.
+// Makes the calls until all are done.
 template <typename Reply>
-absl::StatusOr<Replies<Reply>> Pursue(Session& session, const char* method,
-                                      const google::protobuf::MessageLite& request,
-                                      const Progress& report,
-                                      const std::function<bool()>* ask = nullptr) {
-  CallOptions options = session.OptionsFor(method);
-  options.interrupted = ask;
-  for (Interruption interrupted(ask != nullptr ? *ask : session.options().interrupted);
+absl::StatusOr<Replies<Reply>> Pursue(Transport& transport, const CallOptions& options,
+                                      const Requests& requests, const Progress& report) {
+  for (Interruption interrupted(options.interrupted != nullptr ? *options.interrupted
+                                                               : transport.interrupted());
        !interrupted();) {
-    Replies<Reply> replies =
-        session.transport().Ask<Reply>(options, Requests(session.shard_count(), &request));
+    Replies<Reply> replies = transport.Ask<Reply>(options, requests);
     ES_RETURN_IF_ERROR(FirstError(replies));
     v1::Progress all;
     all.set_done(true);
-    for (const absl::StatusOr<Reply>& reply : replies) {
-      const v1::Progress own = ProgressOf(*reply);
+    for (size_t shard = 0; shard < replies.size(); ++shard) {
+      if (requests[shard] == nullptr) continue;
+      const v1::Progress own = ProgressOf(*replies[shard]);
       all.set_done(all.done() && own.done());
       all.set_bytes(all.bytes() + own.bytes());
       all.set_total_bytes(all.total_bytes() + own.total_bytes());
@@ -49,6 +46,18 @@ absl::StatusOr<Replies<Reply>> Pursue(Session& session, const char* method,
     if (all.done()) return replies;
   }
   return Interrupted();
+}
+
+// The same for one call on every shard. `ask` is as CallOptions::interrupted.
+template <typename Reply>
+absl::StatusOr<Replies<Reply>> Pursue(Session& session, const char* method,
+                                      const google::protobuf::MessageLite& request,
+                                      const Progress& report,
+                                      const std::function<bool()>* ask = nullptr) {
+  CallOptions options = session.OptionsFor(method);
+  options.interrupted = ask;
+  return Pursue<Reply>(session.transport(), options, Requests(session.shard_count(), &request),
+                       report);
 }
 
 auto WhileLeasesEnd(auto attempt) {

@@ -64,7 +64,7 @@ absl::Status WaitUntilReplicated(Session& session, std::chrono::milliseconds tim
       status.Update(CheckReplicated(copies));
     }
     if (status.ok()) return status;
-    ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
+    ES_RETURN_IF_ERROR(session.context().CheckNotInterrupted());
     if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - start) >= timeout) {
       return absl::DeadlineExceededError(
           absl::StrFormat("after %d ms, %s", timeout.count(), status.message()));

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -11,6 +12,7 @@
 #include "base/status_macros.h"
 #include "client/routing/route.h"
 #include "client/routing/split.h"
+#include "client/session/connection.h"
 #include "client/session/session.h"
 #include "client/update/part_sender.h"
 #include "embedshard/v1/shard.pb.h"
@@ -68,14 +70,47 @@ absl::Status CheckNoOverlap(const Field<MatrixView>& field) {
                       NameOf(field.field), m.row_stride, m.col_stride));
 }
 
-// Some of the ids, divided among the shards.
+// Some of the ids, with at most one partition's on each shard.
 struct Piece {
+  v1::TableRef RefFor(int shard) const {
+    v1::TableRef ref = session.RefOf(table);
+    ref.set_partition(partitions[shard]);
+    return ref;
+  }
+
   Session& session;
   const TableState& table;
   Workspace& workspace;
+  std::vector<Share> shares;  // These two have one for each shard.
+  std::vector<int32_t> partitions;
+};
+
+// Calls `move` with the ids in as many turns as a shard has partitions of the table.
+absl::Status InTurns(Session& session, const TableState& table, IndexView ids,
+                     absl::FunctionRef<absl::Status(std::span<const Piece>)> move) {
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.context().WorkspaceOn(kHost));
   Split split;
   std::vector<kernels::Loan> memory;
-};
+  const Divisible list{&table, session.LayoutOf(table), {.ids = ids}, &split};
+  ES_RETURN_IF_ERROR(
+      workspace->Run(0, [&](wire::Work& work) { return Divide({&list, 1}, work, memory); }));
+  std::vector<std::vector<int32_t>> held(session.shard_count());
+  size_t turns = 1;
+  for (int32_t partition = 0; partition < list.layout->partitions(); ++partition) {
+    std::vector<int32_t>& own = held[list.layout->owners[partition]];
+    own.push_back(partition);
+    turns = std::max(turns, own.size());
+  }
+  std::vector<Piece> pieces;
+  for (size_t turn = 0; turn < turns; ++turn) {
+    Piece& piece = pieces.emplace_back(Piece{session, table, *workspace});
+    for (const std::vector<int32_t>& own : held) {
+      piece.shares.push_back(turn < own.size() ? split.shares[own[turn]] : Share());
+      piece.partitions.push_back(own.empty() ? 0 : own[std::min(turn, own.size() - 1)]);
+    }
+  }
+  return move(pieces);
+}
 
 template <typename View>
 int64_t RowsInAPiece(const Session& session, const std::vector<Field<View>>& fields) {
@@ -86,51 +121,41 @@ int64_t RowsInAPiece(const Session& session, const std::vector<Field<View>>& fie
   return std::max<int64_t>(piece_bytes / row_bytes, 1);
 }
 
-// Calls move(piece, fields) on one piece of the rows after another.
+// Calls move(turns, fields) on one piece of the rows after another.
 template <typename View, typename Move>
 absl::Status InPieces(const TableState& table, IndexView ids,
                       const std::vector<Field<View>>& fields, int64_t piece_rows, Move move) {
-  Session& session = *table.session;
-  ES_RETURN_IF_ERROR(session.CatchUp());
-  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(kHost));
-
-  const std::vector<Expectation> expected = session.transport().expectations();
+  Connection& connection = *table.connection;
+  ES_RETURN_IF_ERROR(connection.session()->CatchUp());
+  const int64_t restores = connection.context().restores();
   for (int64_t begin = 0; begin < ids.size(); begin += piece_rows) {
-    if (begin > 0) ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
+    if (begin > 0) ES_RETURN_IF_ERROR(connection.context().CheckNotInterrupted());
     const int64_t count = std::min(piece_rows, ids.size() - begin);
-    Piece piece{session, table, *workspace};
-    const Divisible list{&table, {.ids = ids.Slice(begin, count)}, &piece.split};
-    ES_RETURN_IF_ERROR(workspace->Run(
-        0, [&](wire::Work& work) { return Divide({&list, 1}, work, piece.memory); }));
     std::vector<Field<View>> slices = fields;
     for (Field<View>& slice : slices) slice.values = slice.values.Rows(begin, count);
-    ES_RETURN_IF_ERROR(move(piece, slices));
+    ES_RETURN_IF_ERROR(connection.Following([&](Session& session) {
+      return InTurns(session, table, ids.Slice(begin, count),
+                     [&](std::span<const Piece> turns) { return move(turns, slices); });
+    }));
     if (ids.size() > piece_rows)
-      ES_RETURN_IF_ERROR(session.transport().CheckStillExpects(expected));
+      ES_RETURN_IF_ERROR(connection.context().CheckNoRestoreSince(restores));
   }
   return absl::OkStatus();
-}
-
-// The ids come first in the payload.
-absl::StatusOr<wire::Payload> NewPayload(const Piece& piece, int shard, int64_t size) {
-  ES_ASSIGN_OR_RETURN(wire::Payload payload,
-                      piece.session.transport().NewPayload(shard, piece.workspace, size));
-  const IndexView ids = piece.split.shares[shard].feature.ids;
-  if (!ids.empty()) std::memcpy(payload.data(), ids.data(), ids.bytes());
-  return payload;
 }
 
 // Makes a call whose request has the table and the shard's ids, unless there are none.
 template <typename Request, typename Reply>
 absl::Status AskAboutIds(const Piece& piece, int shard, Request& request, Reply& reply,
                          ShardCall& call) {
-  const Share& share = piece.split.shares[shard];
+  const Share& share = piece.shares[shard];
   if (share.empty()) return absl::OkStatus();
-  *request.mutable_table() = RefOf(piece.table);
+  *request.mutable_table() = piece.RefFor(shard);
   wire::PayloadLayout layout;
   layout.AddIndices(share.feature.ids, *request.mutable_ids());
   call = {&request, &reply};
-  ES_ASSIGN_OR_RETURN(call.payload, NewPayload(piece, shard, layout.size()));
+  ES_ASSIGN_OR_RETURN(call.payload,
+                      piece.session.transport().NewPayload(shard, piece.workspace, layout.size()));
+  std::memcpy(call.payload.data(), share.feature.ids.data(), share.feature.ids.bytes());
   return absl::OkStatus();
 }
 
@@ -140,7 +165,7 @@ absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>&
   std::vector<v1::ReadRowsResponse> replies(shards);
   std::vector<ShardCall> calls(shards);
   for (int shard = 0; shard < shards; ++shard) {
-    const Share& share = piece.split.shares[shard];
+    const Share& share = piece.shares[shard];
     ES_RETURN_IF_ERROR(AskAboutIds(piece, shard, requests[shard], replies[shard], calls[shard]));
     for (const auto& field : fields) {
       requests[shard].add_fields(wire::Encode(field.field));
@@ -153,7 +178,7 @@ absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>&
 
   std::vector<kernels::RowCopy> scatters;
   for (int shard = 0; shard < shards; ++shard) {
-    const Share& share = piece.split.shares[shard];
+    const Share& share = piece.shares[shard];
     if (share.empty()) continue;
     if (replies[shard].fields_size() != std::ssize(fields)) {
       return absl::InternalError("a shard did not send the fields that were asked for");
@@ -171,43 +196,57 @@ absl::Status ReadPiece(const Piece& piece, const std::vector<Field<MatrixView>>&
 }
 
 // Shards with no ids are called too: if one is lost, the others must know that it had been written.
-absl::Status WritePiece(const Piece& piece, const std::vector<Field<ConstMatrixView>>& fields) {
-  Parts parts = NewParts(piece.session);
-  parts.workspace = &piece.workspace;
+absl::Status WriteAtOnce(std::span<const Piece> turns,
+                         const std::vector<Field<ConstMatrixView>>& fields) {
+  const Piece& first = turns[0];
+  Parts parts = NewParts(first.session);
+  parts.workspace = &first.workspace;
   std::vector<kernels::RowCopy> gathers;
-  for (int shard = 0; shard < piece.session.shard_count(); ++shard) {
-    const Share& share = piece.split.shares[shard];
+  for (int shard = 0; shard < first.session.shard_count(); ++shard) {
     Parts::ForShard& part = parts.shards[shard];
-    v1::WriteRowsRequest& request = *part.message.mutable_write();
-    *request.mutable_table() = RefOf(piece.table);
     wire::PayloadLayout layout;
-    layout.AddIndices(share.feature.ids, *request.mutable_ids());
-    std::vector<MatrixView> places;
-    for (const auto& [field, shape, values] : fields) {
-      v1::RowValues& message = *request.add_fields();
-      message.set_field(wire::Encode(field));
-      places.push_back({nullptr, shape.dtype, share.rows(), shape.width});
-      layout.AddMatrix(places.back(), *message.mutable_values());
+    std::vector<std::pair<const Share*, const v1::WriteRowsRequest*>> written;
+    for (const Piece& piece : turns) {
+      const Share& share = piece.shares[shard];
+      if (share.empty() && !written.empty()) continue;
+      v1::WriteRowsRequest& request =
+          written.empty() ? *part.message.mutable_write() : *part.message.add_more_writes();
+      *request.mutable_table() = piece.RefFor(shard);
+      layout.AddIndices(share.feature.ids, *request.mutable_ids());
+      for (const auto& [field, shape, values] : fields) {
+        v1::RowValues& message = *request.add_fields();
+        message.set_field(wire::Encode(field));
+        layout.AddMatrix({nullptr, shape.dtype, share.rows(), shape.width},
+                         *message.mutable_values());
+      }
+      written.emplace_back(&share, &request);
     }
-    ES_ASSIGN_OR_RETURN(part.payload, NewPayload(piece, shard, layout.size()));
-    for (int i = 0; !share.empty() && i < std::ssize(fields); ++i) {
-      places[i].data = part.payload.data() + request.fields(i).values().offset();
-      gathers.push_back({fields[i].values, places[i], share.places});
+    ES_ASSIGN_OR_RETURN(
+        part.payload, first.session.transport().NewPayload(shard, first.workspace, layout.size()));
+    for (const auto& [share, request] : written) {
+      if (share->empty()) continue;
+      const IndexView ids = share->feature.ids;
+      std::memcpy(part.payload.data() + request->ids().offset(), ids.data(), ids.bytes());
+      for (int i = 0; i < std::ssize(fields); ++i) {
+        const MatrixView place{part.payload.data() + request->fields(i).values().offset(),
+                               fields[i].shape.dtype, share->rows(), fields[i].shape.width};
+        gathers.push_back({fields[i].values, place, share->places});
+      }
     }
   }
   ES_RETURN_IF_ERROR(
-      piece.workspace.Run(0, [&](wire::Work& work) { return work.backend().CopyRows(gathers); }));
-  return PartSender::SendAlone(piece.session, v1::PartRequest::WRITE, std::move(parts));
+      first.workspace.Run(0, [&](wire::Work& work) { return work.backend().CopyRows(gathers); }));
+  return PartSender::SendAlone(*first.table.connection, v1::PartRequest::WRITE, std::move(parts));
 }
 
-// `new_ids` counts, for each shard, those of the pieces so far.
-absl::Status MakeRoomForPiece(const Piece& piece, std::vector<int64_t>& new_ids) {
+// `new_ids` counts, for each partition, those of the pieces so far.
+absl::Status MakeRoomForPiece(const Piece& piece, std::map<int32_t, int64_t>& new_ids) {
   const int shards = piece.session.shard_count();
   std::vector<v1::WriteRowsRequest> requests(shards);
   std::vector<v1::WriteRowsResponse> replies(shards);
   std::vector<ShardCall> calls(shards);
   for (int shard = 0; shard < shards; ++shard) {
-    requests[shard].set_make_room_after(new_ids[shard]);
+    requests[shard].set_make_room_after(new_ids[piece.partitions[shard]]);
     ES_RETURN_IF_ERROR(AskAboutIds(piece, shard, requests[shard], replies[shard], calls[shard]));
   }
   CallOptions options = piece.session.OptionsFor("Shard/WriteRows", &piece.workspace);
@@ -216,17 +255,42 @@ absl::Status MakeRoomForPiece(const Piece& piece, std::vector<int64_t>& new_ids)
   for (int shard = 0; shard < shards; ++shard) {
     // An older shard finds no fields to write, and grows when it is written.
     if (!absl::IsInvalidArgument(calls[shard].status)) ES_RETURN_IF_ERROR(calls[shard].status);
-    new_ids[shard] += replies[shard].new_ids();
+    new_ids[piece.partitions[shard]] += replies[shard].new_ids();
   }
   return absl::OkStatus();
 }
 
 absl::Status MakeRoomInPieces(const TableState& table, IndexView ids, int64_t piece_rows) {
   if (!MayGrow(table.definition)) return absl::OkStatus();
-  std::vector<int64_t> new_ids(table.session->shard_count());
-  return InPieces<MatrixView>(table, ids, {}, piece_rows, [&](const Piece& piece, auto& /*none*/) {
-    return MakeRoomForPiece(piece, new_ids);
-  });
+  // The room that has been made does not move in a resize, so the write may have to make more.
+  std::map<int64_t, std::map<int32_t, int64_t>> new_ids;  // By layout version.
+  return InPieces<MatrixView>(
+      table, ids, {}, piece_rows, [&](std::span<const Piece> turns, auto& /*none*/) {
+        for (const Piece& piece : turns) {
+          ES_RETURN_IF_ERROR(MakeRoomForPiece(piece, new_ids[piece.session.version()]));
+        }
+        return absl::OkStatus();
+      });
+}
+
+absl::Status AddIds(const Session& session, const TableState& table, std::vector<int64_t>& ids) {
+  const std::vector<Expectation> expected = session.transport().expectations();
+  const SharedLayout layout = session.LayoutOf(table);
+  for (int32_t partition = 0; partition < layout->partitions(); ++partition) {
+    const int shard = layout->owners[partition];
+    v1::ListIdsRequest request;
+    *request.mutable_table() = session.RefOf(table);
+    request.mutable_table()->set_partition(partition);
+    request.set_epoch(expected[shard].epoch);
+    do {
+      ES_RETURN_IF_ERROR(session.context().CheckNotInterrupted());
+      ES_ASSIGN_OR_RETURN(const auto reply,
+                          session.CallOne<v1::ListIdsResponse>(shard, "Shard/ListIds", request));
+      ids.insert(ids.end(), reply.ids().begin(), reply.ids().end());
+      request.set_cursor(reply.next());
+    } while (request.cursor() != 0);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -236,7 +300,13 @@ absl::Status Read(const TableState& table, IndexView ids, const Rows& rows) {
   const auto fields = GivenFields(table.definition, ids, rows);
   ES_RETURN_IF_ERROR(InTable(name, fields.status()));
   for (const auto& field : *fields) ES_RETURN_IF_ERROR(InTable(name, CheckNoOverlap(field)));
-  return InPieces(table, ids, *fields, RowsInAPiece(*table.session, *fields), ReadPiece);
+  return InPieces(table, ids, *fields, RowsInAPiece(*table.connection->session(), *fields),
+                  [](std::span<const Piece> turns, const auto& slices) {
+                    for (const Piece& piece : turns) {
+                      ES_RETURN_IF_ERROR(ReadPiece(piece, slices));
+                    }
+                    return absl::OkStatus();
+                  });
 }
 
 absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows) {
@@ -247,37 +317,29 @@ absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows
   for (const auto& [field, shape, values] : *fields) {
     ES_RETURN_IF_ERROR(InTable(name, CheckValues(field, values, shape.dtype)));
   }
-  const int64_t piece_rows = RowsInAPiece(*table.session, *fields);
+  const int64_t piece_rows = RowsInAPiece(*table.connection->session(), *fields);
   // One piece on one shard is written whole or not at all.
-  if (table.shard_count > 1 || ids.size() > piece_rows) {
+  const std::shared_ptr<Session> session = table.connection->session();
+  if (session->shard_count() > 1 || session->LayoutOf(table)->partitions() > 1 ||
+      ids.size() > piece_rows) {
     ES_RETURN_IF_ERROR(MakeRoomInPieces(table, ids, piece_rows));
   }
-  return InPieces(table, ids, *fields, piece_rows, WritePiece);
+  return InPieces(table, ids, *fields, piece_rows, WriteAtOnce);
 }
 
 absl::Status MakeRoom(const TableState& table, IndexView ids) {
   ES_ASSIGN_OR_RETURN(const FieldShape shape, ShapeOf(RowField::kWeights, table.definition));
   const std::vector<Field<MatrixView>> weights = {{RowField::kWeights, shape}};
-  return MakeRoomInPieces(table, ids, RowsInAPiece(*table.session, weights));
+  return MakeRoomInPieces(table, ids, RowsInAPiece(*table.connection->session(), weights));
 }
 
 absl::StatusOr<std::vector<int64_t>> ListIds(const TableState& table) {
-  Session& session = *table.session;
-  ES_RETURN_IF_ERROR(session.CatchUp());
-  const std::vector<Expectation> expected = session.transport().expectations();
+  ES_RETURN_IF_ERROR(table.connection->session()->CatchUp());
   std::vector<int64_t> ids;
-  for (int shard = 0; shard < session.shard_count(); ++shard) {
-    v1::ListIdsRequest request;
-    *request.mutable_table() = RefOf(table);
-    request.set_epoch(expected[shard].epoch);
-    do {
-      ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
-      ES_ASSIGN_OR_RETURN(const auto reply,
-                          session.CallOne<v1::ListIdsResponse>(shard, "Shard/ListIds", request));
-      ids.insert(ids.end(), reply.ids().begin(), reply.ids().end());
-      request.set_cursor(reply.next());
-    } while (request.cursor() != 0);
-  }
+  ES_RETURN_IF_ERROR(table.connection->Following([&](const Session& session) {
+    ids.clear();
+    return AddIds(session, table, ids);
+  }));
   std::ranges::sort(ids);
   ids.erase(std::ranges::unique(ids).begin(), ids.end());
   return ids;

@@ -60,8 +60,11 @@ absl::Status MergeTables(const Replies<v1::SaveResponse>& replies, v1::CommitReq
 // One save, with what its attempts learn.
 class Saver {
  public:
-  Saver(Session& session, std::string name, SaveOptions options)
-      : session_(session), name_(std::move(name)), options_(std::move(options)) {}
+  Saver(Connection& connection, std::string name, SaveOptions options)
+      : connection_(connection),
+        session_(connection.session()),
+        name_(std::move(name)),
+        options_(std::move(options)) {}
 
   // Makes `attempt`, which begins with Cut, until it neither loses its lease nor meets a late
   // update.
@@ -70,15 +73,15 @@ class Saver {
     if (options_.keep < 0) {
       return absl::InvalidArgumentError("keep is negative, want 0 for all, or more");
     }
-    ES_RETURN_IF_ERROR(AwaitSaves(session_));
-    ES_RETURN_IF_ERROR(session_.CatchUp());
+    ES_RETURN_IF_ERROR(AwaitSaves(*session_));
+    ES_RETURN_IF_ERROR(session_->CatchUp());
     for (int round = 1;; ++round) {
       absl::StatusOr<Checkpoint> saved = WhileLeasesEnd(attempt);
       if (!std::exchange(late_, false) || round == Lease::kAttempts) return saved;
       lease_.reset();  // So that other jobs go on meanwhile.
       Notice("the save is waiting for an update that has reached only some shards");
       const absl::Status waited =
-          AwaitLateUpdates(session_.transport(), session_.options(), session_.options().timeout);
+          AwaitLateUpdates(session_->transport(), session_->options(), session_->options().timeout);
       if (!absl::IsDeadlineExceeded(waited)) ES_RETURN_IF_ERROR(waited);
       if (waited.ok()) continue;
       return absl::DeadlineExceededError(
@@ -91,19 +94,20 @@ class Saver {
   // Returns once every shard has its snapshot.
   absl::Status Cut() {
     lease_.reset();
+    ES_ASSIGN_OR_RETURN(session_, connection_.Current());
     bool& incremental = options_.incremental;
     v1::ListCheckpointsResponse existing;
     if (incremental) {
       v1::ListCheckpointsRequest list;
       list.set_only_base(true);
-      ES_ASSIGN_OR_RETURN(existing, session_.CallOne<v1::ListCheckpointsResponse>(
+      ES_ASSIGN_OR_RETURN(existing, session_->CallOne<v1::ListCheckpointsResponse>(
                                         0, "Checkpoints/ListCheckpoints", list));
     }
     ES_RETURN_IF_ERROR(HealFirst());
-    ES_ASSIGN_OR_RETURN(Replies<v1::PauseResponse> paused, lease_.emplace(session_).Take());
+    ES_ASSIGN_OR_RETURN(Replies<v1::PauseResponse> paused, lease_.emplace(*session_).Take());
     // With the lease no restore can begin, and an earlier one must have reached every shard.
-    ES_RETURN_IF_ERROR(session_.Refresh(/*restores=*/false));
-    ES_RETURN_IF_ERROR(session_.CheckWhole());
+    ES_RETURN_IF_ERROR(session_->Refresh(/*restores=*/false));
+    ES_RETURN_IF_ERROR(session_->CheckWhole());
     ES_ASSIGN_OR_RETURN(paused, lease_->CatchUp(paused));
     ES_RETURN_IF_ERROR(CheckOneStep(paused));
     base_ = paused[0]->base();
@@ -116,7 +120,7 @@ class Saver {
     request_.set_lease(lease_->id());
     request_.set_id(NewRandomName());
     request_.set_incremental(incremental);
-    return FirstError(session_.Broadcast<v1::SaveResponse>("Checkpoints/Save", request_));
+    return FirstError(session_->Broadcast<v1::SaveResponse>("Checkpoints/Save", request_));
   }
 
   // Follows Cut, and gives the lease back. `interrupted` is as in CallOptions.
@@ -138,34 +142,27 @@ class Saver {
   // Only a failure that asking again would just repeat ends the save here. A fleet that is being
   // restored is waited for, and one that has lost rows is reported, under the lease.
   absl::Status HealFirst() {
-    absl::Status healed = Heal(session_);
-    if (absl::IsCancelled(healed)) return healed;
+    absl::Status healed = Heal(*session_);
+    if (absl::IsCancelled(healed) || absl::IsAborted(healed)) return healed;
     if (!absl::IsUnavailable(healed) && !absl::IsDeadlineExceeded(healed)) return absl::OkStatus();
-    const auto shards = AskShards(session_.transport(), session_.options().timeout, {});
+    const auto shards = AskShards(session_->transport(), session_->options().timeout, {});
     const auto answered = [](const ShardStatus& shard) { return shard.info.ok(); };
     return std::ranges::all_of(shards, answered) ? absl::OkStatus() : healed;
   }
 
   absl::Status CheckOneStep(const Replies<v1::PauseResponse>& paused) {
-    for (int shard = 0; shard < session_.shard_count(); ++shard) {
+    for (int shard = 0; shard < session_->shard_count(); ++shard) {
       if (paused[shard]->behind().empty()) continue;
       late_ = true;
-      return absl::DeadlineExceededError(absl::StrCat(session_.transport().label(shard),
+      return absl::DeadlineExceededError(absl::StrCat(session_->transport().label(shard),
                                                       " keeps falling behind the other shards"));
     }
-    for (const auto& reply : paused) {
-      if (reply->history_digest() == paused[0]->history_digest()) continue;
-      return absl::DataLossError(
-          "the shards hold half a step, which a trainer left as it died or has not completed "
-          "within its timeout, so nothing was saved; restore a checkpoint, or run `embedshard heal "
-          "--accept_half_step`");
-    }
-    return absl::OkStatus();
+    return CheckNoHalfStep(paused, "nothing was saved");
   }
 
   absl::StatusOr<v1::CheckpointInfo> WriteAndCommit(const std::function<bool()>* interrupted) {
     ES_ASSIGN_OR_RETURN(const auto saved,
-                        Pursue<v1::SaveResponse>(session_, "Checkpoints/Save", request_,
+                        Pursue<v1::SaveResponse>(*session_, "Checkpoints/Save", request_,
                                                  options_.progress, interrupted));
     v1::CommitRequest commit;
     commit.set_lease(lease_->id());
@@ -173,13 +170,13 @@ class Saver {
     commit.set_keep(options_.keep);
     commit.mutable_manifest()->set_name(name_);
     commit.mutable_manifest()->set_id(request_.id());
-    commit.mutable_manifest()->set_shard_count(session_.shard_count());
+    commit.mutable_manifest()->set_shard_count(session_->shard_count());
     ES_RETURN_IF_ERROR(MergeTables(saved, commit));
-    CallOptions options = session_.OptionsFor("Checkpoints/Commit");
+    CallOptions options = session_->OptionsFor("Checkpoints/Commit");
     options.interrupted = interrupted;
-    Requests requests(session_.shard_count(), nullptr);
+    Requests requests(session_->shard_count(), nullptr);
     requests[0] = &commit;
-    auto info = std::move(session_.transport().Ask<v1::CheckpointInfo>(options, requests)[0]);
+    auto info = std::move(session_->transport().Ask<v1::CheckpointInfo>(options, requests)[0]);
     // The base, or a file of it, is gone.
     if ((absl::IsFailedPrecondition(info.status()) || absl::IsDataLoss(info.status())) &&
         std::exchange(options_.incremental, false)) {
@@ -188,7 +185,8 @@ class Saver {
     return info;
   }
 
-  Session& session_;
+  Connection& connection_;
+  std::shared_ptr<Session> session_;
   const std::string name_;
   SaveOptions options_;
   bool late_ = false;  // The last attempt has failed because an update had not reached every shard.
@@ -199,18 +197,18 @@ class Saver {
 
 }  // namespace
 
-absl::StatusOr<Checkpoint> Save(Session& session, const std::string& name,
+absl::StatusOr<Checkpoint> Save(Connection& connection, const std::string& name,
                                 const SaveOptions& options) {
-  Saver saver(session, name, options);
+  Saver saver(connection, name, options);
   return saver.Persist([&]() -> absl::StatusOr<Checkpoint> {
     ES_RETURN_IF_ERROR(saver.Cut());
     return saver.Finish(nullptr);
   });
 }
 
-absl::StatusOr<BegunSave> BeginSave(Session& session, const std::string& name,
+absl::StatusOr<BegunSave> BeginSave(Connection& connection, const std::string& name,
                                     const SaveOptions& options) {
-  const auto saver = std::make_shared<Saver>(session, name, options);
+  const auto saver = std::make_shared<Saver>(connection, name, options);
   const auto cut = [&]() -> absl::StatusOr<Checkpoint> {
     ES_RETURN_IF_ERROR(saver->Cut());
     return Checkpoint();
@@ -230,11 +228,13 @@ absl::StatusOr<BegunSave> BeginSave(Session& session, const std::string& name,
     Notice(message);  // Nobody may ever wait.
     return absl::Status(saved.status().code(), message);
   };
-  return BegunSave{session.pipeline().StartAtOnce(Pipeline::Kind::kSave, finish), checkpoint};
+  return BegunSave{connection.context().pipeline().StartAtOnce(Pipeline::Kind::kSave, finish),
+                   checkpoint};
 }
 
 absl::Status AwaitSaves(Session& session) {
-  return session.pipeline().AwaitAll(Pipeline::Kind::kSave, session.options().interrupted);
+  return session.context().pipeline().AwaitAll(Pipeline::Kind::kSave,
+                                               session.options().interrupted);
 }
 
 }  // namespace embedshard::client

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "client/session/connection.h"
 #include "client/session/pipeline.h"
-#include "client/session/table_state.h"
 #include "embedshard/client/checkpoint.h"
 
 namespace embedshard::client {
@@ -16,9 +16,9 @@ struct BegunSave {
   std::shared_ptr<Checkpoint> checkpoint;  // Once that has succeeded.
 };
 
-absl::StatusOr<Checkpoint> Save(Session& session, const std::string& name,
+absl::StatusOr<Checkpoint> Save(Connection& connection, const std::string& name,
                                 const SaveOptions& options);
-absl::StatusOr<BegunSave> BeginSave(Session& session, const std::string& name,
+absl::StatusOr<BegunSave> BeginSave(Connection& connection, const std::string& name,
                                     const SaveOptions& options);
 absl::Status AwaitSaves(Session& session);
 

@@ -15,7 +15,7 @@
 #include "base/status_macros.h"
 #include "base/whole_file.h"
 #include "client/admin/row_access.h"
-#include "client/session/session.h"
+#include "client/session/connection.h"
 #include "kernels/buffer.h"
 #include "kernels/check.h"
 #include "table/checks.h"
@@ -81,13 +81,13 @@ absl::Status InPieces(const Table& table, int64_t rows, int64_t done, int64_t to
   const TableDefinition& definition = table.definition();
   const int64_t row_bytes = definition.dim * SizeOf(definition.dtype);
   const int64_t step = kPieceValues / std::max<int64_t>(definition.dim, 4);
-  const Session& session = *table.state().session;
-  const std::vector<Expectation> expected = session.transport().expectations();
+  const Context& context = table.state().connection->context();
+  const int64_t restores = context.restores();
   for (int64_t first = 0; first < rows; first += step) {
-    if (first > 0) ES_RETURN_IF_ERROR(session.CheckNotInterrupted());
+    if (first > 0) ES_RETURN_IF_ERROR(context.CheckNotInterrupted());
     const int64_t count = std::min(step, rows - first);
     ES_RETURN_IF_ERROR(move(first, count));
-    ES_RETURN_IF_ERROR(session.transport().CheckStillExpects(expected));
+    ES_RETURN_IF_ERROR(context.CheckNoRestoreSince(restores));
     if (progress) progress((done + first + count) * row_bytes, total * row_bytes);
   }
   return absl::OkStatus();

@@ -8,10 +8,13 @@
 #include "client/admin/coordinator.h"
 #include "client/admin/half_steps.h"
 #include "client/admin/replicas.h"
+#include "client/admin/resize.h"
+#include "client/admin/resize_plan.h"
 #include "client/admin/save.h"
 #include "client/routing/lookup.h"
 #include "client/routing/packed_lookup.h"
 #include "client/routing/prefetch.h"
+#include "client/session/connection.h"
 #include "client/transport/discovery.h"
 #include "client/transport/fork.h"
 #include "client/update/healing.h"
@@ -22,6 +25,8 @@
 
 namespace embedshard {
 namespace {
+
+using client::Session;
 
 absl::Status CheckRoom(std::span<const float> result, int64_t ids) {
   if (std::ssize(result) == ids) return absl::OkStatus();
@@ -71,7 +76,7 @@ std::vector<DType> TypesOf(std::span<const MatrixView> outputs) {
   return dtypes;
 }
 
-absl::Status Complete(client::Session& session, client::PendingLookup& lookup,
+absl::Status Complete(const Session& session, client::PendingLookup& lookup,
                       std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
                       uintptr_t stream) {
   ES_RETURN_IF_ERROR(lookup.CheckOutputs(outputs));
@@ -105,51 +110,57 @@ absl::Status Prefetched::FinishInStreamOrder(std::span<const MatrixView> outputs
 }
 
 absl::StatusOr<Fleet> Fleet::Connect(const FleetOptions& options) {
-  ES_ASSIGN_OR_RETURN(std::shared_ptr<client::Session> session, client::Session::Open(options));
-  return Fleet(std::move(session));
+  ES_ASSIGN_OR_RETURN(auto connection, client::Connection::Open(options));
+  return Fleet(std::move(connection));
 }
 
-int Fleet::shard_count() const { return session_->shard_count(); }
+int Fleet::shard_count() const { return connection_->session()->shard_count(); }
 
 std::vector<std::string> Fleet::addresses() const {
   std::vector<std::string> addresses;
-  for (int i = 0; i < shard_count(); ++i) addresses.push_back(session_->transport().address(i));
+  const std::shared_ptr<Session> session = connection_->session();
+  for (int i = 0; i < session->shard_count(); ++i)
+    addresses.push_back(session->transport().address(i));
   return addresses;
 }
 
 std::vector<ShardStatus> Fleet::Shards() const {
-  return client::AskShards(session_->transport(), session_->options().timeout, {});
+  return client::AskShards(connection_->Latest()->transport(),
+                           connection_->context().options().timeout, {});
 }
 
 std::vector<std::vector<CopyStatus>> Fleet::Copies() const {
-  return client::AskCopies(session_->transport(), session_->options().timeout);
+  return client::AskCopies(connection_->Latest()->transport(),
+                           connection_->context().options().timeout);
 }
 
-absl::Status Fleet::Switchover(int shard) const { return client::Switchover(*session_, shard); }
+absl::Status Fleet::Switchover(int shard) const {
+  return client::Switchover(*connection_->Latest(), shard);
+}
 
 absl::Status Fleet::WaitUntilReplicated(std::chrono::milliseconds timeout) const {
-  return client::WaitUntilReplicated(*session_, timeout);
+  return client::WaitUntilReplicated(*connection_->Latest(), timeout);
 }
 
 absl::StatusOr<Table> Fleet::CreateTable(const TableDefinition& definition) const {
-  return client::CreateTable(session_, definition, /*step=*/0);
+  return client::CreateTable(connection_, definition, /*step=*/0);
 }
 
 absl::StatusOr<Table> Fleet::CreateTableAtStep(const TableDefinition& definition,
                                                int64_t step) const {
-  return client::CreateTable(session_, definition, step);
+  return client::CreateTable(connection_, definition, step);
 }
 
 absl::StatusOr<Table> Fleet::OpenTable(const std::string& name) const {
-  return client::OpenTable(session_, name);
+  return client::OpenTable(connection_, name);
 }
 
 absl::Status Fleet::DropTable(const std::string& name) const {
-  return client::DropTable(*session_, name);
+  return connection_->Following([&](Session& session) { return client::DropTable(session, name); });
 }
 
 absl::StatusOr<std::vector<TableStatus>> Fleet::ListTables() const {
-  return client::ListTables(*session_);
+  return connection_->Following([&](Session& session) { return client::ListTables(session); });
 }
 
 absl::Status Fleet::Lookup(std::span<const Feature> features, std::span<const MatrixView> outputs,
@@ -157,30 +168,30 @@ absl::Status Fleet::Lookup(std::span<const Feature> features, std::span<const Ma
   if (saved != nullptr) saved->clear();
   ES_ASSIGN_OR_RETURN(
       const auto lookup,
-      client::Lookup::Begin(*session_, features, TypesOf(outputs), device, saved != nullptr));
-  return Complete(*session_, *lookup, outputs, saved, device.stream);
+      client::Lookup::Begin(*connection_, features, TypesOf(outputs), device, saved != nullptr));
+  return Complete(*connection_->session(), *lookup, outputs, saved, device.stream);
 }
 
 absl::StatusOr<Prefetched> Fleet::Prefetch(std::span<const Feature> features,
                                            std::span<const DType> dtypes, Device device) const {
-  ES_RETURN_IF_ERROR(session_->CheckWhole());
+  ES_RETURN_IF_ERROR(connection_->session()->CheckWhole());
   ES_ASSIGN_OR_RETURN(auto lookup,
-                      client::Lookup::Begin(*session_, features, dtypes, device, true));
-  return Prefetched(client::Prefetch::Start(session_, std::move(lookup), /*exact=*/false));
+                      client::Lookup::Begin(*connection_, features, dtypes, device, true));
+  return Prefetched(client::Prefetch::Start(connection_, std::move(lookup), /*exact=*/false));
 }
 
 absl::StatusOr<Prefetched> Fleet::PrefetchExact(std::span<const Feature> features,
                                                 std::span<const DType> dtypes,
                                                 Device device) const {
-  ES_RETURN_IF_ERROR(session_->CheckWhole());
+  ES_RETURN_IF_ERROR(connection_->session()->CheckWhole());
   ES_ASSIGN_OR_RETURN(auto lookup,
-                      client::Lookup::Begin(*session_, features, dtypes, device, true));
-  return Prefetched(client::Prefetch::Start(session_, std::move(lookup), /*exact=*/true));
+                      client::Lookup::Begin(*connection_, features, dtypes, device, true));
+  return Prefetched(client::Prefetch::Start(connection_, std::move(lookup), /*exact=*/true));
 }
 
 absl::StatusOr<PackedBatch> Fleet::Pack(const Packing& packing, const Jagged& jagged,
                                         Device device) const {
-  if (&packing.state_->session() != session_.get()) {
+  if (&packing.state_->connection() != connection_.get()) {
     return absl::InvalidArgumentError("the packing's tables are from another Fleet");
   }
   ES_ASSIGN_OR_RETURN(auto batch, client::CheckedBatch::Make(packing.state_, jagged, device));
@@ -195,25 +206,25 @@ absl::Status Fleet::LookupPacked(std::span<const PackedBatch> batches,
   std::vector<std::shared_ptr<const client::CheckedBatch>> checked;
   for (const PackedBatch& batch : batches) checked.push_back(batch.batch_);
   ES_ASSIGN_OR_RETURN(const auto lookup,
-                      BeginPackedLookup(*session_, checked, TypesOf(outputs), saved != nullptr));
+                      BeginPackedLookup(*connection_, checked, TypesOf(outputs), saved != nullptr));
   if (batches.size() == 1) lookup->FinishInStreamOrder();
-  return Complete(*session_, *lookup, outputs, saved, stream);
+  return Complete(*connection_->session(), *lookup, outputs, saved, stream);
 }
 
 absl::StatusOr<Prefetched> Fleet::PrefetchPacked(const PackedBatch& batch, DType dtype,
                                                  bool exact) const {
-  ES_RETURN_IF_ERROR(session_->CheckWhole());
+  ES_RETURN_IF_ERROR(connection_->session()->CheckWhole());
   ES_ASSIGN_OR_RETURN(auto lookup,
-                      BeginPackedLookup(*session_, {&batch.batch_, 1}, {&dtype, 1}, true));
-  return Prefetched(client::Prefetch::Start(session_, std::move(lookup), exact));
+                      BeginPackedLookup(*connection_, {&batch.batch_, 1}, {&dtype, 1}, true));
+  return Prefetched(client::Prefetch::Start(connection_, std::move(lookup), exact));
 }
 
 absl::Status Fleet::Update(std::span<const Feature> features,
                            std::span<const ConstMatrixView> gradients, const UpdateOptions& options,
                            Device device) const {
-  ES_RETURN_IF_ERROR(session_->CatchUp());
+  ES_RETURN_IF_ERROR(connection_->session()->CatchUp());
   ES_ASSIGN_OR_RETURN(const std::vector<SavedFeature> saved,
-                      client::PrepareUpdate(*session_, features, device));
+                      client::PrepareUpdate(*connection_, features, device));
   return Update(saved, gradients, {options.lr, {{device.gpu, device.stream}}});
 }
 
@@ -221,13 +232,14 @@ absl::Status Fleet::Update(std::span<const SavedFeature> features,
                            std::span<const ConstMatrixView> gradients,
                            const UpdateOptions& options) const {
   using client::PartSender;
-  ES_RETURN_IF_ERROR(session_->CatchUp());
+  ES_RETURN_IF_ERROR(connection_->session()->CatchUp());
+  const std::shared_ptr<Session> session = connection_->session();
   client::UpdateMessages update;
-  const absl::Status encoded = EncodeUpdate(*session_, features, gradients,
+  const absl::Status encoded = EncodeUpdate(*session, features, gradients,
                                             {.streams = options.streams, .may_lend = true}, update);
   if (!update.non_finite_table.empty()) {  // For the shards' metrics.
-    PartSender::SendAlone(*session_, v1::PartRequest::SKIP,
-                          NewParts(*session_, update.non_finite_table))
+    PartSender::SendAlone(*connection_, v1::PartRequest::SKIP,
+                          NewParts(*session, update.non_finite_table))
         .IgnoreError();
   }
   ES_RETURN_IF_ERROR(encoded);
@@ -238,7 +250,7 @@ absl::Status Fleet::Update(std::span<const SavedFeature> features,
   }
   const bool may_refuse = std::ranges::any_of(
       update.tables->tables(), [](const auto* table) { return table->definition.may_refuse(); });
-  return PartSender::SendAlone(*session_, v1::PartRequest::APPLY, std::move(update.parts),
+  return PartSender::SendAlone(*connection_, v1::PartRequest::APPLY, std::move(update.parts),
                                may_refuse || update.may_lack_room);
 }
 
@@ -251,15 +263,15 @@ absl::Status Fleet::PerSampleWeightGradients(const SavedFeature& feature,
 }
 
 absl::StatusOr<Checkpoint> Fleet::Save(const std::string& name, const SaveOptions& options) const {
-  return client::Save(*session_, name, options);
+  return client::Save(*connection_, name, options);
 }
 
 absl::StatusOr<Saving> Fleet::BeginSave(const std::string& name, const SaveOptions& options) const {
-  ES_ASSIGN_OR_RETURN(client::BegunSave save, client::BeginSave(*session_, name, options));
-  return Saving(session_, std::make_shared<client::BegunSave>(std::move(save)));
+  ES_ASSIGN_OR_RETURN(client::BegunSave save, client::BeginSave(*connection_, name, options));
+  return Saving(connection_, std::make_shared<client::BegunSave>(std::move(save)));
 }
 
-absl::Status Fleet::AwaitSaves() const { return client::AwaitSaves(*session_); }
+absl::Status Fleet::AwaitSaves() const { return client::AwaitSaves(*connection_->session()); }
 
 bool Saving::done() const {
   return save_->task->result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -267,36 +279,53 @@ bool Saving::done() const {
 
 absl::StatusOr<Checkpoint> Saving::Wait() const {
   ES_RETURN_IF_ERROR(client::CheckNotForked());
-  ES_RETURN_IF_ERROR(client::Pipeline::Collect(*save_->task, session_->options().interrupted));
+  ES_RETURN_IF_ERROR(
+      client::Pipeline::Collect(*save_->task, connection_->context().options().interrupted));
   ES_RETURN_IF_ERROR(save_->task->result.get());
   return *save_->checkpoint;
 }
 
 absl::Status Fleet::Heal(bool accept_half_step) const {
-  ES_RETURN_IF_ERROR(session_->CatchUp());
-  ES_RETURN_IF_ERROR(client::Heal(*session_));
-  return accept_half_step ? client::AcceptHalfSteps(session_) : absl::OkStatus();
+  ES_RETURN_IF_ERROR(connection_->session()->CatchUp());
+  ES_RETURN_IF_ERROR(
+      connection_->Following([](Session& session) { return client::Heal(session); }));
+  return accept_half_step ? client::AcceptHalfSteps(connection_) : absl::OkStatus();
 }
 
 absl::StatusOr<Checkpoint> Fleet::Restore(const std::string& name, const Progress& progress) const {
-  return client::Restore(*session_, name, progress);
+  return connection_->Following(
+      [&](Session& session) { return client::Restore(session, name, progress); });
 }
 
-absl::Status Fleet::Reset() const { return client::Reset(*session_); }
-absl::Status Fleet::Refresh() const { return session_->Refresh(/*restores=*/true); }
+absl::Status Fleet::Reset() const {
+  return connection_->Following([&](Session& session) { return client::Reset(session); });
+}
+absl::Status Fleet::Refresh() const {
+  return connection_->Following(
+      [](Session& session) { return session.Refresh(/*restores=*/true); });
+}
 
 absl::StatusOr<std::vector<Checkpoint>> Fleet::Checkpoints() const {
-  return client::ListCheckpoints(*session_);
+  return connection_->Following([&](Session& session) { return client::ListCheckpoints(session); });
 }
 
 absl::Status Fleet::Verify(const std::string& name, const Progress& progress) const {
-  return client::Verify(*session_, name, progress);
+  return client::Verify(*connection_->Latest(), name, progress);
 }
 
 absl::Status Fleet::DeleteCheckpoint(const std::string& name) const {
-  return client::DeleteCheckpoint(*session_, name);
+  return connection_->Following(
+      [&](Session& session) { return client::DeleteCheckpoint(session, name); });
 }
 
-Statistics Fleet::statistics() const { return session_->transport().statistics(); }
+absl::StatusOr<std::vector<TablePlacement>> Fleet::Layout() const {
+  return connection_->Following(client::DescribeLayout);
+}
+
+absl::StatusOr<Resized> Fleet::Resize(const ResizeOptions& options) const {
+  return client::Resize(*connection_, options);
+}
+
+Statistics Fleet::statistics() const { return connection_->session()->transport().statistics(); }
 
 }  // namespace embedshard

@@ -9,7 +9,7 @@ namespace embedshard {
 
 absl::Status Table::Lookup(const Input& input, const MatrixView& output, Device device) const {
   const Feature feature{*this, input};
-  return Fleet(state_->session).Lookup({&feature, 1}, {&output, 1}, nullptr, device);
+  return Fleet(state_->connection).Lookup({&feature, 1}, {&output, 1}, nullptr, device);
 }
 
 absl::Status Table::Update(const Input& input, const ConstMatrixView& gradient,
@@ -17,7 +17,7 @@ absl::Status Table::Update(const Input& input, const ConstMatrixView& gradient,
   const Feature feature{*this, input};
   UpdateOptions options;
   if (lr) options.lr[name()] = *lr;
-  return Fleet(state_->session).Update({&feature, 1}, {&gradient, 1}, options, device);
+  return Fleet(state_->connection).Update({&feature, 1}, {&gradient, 1}, options, device);
 }
 
 absl::StatusOr<std::vector<int64_t>> Table::Ids() const { return client::ListIds(*state_); }

@@ -34,8 +34,10 @@ class Writer::State {
  public:
   enum class Mode : uint8_t { kStep, kBeginStep, kStage };
 
-  State(std::shared_ptr<client::Session> session, PartSender sender, const WriterOptions& options)
-      : session_(std::move(session)),
+  State(std::shared_ptr<client::Connection> connection, PartSender sender,
+        const WriterOptions& options)
+      : connection_(std::move(connection)),
+        context_(connection_->context()),
         sender_(std::move(sender)),
         ranks_(options.synchronous ? options.world_size : 1),
         lone_rank_(options.world_size == 1),
@@ -59,7 +61,7 @@ class Writer::State {
       return absl::FailedPreconditionError("another call on this writer is under way");
     }
     const absl::Cleanup done = [&] { busy_ = false; };
-    if (begun_) ES_RETURN_IF_ERROR(Pipeline::Collect(*begun_, session_->options().interrupted));
+    if (begun_) ES_RETURN_IF_ERROR(Pipeline::Collect(*begun_, context_.options().interrupted));
     begun_ = nullptr;
     return call();
   }
@@ -72,7 +74,7 @@ class Writer::State {
     // With other ranks, a part may wait for long, and the caller must be free to give up.
     const bool may_lend = lone_rank_ && mode != Mode::kBeginStep;
     const absl::Status encoded = EncodeUpdate(
-        *session_, features, gradients,
+        *connection_->session(), features, gradients,
         {options.streams, ranks_, options.known_finite, may_lend, options.in_stream_order}, update);
     const auto finite = [](float scale) { return std::isfinite(scale); };
     if (options.skip_non_finite &&
@@ -95,7 +97,7 @@ class Writer::State {
     const bool stage =
         may_refuse_ || (update.may_lack_room && (ranks_ == 1 || sender_.may_stage()));
     if (mode == Mode::kStage) return Send(v1::PartRequest::STAGE, std::move(update.parts));
-    update.parts.ride = session_->TakeRide();
+    update.parts.ride = context_.TakeRide();
     if (mode == Mode::kBeginStep) return Begin(std::move(update.parts), stage);
     ES_RETURN_IF_ERROR(AwaitPrefetches());
     return Stepped(Note(sender_.Apply(std::move(update.parts), stage)));
@@ -110,18 +112,19 @@ class Writer::State {
       update.add_tables()->mutable_table()->set_name(name);
     }
     client::SetValues(options.lr, options.gradient_scale, update);
-    Parts parts = NewParts(*session_);
+    Parts parts = NewParts(*connection_->session());
     for (Parts::ForShard& part : parts.shards) *part.message.mutable_update() = update;
     return Send(v1::PartRequest::COMMIT, std::move(parts));
   }
 
   absl::StatusOr<StepResult> Skip(const std::string& non_finite_table) {
-    return Send(v1::PartRequest::SKIP, NewParts(*session_, non_finite_table));
+    return Send(v1::PartRequest::SKIP, NewParts(*connection_->session(), non_finite_table));
   }
 
   absl::Status Fail(const std::string& reason, const std::string& non_finite_table = "") {
     // Being refused is what was asked for.
-    Note(sender_.Send(v1::PartRequest::FAIL, NewParts(*session_, non_finite_table, reason)))
+    Note(sender_.Send(v1::PartRequest::FAIL,
+                      NewParts(*connection_->session(), non_finite_table, reason)))
         .IgnoreError();
     return sender_.end();
   }
@@ -133,7 +136,7 @@ class Writer::State {
 
  private:
   absl::Status AwaitPrefetches() {
-    return session_->pipeline().AwaitAll(Pipeline::Kind::kLookup, session_->options().interrupted);
+    return context_.pipeline().AwaitAll(Pipeline::Kind::kLookup, context_.options().interrupted);
   }
 
   absl::StatusOr<StepResult> Note(const absl::StatusOr<PartSender::Reply>& reply) {
@@ -144,13 +147,13 @@ class Writer::State {
   }
 
   absl::StatusOr<StepResult> Send(Kind kind, Parts parts) {
-    if (kind != v1::PartRequest::STAGE) parts.ride = session_->TakeRide();
+    if (kind != v1::PartRequest::STAGE) parts.ride = context_.TakeRide();
     ES_RETURN_IF_ERROR(AwaitPrefetches());
     return Stepped(Note(sender_.Send(kind, std::move(parts))));
   }
 
   absl::StatusOr<StepResult> Stepped(absl::StatusOr<StepResult> result) const {
-    if (!staged_) session_->NoteStep();
+    if (!staged_) context_.NoteStep();
     return result;
   }
 
@@ -160,7 +163,7 @@ class Writer::State {
     int64_t bytes = 0;
     for (const Parts::ForShard& part : parts.shards) bytes += part.payload.size;
     return bytes >= kLeastBytes && (ranks_ == 1 || sender_.may_stage()) &&
-           !session_->transport().SharesDevice(*parts.workspace);
+           !parts.session->transport().SharesDevice(*parts.workspace);
   }
 
   StepResult Begin(Parts parts, bool stage) {
@@ -177,8 +180,8 @@ class Writer::State {
       sender_.set_interrupted(nullptr);
       return status;
     };
-    begun_ = session_->pipeline().StartAtOnce(Pipeline::Kind::kStep, send);
-    session_->NoteStep();
+    begun_ = context_.pipeline().StartAtOnce(Pipeline::Kind::kStep, send);
+    context_.NoteStep();
     return {};
   }
 
@@ -188,7 +191,8 @@ class Writer::State {
     return error;
   }
 
-  const std::shared_ptr<client::Session> session_;
+  const std::shared_ptr<client::Connection> connection_;
+  client::Context& context_;
   PartSender sender_;
   const int ranks_;  // Whose parts make one update.
   const bool lone_rank_;
@@ -203,8 +207,8 @@ class Writer::State {
 uint64_t NewWriterId() { return NewRandomName(); }
 
 absl::StatusOr<Writer> Writer::Open(const Fleet& fleet, const WriterOptions& options) {
-  ES_ASSIGN_OR_RETURN(PartSender sender, PartSender::Open(*fleet.session_, options));
-  return Writer(std::shared_ptr<State>(new State(fleet.session_, std::move(sender), options),
+  ES_ASSIGN_OR_RETURN(PartSender sender, PartSender::Open(*fleet.connection_, options));
+  return Writer(std::shared_ptr<State>(new State(fleet.connection_, std::move(sender), options),
                                        client::DeleteUnlessForked<State>));
 }
 

@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/size_text.h"
 #include "base/status_macros.h"
 #include "base/stopwatch.h"
 #include "client/cli/commands.h"

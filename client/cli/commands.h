@@ -14,6 +14,8 @@ namespace embedshard::cli {
 absl::Status PrintStatus(const FleetOptions& options, bool json);
 absl::Status PrintTables(const Fleet& fleet);
 absl::Status PrintCheckpoints(const Fleet& fleet);
+absl::Status PrintLayout(const Fleet& fleet);
+absl::Status Resize(const Fleet& fleet, ResizeOptions options);
 absl::Status Switchover(const Fleet& fleet, const std::string& shard);
 
 absl::Status Save(const Fleet& fleet, const std::string& name, SaveOptions options);

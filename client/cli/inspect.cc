@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/size_text.h"
 #include "base/status_macros.h"
 #include "client/admin/audit.h"
 #include "client/cli/commands.h"

@@ -34,6 +34,9 @@ ABSL_FLAG(int32_t, keep, 0,
           "save: keep this many whose names differ only in a last number. 0: all.");
 ABSL_FLAG(absl::Duration, every, absl::ZeroDuration(), "save: do so on a timer, as NAME-TIME.");
 ABSL_FLAG(bool, accept_half_step, false, "heal: go on from a half step that cannot be completed.");
+ABSL_FLAG(std::string, to, "", "resize: the new fleet, as in --addresses. Empty means this one.");
+ABSL_FLAG(int32_t, shards, 0, "resize: how many shards, for a pattern or to shrink.");
+ABSL_FLAG(bool, dry_run, false, "resize: only show the plan.");
 ABSL_FLAG(std::string, tensor, "", "import: which of the file's matrices.");
 ABSL_FLAG(std::string, optimizer, "", "import: create the table if need be, with this optimizer.");
 ABSL_FLAG(float, lr, 0.01F, "import: and this learning rate.");
@@ -54,6 +57,8 @@ constexpr char kUsage[] = R"(usage: embedshard COMMAND [--addresses=HOST:PORT,..
   status             Shows each shard, and fails unless the fleet is whole and healthy.
   health             Fails unless the process at the one address is alive.
   tables             Shows each table.
+  layout             Shows where each table's partitions are, and why.
+  resize             Moves the tables to the shards given by --to or --shards, or evens them out.
   save [NAME]        Saves a checkpoint.
   restore [NAME]     Replaces all tables with a checkpoint's: by default, the latest's.
   checkpoints        Shows each checkpoint.
@@ -74,7 +79,7 @@ bool IsCommand(const std::vector<std::string>& words) {
       {"status", {0, 0}},  {"health", {0, 0}},      {"tables", {0, 0}}, {"save", {0, 1}},
       {"restore", {0, 1}}, {"checkpoints", {0, 0}}, {"delete", {1, 1}}, {"reset", {0, 0}},
       {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}},  {"verify", {0, 1}},
-      {"heal", {0, 0}},    {"switchover", {1, 1}}};
+      {"heal", {0, 0}},    {"switchover", {1, 1}},  {"layout", {0, 0}}, {"resize", {0, 0}}};
   const auto found = words.empty() ? commands.end() : commands.find(words[0]);
   return found != commands.end() && words.size() - 1 >= found->second.first &&
          words.size() - 1 <= found->second.second;
@@ -138,6 +143,9 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   if (command == "delete") return fleet.DeleteCheckpoint(name);
   if (command == "heal") return fleet.Heal(GetFlag(FLAGS_accept_half_step));
   if (command == "switchover") return Switchover(fleet, name);
+  if (command == "layout") return PrintLayout(fleet);
+  if (command == "resize")
+    return Resize(fleet, {GetFlag(FLAGS_to), GetFlag(FLAGS_shards), GetFlag(FLAGS_dry_run)});
   if (command == "reset") return fleet.Reset();
   if (command == "export") return Export(fleet, name, file);
   return Import(fleet, name, file,

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "base/size_text.h"
 #include "base/status_macros.h"
 #include "client/admin/table_files.h"
 #include "client/cli/commands.h"

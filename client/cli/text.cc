@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "base/size_text.h"
 
 namespace embedshard::cli {
 
@@ -25,16 +26,6 @@ void PrintColumns(const std::vector<Line>& lines) {
       absl::StrAppendFormat(&text, "%-*s  ", widths[i], line[i]);
     absl::PrintF("%s\n", absl::StripTrailingAsciiWhitespace(text));
   }
-}
-
-std::string BytesText(int64_t bytes) {
-  auto value = static_cast<double>(bytes);
-  if (value < 1024) return absl::StrCat(bytes, " B");
-  for (const char* unit : {"KiB", "MiB", "GiB"}) {
-    value /= 1024;
-    if (value < 1024) return absl::StrFormat("%.1f %s", value, unit);
-  }
-  return absl::StrFormat("%.1f TiB", value / 1024);
 }
 
 std::string TimeText(int64_t seconds_since_1970) {

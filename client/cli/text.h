@@ -15,7 +15,6 @@ using Line = std::vector<std::string>;
 // Prints lines in columns. The first has every column; others may stop short.
 void PrintColumns(const std::vector<Line>& lines);
 
-std::string BytesText(int64_t bytes);
 std::string TimeText(int64_t seconds_since_1970);
 std::string JsonString(std::string_view text);
 

@@ -6,6 +6,7 @@
 #include "base/mutex.h"
 #include "base/status_macros.h"
 #include "client/transport/fork.h"
+#include "server/peers/peers.h"
 
 namespace embedshard {
 
@@ -44,7 +45,9 @@ absl::StatusOr<InProcessShard> StartInProcess(const server::Settings& settings) 
   QuietenLog();
   // Every later call fails with the same error, so the program hears of it.
   const auto on_failure = [](const absl::Status& failure) { Log(Level::kCritical, "", failure); };
-  ES_ASSIGN_OR_RETURN(auto server, server::Server::Start(settings, on_failure));
+  server::Settings own = settings;
+  own.service.dial = server::DialShards(settings.peers, settings.security.token_file);
+  ES_ASSIGN_OR_RETURN(auto server, server::Server::Start(own, on_failure));
   using State = InProcessShard::State;
   return InProcessShard(
       std::shared_ptr<State>(new State(std::move(server)), client::DeleteUnlessForked<State>));

@@ -15,14 +15,6 @@ namespace {
 
 namespace nb = nanobind;
 
-Progress ToProgress(nb::handle function) {
-  if (function.is_none()) return nullptr;
-  if (PyCallable_Check(function.ptr()) == 0) {
-    throw Unwanted(function, "progress", "a function of the bytes done and their total");
-  }
-  return [function](int64_t done, int64_t total) { WithGil([&] { function(done, total); }); };
-}
-
 nb::tuple FromCheckpoint(const Checkpoint& checkpoint) {
   const std::string& damage = checkpoint.damage;  // It may quote any bytes.
   return nb::make_tuple(
@@ -111,6 +103,14 @@ void Import(const Fleet& /*fleet*/, const Table& table, nb::handle object, nb::h
 }
 
 }  // namespace
+
+Progress ToProgress(nb::handle function) {
+  if (function.is_none()) return nullptr;
+  if (PyCallable_Check(function.ptr()) == 0) {
+    throw Unwanted(function, "progress", "a function of the bytes done and their total");
+  }
+  return [function](int64_t done, int64_t total) { WithGil([&] { function(done, total); }); };
+}
 
 void BindFiles(nb::module_& module, nb::class_<Fleet>& fleet) {
   nb::class_<Saving>(module, "Saving", nb::is_final()).def("done", &Saving::done).def("wait", Wait);

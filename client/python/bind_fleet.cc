@@ -131,6 +131,7 @@ void BindFleet(nb::module_& module) {
   BindRows(module, fleet);
   BindPacked(module, fleet);
   BindFiles(module, fleet);
+  BindLayout(fleet);
   module.def("connect", Connect);
 }
 

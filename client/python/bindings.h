@@ -15,6 +15,10 @@ void BindInProcess(nanobind::module_& module);
 void BindRows(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 void BindPacked(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 void BindFiles(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
+void BindLayout(nanobind::class_<Fleet>& fleet);
+
+// For a function, or None. It must outlive the result.
+Progress ToProgress(nanobind::handle function);
 
 // Lets None reach a function, which then refuses it by name as it does any other wrong value.
 inline auto Any() { return nanobind::arg().none(); }

@@ -39,7 +39,7 @@ absl::Status CheckShape(const PackingState& packing, const Jagged& jagged) {
 }
 
 // Gives the batch its payload, and its check the places for the copies.
-absl::Status LayOut(const Jagged& jagged, CheckedBatch& batch) {
+absl::Status LayOut(const Session& session, const Jagged& jagged, CheckedBatch& batch) {
   const PackingState& packing = *batch.packing;
   kernels::JaggedCheck& check = batch.check;
   check = {
@@ -68,8 +68,8 @@ absl::Status LayOut(const Jagged& jagged, CheckedBatch& batch) {
   if (!packing.pooled) message.clear_offsets();
 
   if (batch.goes_packed) {
-    ES_ASSIGN_OR_RETURN(batch.payload, packing.session().transport().NewPayload(0, *batch.workspace,
-                                                                                layout.size()));
+    ES_ASSIGN_OR_RETURN(batch.payload,
+                        session.transport().NewPayload(0, *batch.workspace, layout.size()));
   } else {
     ES_ASSIGN_OR_RETURN(batch.payload.block,
                         batch.workspace->pools().device().Borrow(layout.size()));
@@ -84,7 +84,8 @@ absl::Status LayOut(const Jagged& jagged, CheckedBatch& batch) {
 }
 
 // Finds what is wrong with a batch, by the slower checks that can say.
-absl::Status Explain(const CheckedBatch& batch, const Jagged& jagged, wire::Work& work) {
+absl::Status Explain(const Session& session, const CheckedBatch& batch, const Jagged& jagged,
+                     wire::Work& work) {
   const PackingState& packing = *batch.packing;
   std::vector<int64_t> words(jagged.offsets.size());
   ES_RETURN_IF_ERROR(
@@ -108,7 +109,7 @@ absl::Status Explain(const CheckedBatch& batch, const Jagged& jagged, wire::Work
     }
     features.push_back({feature.table, input});
   }
-  ES_RETURN_IF_ERROR(CheckFeatures(packing.session(), features, *batch.workspace, work).status());
+  ES_RETURN_IF_ERROR(CheckFeatures(session, features, *batch.workspace, work).status());
   return absl::InvalidArgumentError("the ids or offsets were changed while they were being read");
 }
 
@@ -117,7 +118,8 @@ absl::Status Explain(const CheckedBatch& batch, const Jagged& jagged, wire::Work
 absl::StatusOr<std::shared_ptr<const CheckedBatch>> CheckedBatch::Make(
     std::shared_ptr<const PackingState> state, const Jagged& jagged, Device device) {
   const PackingState& packing = *state;
-  Session& session = packing.session();
+  const std::shared_ptr<Session> current = packing.connection().session();
+  const Session& session = *current;
   ES_RETURN_IF_ERROR(InBatch(packing, CheckShape(packing, jagged)));
   if (!jagged.per_sample_weights.empty() && packing.first_unweighted >= 0) {
     return InFeature(packing.features[packing.first_unweighted].table.name(),
@@ -126,7 +128,7 @@ absl::StatusOr<std::shared_ptr<const CheckedBatch>> CheckedBatch::Make(
   }
   std::shared_ptr<CheckedBatch> batch(new CheckedBatch{std::move(state)},
                                       DeleteUnlessForked<CheckedBatch>);
-  ES_ASSIGN_OR_RETURN(batch->workspace, session.WorkspaceOn(device.gpu));
+  ES_ASSIGN_OR_RETURN(batch->workspace, session.context().WorkspaceOn(device.gpu));
   batch->by_rows = jagged.by_rows;
   batch->goes_packed =
       packing.shard_can_pool && jagged.by_rows != true && session.SendsPacked(*batch->workspace);
@@ -134,10 +136,10 @@ absl::StatusOr<std::shared_ptr<const CheckedBatch>> CheckedBatch::Make(
   Statistics statistics;
   {
     const Stopwatch routing(statistics.route_seconds);
-    ES_RETURN_IF_ERROR(LayOut(jagged, *batch));
+    ES_RETURN_IF_ERROR(LayOut(session, jagged, *batch));
     ES_RETURN_IF_ERROR(batch->workspace->Run(device.stream, [&](wire::Work& work) {
       ES_ASSIGN_OR_RETURN(const bool passed, work.backend().CheckJagged(batch->check, *summaries));
-      return passed ? absl::OkStatus() : Explain(*batch, jagged, work);
+      return passed ? absl::OkStatus() : Explain(session, *batch, jagged, work);
     }));
   }
   session.transport().Count(statistics);
@@ -189,7 +191,7 @@ Routes MembersOf(const Route& packed) {
   Routes routes = packed.batch->BeginRoutes(packed.routing);
   for (uint32_t i = 0; i < routes.size(); ++i) {
     Route& route = *routes[i];
-    route.split = {route.feature.pooling, false, {{.feature = route.feature, .index = i}}};
+    route.split = {route.feature.pooling, nullptr, {{.feature = route.feature, .index = i}}};
   }
   return routes;
 }

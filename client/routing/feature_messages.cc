@@ -1,6 +1,7 @@
 #include "client/routing/feature_messages.h"
 
 #include "absl/strings/str_format.h"
+#include "client/session/connection.h"
 #include "table/checks.h"
 #include "wire/limits.h"
 #include "wire/tensor_codec.h"
@@ -19,9 +20,9 @@ absl::Status CheckCounts(size_t features, size_t matrices, const char* what) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint32_t> TableList::Add(const Session& session, const TableState& table) {
+absl::StatusOr<uint32_t> TableList::Add(const Context& context, const TableState& table) {
   const std::string& name = table.definition.name;
-  if (table.session.get() != &session) {
+  if (&table.connection->context() != &context) {
     return InTable(name, absl::InvalidArgumentError("its handle is from another Fleet"));
   }
   const auto [entry, fresh] = indices_.try_emplace(name, tables_.size());

@@ -22,7 +22,7 @@ absl::Status CheckCounts(size_t features, size_t matrices, const char* what);
 class TableList {
  public:
   // Fails on a table of another Fleet, and on handles to two tables that have had the same name.
-  absl::StatusOr<uint32_t> Add(const Session& session, const TableState& table);
+  absl::StatusOr<uint32_t> Add(const Context& context, const TableState& table);
 
   bool Has(const std::string& name) const { return indices_.contains(name); }
   std::span<const TableState* const> tables() const { return tables_; }

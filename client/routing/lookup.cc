@@ -23,13 +23,14 @@ DType ExactType(const Route& route, DType wanted) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Session& session,
+absl::StatusOr<std::unique_ptr<Lookup>> Lookup::Begin(Connection& connection,
                                                       std::span<const Feature> features,
                                                       std::span<const DType> dtypes, Device device,
                                                       bool save) {
   ES_RETURN_IF_ERROR(CheckCounts(features.size(), dtypes.size(), "outputs"));
-  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(device.gpu));
-  std::unique_ptr<Lookup> lookup(new Lookup(session, *workspace));
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, connection.context().WorkspaceOn(device.gpu));
+  std::unique_ptr<Lookup> lookup(new Lookup(connection, *workspace));
+  const Session& session = *lookup->session_;
   Statistics statistics;
   ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
     const Stopwatch routing(statistics.route_seconds);
@@ -48,58 +49,71 @@ absl::Status Lookup::BeginWith(Routes routes, std::span<const DType> dtypes, boo
     const Stopwatch routing(statistics.route_seconds);
     return Prepare(dtypes, save, work);
   }));
-  session_.transport().Count(statistics);
+  session_->transport().Count(statistics);
   return absl::OkStatus();
 }
 
 absl::Status Lookup::Prepare(std::span<const DType> dtypes, bool save, wire::Work& work) {
   will_update_ = save;
-  ES_RETURN_IF_ERROR(ChooseRoutes(session_, routes_, dtypes, work));
-  ES_RETURN_IF_ERROR(Encode(dtypes, save, work));
-  return work.backend().Wait();
+  dtypes_.assign(dtypes.begin(), dtypes.end());
+  ES_RETURN_IF_ERROR(ChooseRoutes(*session_, routes_, dtypes, work));
+  return Encode(work);
 }
 
-absl::Status Lookup::Encode(std::span<const DType> dtypes, bool save, wire::Work& work) {
-  const int shards = session_.shard_count();
-  calls_.resize(shards);
+absl::Status Lookup::Reroute() {
+  return workspace_.Run(std::nullopt, [&](wire::Work& work) {
+    ES_RETURN_IF_ERROR(DivideRoutes(*session_, routes_, work));
+    return Encode(work);
+  });
+}
+
+absl::Status Lookup::Encode(wire::Work& work) {
+  const int shards = session_->shard_count();
+  calls_.assign(shards, {});
+  wire_types_.clear();
   std::vector<PayloadWriter> payloads(shards);
   std::vector<wire::PayloadLayout> layouts(shards);
   TableList tables;
   for (size_t i = 0; i < routes_.size(); ++i) {
     Route& route = *routes_[i];
-    ES_ASSIGN_OR_RETURN(const uint32_t table, tables.Add(session_, route.table.state()));
+    ES_ASSIGN_OR_RETURN(const uint32_t table, tables.Add(session_->context(), route.table.state()));
     const DType dtype =
-        wire_types_.emplace_back(OnTheWire(ExactType(route, dtypes[i]), session_.options()));
-    for (int shard = 0; shard < shards; ++shard) {
-      Share& share = route.split.shares[shard];
+        wire_types_.emplace_back(OnTheWire(ExactType(route, dtypes_[i]), session_->options()));
+    for (int partition = 0; partition < std::ssize(route.split.shares); ++partition) {
+      Share& share = route.split.shares[partition];
       if (share.empty()) continue;
+      const int shard = route.split.layout->owners[partition];
       share.index = requests_[shard].features_size();
       v1::Feature& feature = *requests_[shard].add_features();
       feature.set_table(table);
+      feature.set_partition(partition);
       feature.set_output_dtype(wire::Encode(dtype));
       payloads[shard].AddFeature(share.feature, feature, layouts[shard]);
       int64_t& reply_bytes = calls_[shard].reply_bytes;
       reply_bytes += wire::Aligned(share.rows() * route.definition().dim * SizeOf(dtype));
-      absl::Status fits = session_.CheckSize(shard, reply_bytes, "reply from");
-      fits.Update(session_.CheckSize(shard, layouts[shard].size(), "request to"));
+      absl::Status fits = session_->CheckSize(shard, reply_bytes, "reply from");
+      fits.Update(session_->CheckSize(shard, layouts[shard].size(), "request to"));
       ES_RETURN_IF_ERROR(InFeature(route.table.name(), i, fits));
     }
   }
 
-  if (save) session_.WantTickets(requests_);
+  if (will_update_) session_->context().WantTickets(requests_);
+  std::vector<v1::TableRef> refs;
+  for (const TableState* table : tables.tables()) refs.push_back(session_->RefOf(*table));
   std::vector<kernels::BlockCopy> copies;
   for (int shard = 0; shard < shards; ++shard) {
     v1::LookupRequest& request = requests_[shard];
     if (request.features().empty()) continue;
-    for (const TableState* table : tables.tables()) *request.add_tables() = RefOf(*table);
+    request.mutable_tables()->Add(refs.begin(), refs.end());
     ShardCall& call = calls_[shard];
     call.request = &request;
     call.reply = &replies_[shard];
     ES_ASSIGN_OR_RETURN(call.payload,
-                        session_.transport().NewPayload(shard, workspace_, layouts[shard].size()));
+                        session_->transport().NewPayload(shard, workspace_, layouts[shard].size()));
     payloads[shard].AddCopies(call.payload.data(), copies);
   }
-  return work.backend().CopyBlocks(copies);
+  ES_RETURN_IF_ERROR(work.backend().CopyBlocks(copies));
+  return work.backend().Wait();
 }
 
 absl::Status Lookup::CheckOutputs(std::span<const MatrixView> outputs) const {
@@ -113,19 +127,20 @@ absl::Status Lookup::CheckOutputs(std::span<const MatrixView> outputs) const {
 }
 
 absl::Status Lookup::Receive(std::span<ShardCall> calls) {
-  for (int shard = 0; shard < session_.shard_count(); ++shard) {
+  for (int shard = 0; shard < session_->shard_count(); ++shard) {
     calls_[shard].reply_payload = std::move(calls[shard].reply_payload);
     if (!routes_.empty()) routes_[0]->routing->tickets[shard] = replies_[shard].ticket();
     if (replies_[shard].outputs_size() == requests_[shard].features_size()) continue;
     return absl::InternalError(
-        absl::StrFormat("%s sent %d outputs for %d features", session_.transport().label(shard),
+        absl::StrFormat("%s sent %d outputs for %d features", session_->transport().label(shard),
                         replies_[shard].outputs_size(), requests_[shard].features_size()));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<ConstMatrixView> Lookup::Received(const Route& route, int shard) const {
-  const Share& share = route.split.shares[shard];
+absl::StatusOr<ConstMatrixView> Lookup::Received(const Route& route, int partition) const {
+  const Share& share = route.split.shares[partition];
+  const int shard = route.split.layout->owners[partition];
   absl::StatusOr<ConstMatrixView> matrix =
       wire::PayloadReader(calls_[shard].reply_payload)
           .Matrix(replies_[shard].outputs(static_cast<int>(share.index)), share.rows(),
@@ -134,7 +149,7 @@ absl::StatusOr<ConstMatrixView> Lookup::Received(const Route& route, int shard) 
   return matrix;
 }
 
-// Fills each target from its shares' outputs. Partial sums are added in the order of the shards.
+// Fills each target from its shares' outputs. Partial sums are added in partition order.
 absl::Status Lookup::Combine(std::span<MatrixView> targets, wire::Work& work) {
   std::vector<MatrixView> sums(targets.begin(), targets.end());
   kernels::Carving carving;
@@ -146,27 +161,32 @@ absl::Status Lookup::Combine(std::span<MatrixView> targets, wire::Work& work) {
   ES_RETURN_IF_ERROR(work.Borrow(carving));
 
   // The copies of one wave run in any order.
-  std::vector<std::vector<kernels::RowCopy>> waves(calls_.size() + 2);
+  size_t most = 1;
+  for (const std::shared_ptr<Route>& route : routes_)
+    most = std::max(most, route->split.shares.size());
+  std::vector<std::vector<kernels::RowCopy>> waves(most + 2);
   for (size_t i = 0; i < routes_.size(); ++i) {
     const Split& split = routes_[i]->split;
     if (targets[i].rows == 0) continue;
     if (split.partial_sums() || std::ranges::all_of(split.shares, &Share::empty)) {
       waves[0].push_back(workspace_.Zeroing(sums[i]));
     }
-    for (int shard = 0; shard < std::ssize(calls_); ++shard) {
-      if (split.shares[shard].empty()) continue;
-      ES_ASSIGN_OR_RETURN(const ConstMatrixView from, Received(*routes_[i], shard));
+    for (int partition = 0; partition < std::ssize(split.shares); ++partition) {
+      if (split.shares[partition].empty()) continue;
+      ES_ASSIGN_OR_RETURN(const ConstMatrixView from, Received(*routes_[i], partition));
       if (targets[i].data == nullptr) {  // Rows that one shard has sent are used where they lie.
         targets[i] = sums[i] = {const_cast<void*>(from.data), from.dtype, from.rows, from.cols};
         if (routes_[i]->keeps_rows) {
-          routes_[i]->routing->memory.push_back(calls_[shard].reply_payload.block);
+          routes_[i]->routing->memory.push_back(
+              calls_[split.layout->owners[partition]].reply_payload.block);
         }
         continue;
       }
-      waves[split.partial_sums() ? 1 + shard : 0].push_back({.from = from,
-                                                             .to = sums[i],
-                                                             .to_rows = split.shares[shard].places,
-                                                             .add = split.partial_sums()});
+      waves[split.partial_sums() ? 1 + partition : 0].push_back(
+          {.from = from,
+           .to = sums[i],
+           .to_rows = split.shares[partition].places,
+           .add = split.partial_sums()});
     }
     if (sums[i].data != targets[i].data) waves.back().push_back({sums[i], targets[i]});
   }
@@ -223,7 +243,7 @@ absl::Status Lookup::Finish(std::span<const MatrixView> outputs, uintptr_t strea
       const Route& route = *routes_[i];
       if (!route.by_rows) continue;
       targets[i] = {nullptr, wire_types_[i], route.distinct.size(), route.definition().dim};
-      if (route.split.several_partitions) (route.keeps_rows ? kept : passing).Add(targets[i]);
+      if (route.split.several_partitions()) (route.keeps_rows ? kept : passing).Add(targets[i]);
     }
     ES_RETURN_IF_ERROR(work.Borrow(kept, &routes_[0]->routing->memory));
     ES_RETURN_IF_ERROR(work.Borrow(passing));
@@ -237,19 +257,20 @@ absl::Status Lookup::Finish(std::span<const MatrixView> outputs, uintptr_t strea
   ES_RETURN_IF_ERROR(in_stream_order_ ? workspace_.Begin(stream, finish)
                                       : workspace_.Run(stream, finish));
   calls_.clear();
-  session_.transport().Count(statistics);
+  session_->transport().Count(statistics);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
+absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Connection& connection,
                                                         std::span<const Feature> features,
                                                         Device device) {
-  ES_ASSIGN_OR_RETURN(Workspace* const workspace, session.WorkspaceOn(device.gpu));
+  ES_ASSIGN_OR_RETURN(Workspace* const workspace, connection.context().WorkspaceOn(device.gpu));
+  const std::shared_ptr<Session> session = connection.session();
   const std::vector<DType> dtypes(features.size(), DType::kFloat32);
   Routes routes;
   ES_RETURN_IF_ERROR(workspace->Run(device.stream, [&](wire::Work& work) {
-    ES_ASSIGN_OR_RETURN(routes, CheckFeatures(session, features, *workspace, work));
-    return ChooseRoutes(session, routes, dtypes, work);
+    ES_ASSIGN_OR_RETURN(routes, CheckFeatures(*session, features, *workspace, work));
+    return ChooseRoutes(*session, routes, dtypes, work);
   }));
 
   std::vector<SavedFeature> saved(routes.begin(), routes.end());
@@ -259,7 +280,7 @@ absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
     kernels::Carving carving;
     carving.Add(unused);
     ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(workspace->pools().device()));
-    ES_ASSIGN_OR_RETURN(const auto lookup, Lookup::Begin(session, features.subspan(i, 1),
+    ES_ASSIGN_OR_RETURN(const auto lookup, Lookup::Begin(connection, features.subspan(i, 1),
                                                          {&unused.dtype, 1}, device, false));
     ES_RETURN_IF_ERROR(lookup->FetchInto({&unused, 1}, device.stream));
     saved[i] = lookup->saved()[0];

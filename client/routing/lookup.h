@@ -15,7 +15,7 @@ namespace embedshard::client {
 class Lookup : public PendingLookup {
  public:
   // Routes the features, and copies all that it needs of them. With `save`, an update will follow.
-  static absl::StatusOr<std::unique_ptr<Lookup>> Begin(Session& session,
+  static absl::StatusOr<std::unique_ptr<Lookup>> Begin(Connection& connection,
                                                        std::span<const Feature> features,
                                                        std::span<const DType> dtypes, Device device,
                                                        bool save);
@@ -28,15 +28,17 @@ class Lookup : public PendingLookup {
   Workspace& workspace() const override { return workspace_; }
 
  protected:
-  Lookup(Session& session, Workspace& workspace) : PendingLookup(session), workspace_(workspace) {}
-
- private:
+  Lookup(Connection& connection, Workspace& workspace)
+      : PendingLookup(connection), workspace_(workspace) {}
   std::vector<ShardCall> Calls() override { return calls_; }
   absl::Status Receive(std::span<ShardCall> calls) override;
 
+  absl::Status Reroute() override;
+
+ private:
   absl::Status Prepare(std::span<const DType> dtypes, bool save, wire::Work& work);
-  absl::Status Encode(std::span<const DType> dtypes, bool save, wire::Work& work);
-  absl::StatusOr<ConstMatrixView> Received(const Route& route, int shard) const;
+  absl::Status Encode(wire::Work& work);
+  absl::StatusOr<ConstMatrixView> Received(const Route& route, int partition) const;
   absl::Status Combine(std::span<MatrixView> targets, wire::Work& work);
   absl::Status Pool(std::span<const MatrixView> rows, std::span<const MatrixView> outputs,
                     uintptr_t stream, wire::Work& work);
@@ -44,12 +46,13 @@ class Lookup : public PendingLookup {
   Workspace& workspace_;
   Routes routes_;
   bool will_update_ = false;
-  std::vector<DType> wire_types_;  // Of each route's output.
+  std::vector<DType> dtypes_;  // This and the next are of each route's output.
+  std::vector<DType> wire_types_;
   std::vector<ShardCall> calls_;
 };
 
 // Routes features for an update that has no lookup before it. Fetches the rows that kMax needs.
-absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Session& session,
+absl::StatusOr<std::vector<SavedFeature>> PrepareUpdate(Connection& connection,
                                                         std::span<const Feature> features,
                                                         Device device);
 

@@ -12,7 +12,7 @@ namespace embedshard::client {
 // Begins one lookup of these batches, each with one output. There is at least one. With `save`, an
 // update will follow.
 absl::StatusOr<std::unique_ptr<PendingLookup>> BeginPackedLookup(
-    Session& session, std::span<const std::shared_ptr<const CheckedBatch>> batches,
+    Connection& connection, std::span<const std::shared_ptr<const CheckedBatch>> batches,
     std::span<const DType> dtypes, bool save);
 
 // A block that stands for `bytes` of the caller's memory on the workspace's device, and frees

@@ -26,7 +26,7 @@ absl::StatusOr<std::shared_ptr<const PackingState>> PackingState::Make(
     const size_t index = state->features.size();
     state->features.push_back(feature);
     ES_ASSIGN_OR_RETURN(const uint32_t table,
-                        state->tables.Add(state->session(), feature.table.state()));
+                        state->tables.Add(state->connection().context(), feature.table.state()));
     ES_RETURN_IF_ERROR(InFeature(feature.table.name(), index, state->Add(feature)));
     v1::Packing::Member& member = *state->message.add_features();
     member.set_table(table);
@@ -34,8 +34,12 @@ absl::StatusOr<std::shared_ptr<const PackingState>> PackingState::Make(
     if (!state->pooled) continue;
     member.set_pooling(feature.pooling == Pooling::kSum ? v1::Feature::SUM : v1::Feature::MEAN);
   }
-  for (const TableState* table : state->tables.tables())
-    *state->message.add_tables() = RefOf(*table);
+  // It is sent only while every table is whole on the one shard, which is the fixed layout.
+  for (const TableState* table : state->tables.tables()) {
+    v1::TableRef& ref = *state->message.add_tables();
+    ref.set_name(table->definition.name);
+    ref.set_instance(table->instance);
+  }
   return state;
 }
 

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "client/routing/feature_messages.h"
+#include "client/session/connection.h"
 #include "embedshard/client/packing.h"
 
 namespace embedshard::client {
@@ -21,7 +22,7 @@ class PackingState {
   static absl::StatusOr<std::shared_ptr<const PackingState>> Make(
       std::span<const PackedFeature> features, int keys);
 
-  Session& session() const { return *features[0].table.state().session; }
+  Connection& connection() const { return *features[0].table.state().connection; }
   // JaggedCheck::id_limits, in the workspace's memory.
   absl::StatusOr<const int64_t*> LimitsOn(Workspace& workspace) const;
 

@@ -8,19 +8,30 @@ namespace embedshard::client {
 
 void PendingLookup::Exchange(std::span<ShardCall> calls,
                              const std::function<bool()>* interrupted) const {
-  CallOptions options = session_.OptionsFor("Shard/Lookup", &workspace());
+  CallOptions options = session_->OptionsFor("Shard/Lookup", &workspace());
   options.interrupted = interrupted;
-  session_.transport().Exchange(options, calls);
+  session_->transport().Exchange(options, calls);
 }
 
 absl::Status PendingLookup::Fetch(const std::function<bool()>* interrupted) {
-  std::vector<ShardCall> calls = Calls();
-  Exchange(calls, interrupted);
-  ES_RETURN_IF_ERROR(FirstError(calls));
-  return Receive(calls);
+  while (true) {
+    if (session_->transport().outdated()) {
+      ES_ASSIGN_OR_RETURN(session_, connection_.Current(interrupted));
+      requests_.assign(session_->shard_count(), {});
+      replies_.assign(requests_.size(), {});
+      routed_ = Reroute();
+    }
+    ES_RETURN_IF_ERROR(routed_);
+    std::vector<ShardCall> calls = Calls();
+    Exchange(calls, interrupted);
+    if (session_->transport().HasOutdated(calls)) continue;
+    ES_RETURN_IF_ERROR(FirstError(calls));
+    return Receive(calls);
+  }
 }
 
 absl::Status PendingLookup::Hold(Ride& ride, const std::function<bool()>* interrupted) {
+  ride.version = session_->version();
   std::vector<ShardCall> calls = Calls();
   for (size_t shard = 0; shard < calls.size(); ++shard) {
     requests_[shard].set_hold(true);

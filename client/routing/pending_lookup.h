@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "base/status_macros.h"
+#include "client/session/connection.h"
 #include "client/session/session.h"
 #include "client/transport/workspace.h"
 #include "embedshard/client/fleet.h"
@@ -18,8 +20,12 @@ namespace embedshard::client {
 // go on in the background. One thread at a time may call it.
 class PendingLookup {
  public:
-  explicit PendingLookup(Session& session)
-      : session_(session), requests_(session.shard_count()), replies_(requests_.size()) {}
+  // The connection must outlive it.
+  explicit PendingLookup(Connection& connection)
+      : connection_(connection),
+        session_(connection.session()),
+        requests_(session_->shard_count()),
+        replies_(requests_.size()) {}
   virtual ~PendingLookup() = default;
 
   virtual absl::Status CheckOutputs(std::span<const MatrixView> outputs) const = 0;
@@ -47,12 +53,19 @@ class PendingLookup {
   virtual std::vector<ShardCall> Calls() = 0;
   // Checks the replies, and takes their payloads.
   virtual absl::Status Receive(std::span<ShardCall> calls) = 0;
+  // Makes the requests anew, for the session that has followed a resize.
+  virtual absl::Status Reroute() = 0;
+
   void Exchange(std::span<ShardCall> calls, const std::function<bool()>* interrupted) const;
 
-  Session& session_;
+  Connection& connection_;
+  std::shared_ptr<Session> session_;
   bool in_stream_order_ = false;
   std::vector<v1::LookupRequest> requests_;  // These two have one for each shard.
   std::vector<v1::LookupResponse> replies_;
+
+ private:
+  absl::Status routed_;
 };
 
 }  // namespace embedshard::client

@@ -15,11 +15,11 @@
 namespace embedshard::client {
 
 // What a Prefetched is a handle to: a lookup whose rows are fetched in the background. An exact one
-// has them come with the session's next step, or fetches them after it, and again in Finish if
+// has them come with the client's next step, or fetches them after it, and again in Finish if
 // anything has changed since.
 class Prefetch {
  public:
-  static std::shared_ptr<Prefetch> Start(std::shared_ptr<Session> session,
+  static std::shared_ptr<Prefetch> Start(std::shared_ptr<Connection> connection,
                                          std::unique_ptr<PendingLookup> lookup, bool exact);
   ~Prefetch();
 
@@ -27,13 +27,14 @@ class Prefetch {
                       uintptr_t stream, bool in_stream_order);
 
  private:
-  Prefetch(std::shared_ptr<Session> session, std::unique_ptr<PendingLookup> lookup, bool exact)
-      : session_(std::move(session)), lookup_(std::move(lookup)), exact_(exact) {}
+  Prefetch(std::shared_ptr<Connection> connection, std::unique_ptr<PendingLookup> lookup,
+           bool exact)
+      : connection_(std::move(connection)), lookup_(std::move(lookup)), exact_(exact) {}
 
   void SendAhead();
   void Launch();
 
-  const std::shared_ptr<Session> session_;
+  const std::shared_ptr<Connection> connection_;
   const std::unique_ptr<PendingLookup> lookup_;
   const bool exact_;
   const std::function<void()> launch_ = [this] { Launch(); };
@@ -44,7 +45,7 @@ class Prefetch {
   bool may_launch_ ABSL_GUARDED_BY(mutex_) = true;
   std::shared_ptr<Ride> ride_ ABSL_GUARDED_BY(mutex_);
   Pipeline::Handle task_ ABSL_GUARDED_BY(mutex_);  // The latest.
-  int64_t changes_ ABSL_GUARDED_BY(mutex_) = -1;   // The session's, when the fetch began.
+  int64_t changes_ ABSL_GUARDED_BY(mutex_) = -1;   // The context's, when the fetch began.
 };
 
 }  // namespace embedshard::client

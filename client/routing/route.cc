@@ -98,9 +98,10 @@ absl::Status CopyAndCheck(std::span<const Feature> features, const Routes& route
 }
 
 // What a step sends both ways. The gradient is taken to be of the output's type.
-int64_t PooledBytes(const Route& route, DType dtype, const FleetOptions& options) {
+int64_t PooledBytes(const Route& route, DType dtype, const Session& session) {
+  const FleetOptions& options = session.options();
   const kernels::Feature& feature = route.feature;
-  const int64_t partitions = route.table.state().layout.placement.partitions;
+  const int64_t partitions = session.LayoutOf(route.table.state())->partitions();
   const bool partial = partitions > 1 && feature.pooling != Pooling::kNone;
   const int64_t rows =
       partial ? std::min(feature.ids.size(), route.outputs * partitions) : route.outputs;
@@ -117,16 +118,16 @@ int64_t BytesByRows(const Route& route, IndexView distinct, const FleetOptions& 
 }
 
 // Sends by rows the features that must go that way, and those for which it is cheaper.
-absl::Status ChooseWays(Session& session, std::span<const DType> dtypes, const Routes& routes,
+absl::Status ChooseWays(const Session& session, std::span<const DType> dtypes, const Routes& routes,
                         wire::Work& work) {
   std::vector<int64_t> pooled_bytes;
   std::vector<int64_t> totals(routes.back()->call + 1);
   for (size_t i = 0; i < routes.size(); ++i) {
     totals[routes[i]->call] +=
-        pooled_bytes.emplace_back(PooledBytes(*routes[i], dtypes[i], session.options()));
+        pooled_bytes.emplace_back(PooledBytes(*routes[i], dtypes[i], session));
   }
   Routing& routing = *routes[0]->routing;
-  const bool bytes_cost = !session.transport().SharesDevice(*routing.workspace);
+  const bool bytes_cost = session.BytesCost(*routing.workspace);
 
   std::vector<size_t> chosen;
   std::vector<kernels::Deduplication> lists;
@@ -177,7 +178,9 @@ absl::Status ChooseWays(Session& session, std::span<const DType> dtypes, const R
 }  // namespace
 
 std::shared_ptr<Routing> NewRouting(const Session& session, Workspace& workspace) {
-  std::shared_ptr<Routing> routing(new Routing{&workspace}, DeleteUnlessForked<Routing>);
+  std::shared_ptr<Routing> routing(
+      new Routing{.workspace = &workspace, .version = session.version()},
+      DeleteUnlessForked<Routing>);
   routing->tickets.resize(session.shard_count());
   return routing;
 }
@@ -199,17 +202,28 @@ absl::StatusOr<Routes> CheckFeatures(const Session& session, std::span<const Fea
   return routes;
 }
 
-absl::Status ChooseRoutes(Session& session, const Routes& routes, std::span<const DType> dtypes,
-                          wire::Work& work) {
+Divisible DivisibleOf(const Route& route, const Session& session, Split& split) {
+  const TableState& table = route.table.state();
+  return {&table, session.LayoutOf(table),
+          route.by_rows ? kernels::Feature{.ids = route.distinct} : route.feature, &split};
+}
+
+absl::Status ChooseRoutes(const Session& session, const Routes& routes,
+                          std::span<const DType> dtypes, wire::Work& work) {
   if (routes.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(ChooseWays(session, dtypes, routes, work));
+  return DivideRoutes(session, routes, work);
+}
+
+absl::Status DivideRoutes(const Session& session, const Routes& routes, wire::Work& work) {
+  if (routes.empty()) return absl::OkStatus();
+  Routing& routing = *routes[0]->routing;
+  routing.version = session.version();
+  routing.tickets.assign(session.shard_count(), 0);
   std::vector<Divisible> lists;
-  for (const std::shared_ptr<Route>& route : routes) {
-    lists.push_back({&route->table.state(),
-                     route->by_rows ? kernels::Feature{.ids = route->distinct} : route->feature,
-                     &route->split});
-  }
-  return Divide(lists, work, routes[0]->routing->memory);
+  for (const std::shared_ptr<Route>& route : routes)
+    lists.push_back(DivisibleOf(*route, session, route->split));
+  return Divide(lists, work, routing.memory);
 }
 
 DType OnTheWire(DType dtype, const FleetOptions& options) {

@@ -23,6 +23,7 @@ using Routes = std::vector<std::shared_ptr<Route>>;
 struct Routing {
   Workspace* workspace = nullptr;
   std::vector<kernels::Loan> memory;
+  int64_t version = 0;                      // Of the session that the tickets are from.
   std::vector<uint64_t> tickets;            // For each shard, or 0.
   mutable std::atomic<bool> spent = false;  // An update has used those.
   // Set if the ids of the routes that go by rows were sorted ahead of their update.
@@ -65,12 +66,17 @@ struct Route {
 
 std::shared_ptr<Routing> NewRouting(const Session& session, Workspace& workspace);
 
+// What a route's shards are sent: its distinct ids if it goes by rows.
+Divisible DivisibleOf(const Route& route, const Session& session, Split& split);
+
 // Begins each feature's route with a checked copy of its input.
 absl::StatusOr<Routes> CheckFeatures(const Session& session, std::span<const Feature> features,
                                      Workspace& workspace, wire::Work& work);
 // Completes such routes. `dtypes` are those of their outputs, on which the cheaper way depends.
-absl::Status ChooseRoutes(Session& session, const Routes& routes, std::span<const DType> dtypes,
-                          wire::Work& work);
+absl::Status ChooseRoutes(const Session& session, const Routes& routes,
+                          std::span<const DType> dtypes, wire::Work& work);
+// The last part of that, which has to be done again after a resize.
+absl::Status DivideRoutes(const Session& session, const Routes& routes, wire::Work& work);
 
 // The type in which values of type `dtype` travel.
 DType OnTheWire(DType dtype, const FleetOptions& options);

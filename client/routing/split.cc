@@ -27,11 +27,11 @@ absl::Status Divide(std::span<const Divisible> lists, wire::Work& work,
   std::vector<kernels::Partitioning> partitions;
   std::vector<Split*> splits;
   size_t start_count = 0;
-  for (const auto& [table, feature, split] : lists) {
-    const kernels::Placement placement = table->layout.placement;
-    *split = {feature.pooling, placement.partitions > 1, std::vector<Share>(table->shard_count)};
-    if (!split->several_partitions) split->shares[table->layout.first_shard].feature = feature;
-    if (!split->several_partitions || feature.ids.empty()) continue;
+  for (const auto& [table, layout, feature, split] : lists) {
+    const kernels::Placement placement = layout->placement;
+    *split = {feature.pooling, layout, std::vector<Share>(placement.partitions)};
+    if (!split->several_partitions()) split->shares[0].feature = feature;
+    if (!split->several_partitions() || feature.ids.empty()) continue;
     // Padding is dropped here, so that a bag's size is known without the shards.
     partitions.push_back({.ids = feature.ids,
                           .offsets = feature.offsets,

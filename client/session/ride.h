@@ -10,7 +10,7 @@
 
 namespace embedshard::client {
 
-// A lookup that the shards hold, and whose rows come back in their replies to the session's next
+// A lookup that the shards hold, and whose rows come back in their replies to the client's next
 // step. The lookup fills it in until it is kHeld, and the step from then until it is kArrived.
 struct Ride {
   enum class Stage : uint8_t { kNew, kHeld, kArrived };
@@ -23,9 +23,10 @@ struct Ride {
   };
 
   Workspace* const workspace;
+  int64_t version = 0;  // Of the session in which it is held.
   std::vector<ForShard> shards;
   std::atomic<Stage> stage = Stage::kNew;
-  // What Session::changes will be after the step, unless something else changes rows meanwhile.
+  // What Context::changes will be after the step, unless something else changes rows meanwhile.
   std::atomic<int64_t> changes = -1;
 };
 

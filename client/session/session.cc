@@ -7,66 +7,101 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "base/allocator.h"
 #include "base/random_name.h"
 #include "base/status_macros.h"
-#include "client/session/ride.h"
+#include "client/session/members.h"
 #include "client/transport/discovery.h"
 #include "client/transport/fork.h"
-#include "client/transport/interruption.h"
-#include "embedshard/client/table.h"
 #include "embedshard/v1/shard.pb.h"
+#include "wire/table_codec.h"
 
 namespace embedshard::client {
 
-v1::TableRef RefOf(const TableState& table) {
-  v1::TableRef ref;
-  ref.set_name(table.definition.name);
-  ref.set_instance(table.instance);
-  return ref;
-}
-
-Session::Session(FleetOptions options) : options_(std::move(options)), source_(NewRandomName()) {}
-
-absl::StatusOr<std::shared_ptr<Session>> Session::Open(const FleetOptions& options) {
-  if (options.tune_allocator) KeepFreedMemory();
-  ES_ASSIGN_OR_RETURN(std::unique_ptr<Transport> transport, OpenTransport(options, /*wait=*/true));
-  std::vector<SharingOffer> offers;
-  std::vector<ShardStatus> shards =
-      AskShards(*transport, options.connect_timeout, options.connect_timeout, &offers);
-  for (const ShardStatus& shard : shards) ES_RETURN_IF_ERROR(CheckAnswered(shard, options));
-  ES_RETURN_IF_ERROR(CheckFleet(shards));
-
-  std::shared_ptr<Session> session(new Session(options), DeleteUnlessForked<Session>);
-  std::vector<int> indices;
-  for (const auto& [address, info] : shards) {
-    transport->Share(std::ssize(indices), offers[indices.size()]);
-    indices.push_back(info->index);
+absl::StatusOr<std::shared_ptr<Session>> Session::Open(Context& context, Members members,
+                                                       const Session* before,
+                                                       const std::function<bool()>* interrupted) {
+  std::shared_ptr<Session> session(new Session(context, std::move(members.transport)),
+                                   DeleteUnlessForked<Session>);
+  const Infos& infos = members.infos;
+  std::vector<Expectation> expected;
+  for (const auto& [address, info] : members.shards) {
     session->max_message_bytes_ = std::min(session->max_message_bytes_, info->max_message_bytes);
     session->max_update_ = {std::min(session->max_update_.bytes, info->max_update_bytes),
                             std::min(session->max_update_.ids, info->max_update_ids)};
+    expected.push_back({info->epoch, wire::Lineage::Of(info->runs)});
   }
-  session->takes_packed_ = offers[0].takes_packed;
-  session->takes_rides_ = std::ranges::all_of(offers, &SharingOffer::takes_lanes);
+  session->takes_packed_ = infos[0].takes_packed();
+  session->takes_rides_ = std::ranges::all_of(infos, &v1::ShardInfo::takes_lanes);
   const char* const hold = std::getenv("EMBEDSHARD_HOLD_UPDATES");
-  session->holds_updates_ = offers.size() > 1 &&
+  session->holds_updates_ = infos.size() > 1 &&
                             (hold == nullptr || std::string_view(hold) != "0") &&
-                            std::ranges::all_of(offers, &SharingOffer::holds_updates);
-  transport->Reorder(indices);
-  session->transport_ = std::move(transport);
-  session->TakeUp(shards, session->transport_->expectations(), /*restores=*/true);
+                            std::ranges::all_of(infos, &v1::ShardInfo::holds_updates);
+  if (!std::ranges::all_of(infos, &v1::ShardInfo::has_membership))
+    session->transport_->set_version(0);
+
+  // Only the resizes are taken up. A restore, or a loss, that has come with them is not.
+  const std::vector<Expectation> earlier =
+      before != nullptr ? before->transport().expectations() : expected;
+  for (int shard = 0; before != nullptr && shard < session->shard_count(); ++shard) {
+    const bool stayed = shard < before->shard_count() &&
+                        infos[0].membership().members(shard).since() <= before->version();
+    if (stayed) expected[shard] = earlier[shard];
+    if (stayed || members.shards[shard].info->restored) {
+      expected[shard].epoch =
+          earlier[stayed ? shard : 0].epoch + (session->version() - before->version());
+    }
+  }
+  session->transport_->Expect(std::move(expected));
+  MutexLock lock(session->mutex_);
+  session->whole_ = CheckHoldsAllUpdates(members.shards);
+  lock.unlock();
+  if (before == nullptr) return session;
+  session->transport_->CountWith(before->transport());
+  ES_RETURN_IF_ERROR(session->LoadLayouts(interrupted));
   return session;
 }
 
-absl::StatusOr<Workspace*> Session::WorkspaceOn(int gpu) {
-  ES_RETURN_IF_ERROR(CheckNotForked());
+SharedLayout Session::LayoutOf(const TableState& table) const {
   const MutexLock lock(mutex_);
-  std::unique_ptr<Workspace>& workspace = workspaces_[gpu];
-  if (workspace != nullptr) return workspace.get();
-  const std::string device = gpu == kHost ? "cpu" : absl::StrCat("cuda:", gpu);
-  ES_ASSIGN_OR_RETURN(auto backend, kernels::OpenBackend(device, options_.cpu_threads));
-  ES_ASSIGN_OR_RETURN(workspace, Workspace::Open(gpu, std::move(backend)));
-  return workspace.get();
+  SharedLayout& layout = layouts_[table.instance];
+  // It has been dropped, as the shards will say.
+  if (layout == nullptr)
+    layout = std::make_shared<TableLayout>(TableLayout::Of(table.definition, shard_count()));
+  return layout;
+}
+
+v1::TableRef Session::RefOf(const TableState& table) const {
+  v1::TableRef ref;
+  ref.set_name(table.definition.name);
+  ref.set_instance(table.instance);
+  ref.set_partitions(LayoutOf(table)->partitions());
+  return ref;
+}
+
+absl::Status Session::NoteLayout(const v1::TableInfo& info) {
+  ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(info.definition()));
+  ES_ASSIGN_OR_RETURN(TableLayout layout, wire::Decode(info.layout(), definition, shard_count()));
+  if (layout.partitions() > 1) all_whole_ = false;
+  const MutexLock lock(mutex_);
+  SharedLayout& own = layouts_[info.instance()];
+  if (own == nullptr || own->owners != layout.owners)
+    own = std::make_shared<TableLayout>(std::move(layout));
+  return absl::OkStatus();
+}
+
+absl::Status Session::LoadLayouts(const std::function<bool()>* interrupted) {
+  if (version() == 0) return absl::OkStatus();
+  const auto request = NewRequest<v1::ListTablesRequest>();
+  Requests requests(shard_count(), nullptr);
+  requests[0] = &request;
+  CallOptions options = OptionsFor("Shard/ListTables");
+  options.interrupted = interrupted;
+  const auto reply = std::move(transport_->Ask<v1::ListTablesResponse>(options, requests)[0]);
+  // Every call on rows will fail in the same way.
+  if (absl::IsDataLoss(reply.status()) || transport_->outdated()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(reply.status());
+  for (const v1::TableInfo& info : reply->tables()) ES_RETURN_IF_ERROR(NoteLayout(info));
+  return absl::OkStatus();
 }
 
 absl::Status Session::CheckSize(int shard, int64_t bytes, const char* what) const {
@@ -87,7 +122,7 @@ void Session::TakeUp(const std::vector<ShardStatus>& shards, std::span<const Exp
     const bool same_epoch = own.epoch == info->epoch;
     if (restores || (!same_epoch && !info->restored)) {
       own = {info->epoch, wire::Lineage::Of(info->runs)};
-      if (!same_epoch) lone_writers_.clear();
+      if (!same_epoch) context_.NoteRestore();
     } else if (const absl::Status current = before[info->index].lineage.CheckAmong(info->runs);
                same_epoch && !current.ok()) {
       whole_.Update(
@@ -95,7 +130,7 @@ void Session::TakeUp(const std::vector<ShardStatus>& shards, std::span<const Exp
     }
   }
   transport_->Expect(std::move(expected));
-  NoteChange();
+  context_.NoteChange();
 }
 
 absl::Status Session::JoinFleet(const std::vector<ShardStatus>& shards) const {
@@ -118,8 +153,14 @@ absl::Status Session::JoinFleet(const std::vector<ShardStatus>& shards) const {
 
 absl::Status Session::Refresh(bool restores) {
   const std::vector<Expectation> before = transport_->expectations();
+  Infos infos;
   const std::vector<ShardStatus> shards =
-      AskShards(*transport_, options_.timeout, options_.retry_timeout);
+      AskShards(*transport_, options().timeout, options().retry_timeout, &infos);
+  const auto later = [&](const v1::ShardInfo& info) {
+    return version() != 0 && info.membership().version() > version();
+  };
+  if (std::ranges::any_of(infos, later)) transport_->MarkOutdated();
+  if (transport_->outdated()) return Outdated();
   for (int i = 0; i < shard_count(); ++i) {
     ES_ASSIGN_OR_RETURN(const ShardInfo info, absl::StatusOr<ShardInfo>(shards[i].info));
     if (info.index != i || info.count != shard_count()) {
@@ -131,7 +172,8 @@ absl::Status Session::Refresh(bool restores) {
     return absl::FailedPreconditionError(one.message());
   }
   TakeUp(shards, before, restores);
-  return restores || !CheckWhole().ok() ? absl::OkStatus() : JoinFleet(shards);
+  if (!CheckWhole().ok()) return absl::OkStatus();
+  return restores ? LoadLayouts(nullptr) : JoinFleet(shards);
 }
 
 absl::Status Session::CheckWhole() const {
@@ -140,78 +182,24 @@ absl::Status Session::CheckWhole() const {
   return whole_;
 }
 
-absl::Status Session::CatchUp() {
+absl::Status Session::CatchUp() const {
   ES_RETURN_IF_ERROR(CheckWhole());
-  return pipeline_.AwaitAll(Pipeline::Kind::kStep, options_.interrupted);
+  return context_.pipeline().AwaitAll(Pipeline::Kind::kStep, options().interrupted);
 }
 
-absl::Status Session::CheckNotInterrupted() const {
-  return options_.interrupted && options_.interrupted() ? Interrupted() : absl::OkStatus();
+bool Session::BytesCost(Workspace& workspace) const {
+  return context_.BytesCost(workspace, !transport_->SharesDevice(workspace));
 }
 
-// With several shards, or across a network, each feature has to be divided or go its cheaper way.
+// With several partitions, or across a network, each feature has to be divided or go its cheaper
+// way.
 bool Session::SendsPacked(Workspace& workspace) const {
-  return shard_count() == 1 && takes_packed_ && !options_.wire_dtype &&
-         transport_->SharesDevice(workspace);
-}
-
-void Session::WantTickets(std::span<v1::LookupRequest> requests) {
-  const int64_t sequence = ++lookups_;
-  for (v1::LookupRequest& request : requests) {
-    request.set_want_ticket(true);
-    request.set_source(source_);
-    request.set_sequence(sequence);
-  }
-}
-
-void Session::AfterNextStep(std::weak_ptr<const std::function<void()>> then) {
-  const MutexLock lock(mutex_);
-  std::erase_if(after_step_, [](const auto& other) { return other.expired(); });
-  after_step_.push_back(std::move(then));
-}
-
-void Session::NoteStep() {
-  NoteChange();
-  MutexLock lock(mutex_);
-  const auto due = std::exchange(after_step_, {});
-  lock.unlock();
-  for (const auto& weak : due) {
-    if (const auto then = weak.lock()) (*then)();
-  }
-}
-
-bool Session::WantsRide() const {
-  const MutexLock lock(mutex_);
-  return takes_rides_ && ride_.expired();
-}
-
-void Session::OfferRide(std::weak_ptr<Ride> ride) {
-  const MutexLock lock(mutex_);
-  ride_ = std::move(ride);
-}
-
-std::shared_ptr<Ride> Session::TakeRide() {
-  const MutexLock lock(mutex_);
-  std::shared_ptr<Ride> ride = std::exchange(ride_, {}).lock();
-  if (ride != nullptr) ride->changes = changes_ + 1;
-  return ride;
-}
-
-Session::LoneWriter Session::TakeLoneWriter() {
-  const MutexLock lock(mutex_);
-  if (lone_writers_.empty()) return {NewRandomName()};
-  const LoneWriter writer = lone_writers_.back();
-  lone_writers_.pop_back();
-  return writer;
-}
-
-void Session::ReturnLoneWriter(LoneWriter writer) {
-  const MutexLock lock(mutex_);
-  lone_writers_.push_back(writer);
+  return shard_count() == 1 && all_whole_ && takes_packed_ && !options().wire_dtype &&
+         transport_->SharesDevice(workspace) && !BytesCost(workspace);
 }
 
 CallOptions Session::OptionsFor(const char* method, Workspace* workspace) const {
-  return {absl::StrCat("/embedshard.v1.", method), options_.timeout, options_.retry_timeout,
+  return {absl::StrCat("/embedshard.v1.", method), options().timeout, options().retry_timeout,
           workspace};
 }
 

@@ -1,4 +1,3 @@
-// What a Fleet and its Tables share.
 #pragma once
 
 #include <atomic>
@@ -12,41 +11,42 @@
 
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
-#include "client/session/pipeline.h"
+#include "client/session/context.h"
 #include "client/session/table_state.h"
 #include "client/transport/transport.h"
-#include "client/transport/workspace.h"
 #include "embedshard/client/options.h"
 #include "embedshard/client/shard_status.h"
 #include "embedshard/v1/table.pb.h"
+#include "table/layout.h"
 #include "wire/limits.h"
-
-namespace embedshard::v1 {
-class LookupRequest;
-}  // namespace embedshard::v1
 
 namespace embedshard::client {
 
-struct Ride;
+struct Members;
 
-v1::TableRef RefOf(const TableState& table);
+using SharedLayout = std::shared_ptr<const TableLayout>;
 
-// Any thread may call it. Its transport is in the order of the shards.
-class Session {
+// The shards of a fleet from one resize to the next, and where its tables are. Any thread may call
+// it. Its transport is in the order of the shards.
+class Session : public std::enable_shared_from_this<Session> {
  public:
-  // A writer with no job, through which an update or a write is applied once.
-  struct LoneWriter {
-    uint64_t id = 0;
-    int64_t number = 1;
-  };
+  // The context must outlive it. `before` is the session that a resize has ended, if there is one.
+  // `interrupted` is as in CallOptions.
+  static absl::StatusOr<std::shared_ptr<Session>> Open(Context& context, Members members,
+                                                       const Session* before,
+                                                       const std::function<bool()>* interrupted);
 
-  static absl::StatusOr<std::shared_ptr<Session>> Open(const FleetOptions& options);
-
-  const FleetOptions& options() const { return options_; }
+  Context& context() const { return context_; }
+  const FleetOptions& options() const { return context_.options(); }
   Transport& transport() const { return *transport_; }
-  Pipeline& pipeline() { return pipeline_; }
   int shard_count() const { return transport_->size(); }
-  absl::StatusOr<Workspace*> WorkspaceOn(int gpu);
+  // Of the layout. 0 if the shards know only the fixed one.
+  int64_t version() const { return transport_->version(); }
+
+  // The same object for as long as the table's layout stays the same.
+  SharedLayout LayoutOf(const TableState& table) const;
+  v1::TableRef RefOf(const TableState& table) const;
+  absl::Status NoteLayout(const v1::TableInfo& info);
 
   // The least of the shards' limits.
   int64_t max_message_bytes() const { return max_message_bytes_; }
@@ -62,38 +62,26 @@ class Session {
   // DATA_LOSS if, when last asked, the shards did not hold the rows of one fleet.
   absl::Status CheckWhole() const;
   // That, and waits for the steps that have been begun.
-  absl::Status CatchUp();
-
-  // For work in pieces, between two of them: CANCELLED if the caller wants it to end.
-  absl::Status CheckNotInterrupted() const;
+  absl::Status CatchUp() const;
 
   // True if every shard holds an update before any applies it.
   bool holds_updates() const { return holds_updates_; }
-  // Set while what dead clients, or its own failures, have left held may be undecided.
-  std::atomic<bool>& wants_healing() { return wants_healing_; }
-
+  bool takes_rides() const { return takes_rides_; }
+  // As in Context.
+  bool BytesCost(Workspace& workspace) const;
   // True if a packed batch in this workspace can go to the shard as it is.
   bool SendsPacked(Workspace& workspace) const;
-  // Says in the requests of one lookup that an update will follow, and numbers the lookup.
-  void WantTickets(std::span<v1::LookupRequest> requests);
-
-  // Counts what may have changed rows. Note a change once later lookups are sure to see it.
-  int64_t changes() const { return changes_; }
-  void NoteChange() { ++changes_; }
-  // Has `then` called once, if it is still there, by the thread that next ends or begins a step.
-  void AfterNextStep(std::weak_ptr<const std::function<void()>> then);
-  void NoteStep();
-  // True if the next step would take a ride that is offered now. It can take only one.
-  bool WantsRide() const;
-  void OfferRide(std::weak_ptr<Ride> ride);
-  // For the thread that is about to send a step, and to note it. Null if none is on offer.
-  std::shared_ptr<Ride> TakeRide();
-
-  LoneWriter TakeLoneWriter();
-  void ReturnLoneWriter(LoneWriter writer);
 
   // With the usual patience. `method` is as in "Shard/Lookup".
   CallOptions OptionsFor(const char* method, Workspace* workspace = nullptr) const;
+
+  // A request that the shards refuse once the fleet has been resized.
+  template <typename Request>
+  Request NewRequest() const {
+    Request request;
+    request.set_layout_version(version());
+    return request;
+  }
 
   template <typename Reply>
   std::vector<absl::StatusOr<Reply>> Call(const char* method, const Requests& requests) const {
@@ -115,32 +103,27 @@ class Session {
   }
 
  private:
-  explicit Session(FleetOptions options);
+  Session(Context& context, std::unique_ptr<Transport> transport)
+      : context_(context), transport_(std::move(transport)) {}
+
   // `before` is what the client expected when it asked the shards.
   void TakeUp(const std::vector<ShardStatus>& shards, std::span<const Expectation> before,
               bool restores);
   absl::Status JoinFleet(const std::vector<ShardStatus>& shards) const;
+  absl::Status LoadLayouts(const std::function<bool()>* interrupted);
 
-  const FleetOptions options_;
+  Context& context_;
+  const std::unique_ptr<Transport> transport_;
   int64_t max_message_bytes_ = INT64_MAX;
   wire::UpdateSize max_update_{INT64_MAX, INT64_MAX};
   bool takes_packed_ = false;
   bool takes_rides_ = false;
   bool holds_updates_ = false;
-  std::atomic<bool> wants_healing_ = true;
-  const uint64_t source_;
-  std::atomic<int64_t> lookups_ = 0;
-  std::atomic<int64_t> changes_ = 0;
+  std::atomic<bool> all_whole_ = true;  // No table has several partitions.
 
   mutable Mutex mutex_;
-  std::map<int, std::unique_ptr<Workspace>> workspaces_ ABSL_GUARDED_BY(mutex_);
   absl::Status whole_ ABSL_GUARDED_BY(mutex_);
-  std::vector<LoneWriter> lone_writers_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::weak_ptr<const std::function<void()>>> after_step_ ABSL_GUARDED_BY(mutex_);
-  std::weak_ptr<Ride> ride_ ABSL_GUARDED_BY(mutex_);
-
-  std::unique_ptr<Transport> transport_;
-  Pipeline pipeline_;
+  mutable std::map<uint64_t, SharedLayout> layouts_ ABSL_GUARDED_BY(mutex_);  // By instance.
 };
 
 }  // namespace embedshard::client

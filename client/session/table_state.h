@@ -4,19 +4,16 @@
 #include <memory>
 
 #include "table/definition.h"
-#include "table/layout.h"
 
 namespace embedshard::client {
 
-class Session;
+class Connection;
 
 // What a Table is a handle to.
 struct TableState {
-  std::shared_ptr<Session> session;
+  std::shared_ptr<Connection> connection;
   TableDefinition definition;
   uint64_t instance = 0;
-  TableLayout layout;
-  int shard_count = 1;
 };
 
 // True if the table takes memory as it is used.

@@ -129,12 +129,15 @@ absl::Status CheckAnswered(const ShardStatus& shard, const FleetOptions& options
       shard.address, options.connect_timeout.count(), status.message()));
 }
 
+std::string AddressesIn(const FleetOptions& options) {
+  const char* variable = std::getenv("EMBEDSHARD_ADDRESSES");
+  return options.addresses.empty() && variable != nullptr ? variable : options.addresses;
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& options, bool wait) {
   ES_RETURN_IF_ERROR(ClaimProcess());
   ES_RETURN_IF_ERROR(CheckOptions(options));
-  const char* variable = std::getenv("EMBEDSHARD_ADDRESSES");
-  const std::string list =
-      options.addresses.empty() && variable != nullptr ? variable : options.addresses;
+  const std::string list = AddressesIn(options);
   const bool tls = !options.credentials.tls_ca_file.empty();
   if (!IsAddressPattern(list)) {
     ES_ASSIGN_OR_RETURN(const auto addresses, ParseAddresses(list, tls));
@@ -151,15 +154,19 @@ absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& opt
 }
 
 std::vector<ShardStatus> AskShards(Transport& transport, milliseconds timeout,
-                                   milliseconds retry_timeout, std::vector<SharingOffer>* offers) {
-  const v1::GetShardInfoRequest request;
-  const auto replies =
-      transport.Ask<v1::ShardInfo>({"/embedshard.v1.Shard/GetShardInfo", timeout, retry_timeout},
-                                   Requests(transport.size(), &request));
+                                   milliseconds retry_timeout, Infos* infos,
+                                   const std::function<bool()>* interrupted) {
+  v1::GetShardInfoRequest request;
+  request.set_want_all(infos != nullptr);
+  auto replies = transport.Ask<v1::ShardInfo>({.path = "/embedshard.v1.Shard/GetShardInfo",
+                                               .timeout = timeout,
+                                               .retry_timeout = retry_timeout,
+                                               .interrupted = interrupted},
+                                              Requests(transport.size(), &request));
   std::vector<ShardStatus> shards;
   for (int i = 0; i < transport.size(); ++i) {
     shards.push_back({transport.address(i), InfoOf(replies[i])});
-    if (offers != nullptr && replies[i].ok()) offers->push_back(OfferOf(*replies[i]));
+    if (infos != nullptr) infos->push_back(std::move(replies[i]).value_or(v1::ShardInfo()));
   }
   return shards;
 }
@@ -242,7 +249,12 @@ absl::Status CheckFleet(std::span<const ShardStatus> shards) {
   const int count = shards[0].info->count;
   std::map<int, std::string> addresses;  // By shard index.
   for (const auto& [address, info] : shards) {
-    if (info->count != count || info->index < 0 || info->index >= count) {
+    if (info->index >= info->count) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s is shard %d, and its fleet has %d shards: it has left, or has yet to join", address,
+          info->index, info->count));
+    }
+    if (info->count != count || info->index < 0) {
       return absl::InvalidArgumentError(
           absl::StrFormat("%s is shard %d of %d, but %s is in a fleet of %d", address, info->index,
                           info->count, shards[0].address, count));

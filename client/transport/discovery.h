@@ -2,26 +2,37 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/transport/sharing_offer.h"
 #include "embedshard/client/shard_status.h"
+
+namespace embedshard::v1 {
+class ShardInfo;
+}  // namespace embedshard::v1
 
 namespace embedshard::client {
 
 class Transport;
 
+using Infos = std::vector<v1::ShardInfo>;
+
 // Checks the options, and finds the addresses that they give or, failing that, the environment.
 // With `wait`, a shard that has to be asked for the fleet's size may still be starting.
 absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const FleetOptions& options, bool wait);
 
-// Asks every shard to describe itself. `offers` gets one for each that answers.
+// What the options give as addresses or, failing that, the environment.
+std::string AddressesIn(const FleetOptions& options);
+
+// Asks every shard to describe itself. `infos` gets all that each has said, or an empty message.
+// `interrupted` is as in CallOptions.
 std::vector<ShardStatus> AskShards(Transport& transport, std::chrono::milliseconds timeout,
-                                   std::chrono::milliseconds retry_timeout,
-                                   std::vector<SharingOffer>* offers = nullptr);
+                                   std::chrono::milliseconds retry_timeout, Infos* infos = nullptr,
+                                   const std::function<bool()>* interrupted = nullptr);
 
 // Each shard's copies, or none if it has only one address. It waits two seconds at most.
 std::vector<std::vector<CopyStatus>> AskCopies(Transport& transport,

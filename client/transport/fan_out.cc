@@ -1,6 +1,7 @@
 // Transport::Exchange: one call to each of some shards, each tried until it ends.
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -25,6 +26,9 @@ constexpr std::chrono::minutes kLongWait(9);
 constexpr std::chrono::milliseconds kBetweenSearches(500);
 // Such a shard is soon back, so its backoff grows only after so many failures.
 constexpr int kFailuresPerDoubling = 16;
+
+// A shard that fails or is silent may have left the fleet. Shard 0 is asked about that this often.
+constexpr std::chrono::seconds kBetweenLooks(1);
 
 // A random time up to the backoff, so that clients which were refused together part ways.
 std::chrono::nanoseconds DelayAfter(int failures) {
@@ -69,7 +73,7 @@ class Transport::FanOut {
       if (const wire::Attempt* const ended = flight->Await(Patience())) {
         Note(static_cast<int>(ended - attempts_.data()));
       }
-      if (interrupted_()) {
+      if (interrupted_() || HasBeenResized()) {
         Cancel(*flight);
       } else if (AnyHasMoved()) {
         Recall(*flight);
@@ -93,6 +97,35 @@ class Transport::FanOut {
   };
 
   int PrimaryOf(int shard) const { return transport_.primaries().Of(transport_.endpoints(shard)); }
+
+  // For a call that has failed. A shard's refusal of an earlier layout needs no second opinion.
+  void SuspectResize(int shard, const absl::Status& failure) {
+    if (transport_.version() == 0 || interrupted_.happened()) return;
+    if (absl::IsAborted(failure) && options_.path.starts_with("/embedshard.v1.Shard/")) {
+      transport_.MarkOutdated();
+      resized_ = true;
+    } else if (absl::IsAborted(failure) ||
+               (shard > 0 && (absl::IsDataLoss(failure) || absl::IsFailedPrecondition(failure)))) {
+      resized_ = transport_.LookForResize();
+    } else if (shard > 0 && wire::IsTransient(failure) && !std::exchange(has_failed_, true)) {
+      look_ = {};
+    }
+  }
+
+  // While shard 0 has a call, it would say so itself.
+  bool HasBeenResized() {
+    if (resized_ || transport_.version() == 0 || tries_[0].state != State::kDone ||
+        Clock::now() < look_) {
+      return resized_;
+    }
+    const auto over = [&](size_t shard) {
+      return tries_[shard].state == State::kDone && (shard == 0 || calls_[shard].status.ok());
+    };
+    if (std::ranges::all_of(std::views::iota(size_t{0}, tries_.size()), over)) return false;
+    resized_ = transport_.LookForResize();
+    look_ = Clock::now() + kBetweenLooks;
+    return resized_;
+  }
 
   // True if an attempt waits for a copy that another has taken over from. That one may hang.
   bool AnyHasMoved() {
@@ -175,11 +208,14 @@ class Transport::FanOut {
     call.reply_payload = attempt.reply_payload;
     if (attempt.reply_envelope) NoteReply(shard, *attempt.reply_envelope);
     if (attempt.status.ok()) return Finish(shard, attempt.status);
+    if (!resized_) SuspectResize(shard, attempt.status);
     if (absl::IsOutOfRange(attempt.status) && call.if_forgotten) {
       std::exchange(call.if_forgotten, nullptr)(call);
       tries_[shard].state = State::kDue;
     } else if (interrupted_.happened()) {
       Finish(shard, Interrupted());
+    } else if (resized_) {
+      Finish(shard, Outdated());
     } else if (!wire::IsTransient(attempt.status) || !PlanRetry(shard, attempt.status, recalled)) {
       Finish(shard, attempt.status);
     } else if (call.go_without_payload) {
@@ -238,7 +274,8 @@ class Transport::FanOut {
   void Cancel(wire::Flight& flight) {
     flight.Cancel();
     for (int shard = 0; shard < std::ssize(tries_); ++shard) {
-      if (tries_[shard].state == State::kDue) Finish(shard, Interrupted());
+      if (tries_[shard].state != State::kDue) continue;
+      Finish(shard, interrupted_.happened() ? Interrupted() : Outdated());
     }
   }
 
@@ -261,6 +298,9 @@ class Transport::FanOut {
   std::vector<Tries> tries_;
   std::vector<wire::Attempt> attempts_;  // The latest.
   Statistics statistics_;
+  bool resized_ = false;
+  bool has_failed_ = false;
+  Clock::time_point look_ = Clock::now() + kBetweenLooks;  // When shard 0 may next be asked.
 };
 
 void Transport::Exchange(const CallOptions& options, std::span<ShardCall> calls) {

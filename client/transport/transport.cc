@@ -16,15 +16,17 @@ namespace embedshard::client {
 namespace {
 
 constexpr std::chrono::seconds kQuickQuestion(2);
+// A shard 0 that hangs delays other shards' calls by this much.
+constexpr std::chrono::milliseconds kLongestLook(400);
 
-absl::StatusOr<v1::ShardInfo> AskOne(Transport& transport, int shard) {
+absl::StatusOr<v1::ShardInfo> AskOne(Transport& transport, int shard,
+                                     std::chrono::milliseconds timeout = kQuickQuestion) {
   const v1::GetShardInfoRequest request;
   std::vector<const google::protobuf::MessageLite*> requests(transport.size());
   requests[shard] = &request;
   const std::function<bool()> never;
-  const CallOptions options{.path = "/embedshard.v1.Shard/GetShardInfo",
-                            .timeout = kQuickQuestion,
-                            .interrupted = &never};
+  const CallOptions options{
+      .path = "/embedshard.v1.Shard/GetShardInfo", .timeout = timeout, .interrupted = &never};
   return std::move(transport.Ask<v1::ShardInfo>(options, requests)[shard]);
 }
 
@@ -80,13 +82,6 @@ std::vector<Expectation> Transport::expectations() const {
   return expectations_;
 }
 
-absl::Status Transport::CheckStillExpects(std::span<const Expectation> earlier) const {
-  if (std::ranges::equal(earlier, expectations(), {}, &Expectation::epoch, &Expectation::epoch)) {
-    return absl::OkStatus();
-  }
-  return absl::FailedPreconditionError("the fleet has been restored in the middle of the call");
-}
-
 void Transport::NoteLineage(int shard, const Expectation& met) {
   const MutexLock lock(mutex_);
   if (expectations_[shard].epoch == met.epoch) expectations_[shard] = met;
@@ -131,14 +126,25 @@ std::optional<std::chrono::milliseconds> Transport::PauseOf(int shard,
   return info->paused_ms() > 0 ? std::chrono::milliseconds(info->paused_ms()) : otherwise;
 }
 
+bool Transport::HasOutdated(std::span<const ShardCall> calls) const {
+  return outdated_ && std::ranges::any_of(calls, absl::IsAborted, &ShardCall::status);
+}
+
+bool Transport::LookForResize() {
+  if (version_ == 0 || outdated_) return outdated_;
+  const absl::StatusOr<v1::ShardInfo> info = AskOne(*this, 0, kLongestLook);
+  if (info.ok() && info->membership().version() > version_) MarkOutdated();
+  return outdated_;
+}
+
 void Transport::Count(const Statistics& more) {
-  const MutexLock lock(mutex_);
-  statistics_ += more;
+  const MutexLock lock(totals_->mutex);
+  totals_->statistics += more;
 }
 
 Statistics Transport::statistics() const {
-  const MutexLock lock(mutex_);
-  return statistics_;
+  const MutexLock lock(totals_->mutex);
+  return totals_->statistics;
 }
 
 }  // namespace embedshard::client

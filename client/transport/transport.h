@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -90,10 +91,6 @@ class Transport {
   // One for each shard. A round trip keeps those that it began with, so it sees one epoch.
   void Expect(std::vector<Expectation> expectations);
   std::vector<Expectation> expectations() const;
-  // FAILED_PRECONDITION if the epochs have changed since `earlier`, for work of several round
-  // trips.
-  absl::Status CheckStillExpects(std::span<const Expectation> earlier) const;
-
   // Takes up as much of a shard's offer as the options allow. Call it before any other thread has
   // the transport.
   void Share(int shard, const SharingOffer& offer);
@@ -122,6 +119,19 @@ class Transport {
     return results;
   }
 
+  // Of the fleet's layout. From then on, once the transport finds that the fleet has a later one,
+  // the calls that have not ended are ABORTED. Call it before any other thread has the transport.
+  void set_version(int64_t version) { version_ = version; }
+  int64_t version() const { return version_; }
+  bool outdated() const { return outdated_; }
+  void MarkOutdated() { outdated_ = true; }
+  // True if that is why some of these calls have failed.
+  bool HasOutdated(std::span<const ShardCall> calls) const;
+  // Asks shard 0, and takes a moment at most. Returns outdated().
+  bool LookForResize();
+
+  // Adds to that one's statistics from now on. Call it before any other thread has the transport.
+  void CountWith(const Transport& other) { totals_ = other.totals_; }
   void Count(const Statistics& more);
   Statistics statistics() const;
 
@@ -135,6 +145,11 @@ class Transport {
     std::string label;
   };
 
+  struct Totals {
+    Mutex mutex;
+    Statistics statistics ABSL_GUARDED_BY(mutex);
+  };
+
   explicit Transport(const FleetOptions& options);
   // How long the shard has been paused, if it is. `otherwise` stands in if it does not say.
   std::optional<std::chrono::milliseconds> PauseOf(int shard, std::chrono::milliseconds otherwise);
@@ -144,7 +159,9 @@ class Transport {
   std::vector<Peer> peers_;
   mutable Mutex mutex_;
   std::vector<Expectation> expectations_ ABSL_GUARDED_BY(mutex_);
-  Statistics statistics_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Totals> totals_ = std::make_shared<Totals>();
+  int64_t version_ = 0;
+  std::atomic<bool> outdated_ = false;
   // Each leaves what it cannot carry to the one before.
   std::unique_ptr<wire::Carrier> grpc_;
   std::unique_ptr<LaneCarrier> lanes_;
@@ -152,6 +169,8 @@ class Transport {
   std::unique_ptr<DirectCarrier> carrier_;
   std::unique_ptr<Primaries> primaries_;
 };
+
+inline absl::Status Outdated() { return absl::AbortedError("the fleet has been resized"); }
 
 template <typename Reply>
 using Replies = std::vector<absl::StatusOr<Reply>>;

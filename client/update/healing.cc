@@ -14,16 +14,15 @@ namespace {
 
 constexpr std::chrono::milliseconds kRecheck(2);
 
-using Key = std::tuple<uint64_t, int, int64_t>;
-using Updates = std::map<Key, v1::HeldUpdate>;
+using Updates = std::map<HoldName, v1::HeldUpdate>;
 
-Key KeyOf(const v1::HeldUpdate& update) {
+HoldName KeyOf(const v1::HeldUpdate& update) {
   return {update.writer(), update.first_rank(), update.number()};
 }
 
 // Adds what the shards know to `updates`, and returns all that they hold.
 absl::StatusOr<Updates> Tell(Session& session, v1::HealRequest::Action action, Updates& updates) {
-  v1::HealRequest request;
+  auto request = session.NewRequest<v1::HealRequest>();
   request.set_action(action);
   for (const auto& [key, update] : updates) *request.add_updates() = update;
   const auto replies = session.Broadcast<v1::HealResponse>("Shard/Heal", request);
@@ -42,7 +41,7 @@ absl::StatusOr<Updates> Tell(Session& session, v1::HealRequest::Action action, U
 }
 
 // Returns the held updates whose fate is known. Those with no commit can never have one.
-absl::StatusOr<Updates> FindDecided(Session& session) {
+absl::StatusOr<Updates> FindDecided(Session& session, const std::set<HoldName>& overdue) {
   Updates decided;
   if (!session.holds_updates()) return decided;
   ES_ASSIGN_OR_RETURN(Updates held, Tell(session, v1::HealRequest::ASK, decided));
@@ -52,7 +51,7 @@ absl::StatusOr<Updates> FindDecided(Session& session) {
   for (const auto& entry : held) {
     if (entry.second.has_commit()) {
       decided.insert(entry);
-    } else if (entry.second.ended()) {
+    } else if (entry.second.ended() || overdue.contains(entry.first)) {
       abandoned.insert(entry);
     }
   }
@@ -66,13 +65,21 @@ absl::StatusOr<Updates> FindDecided(Session& session) {
 
 }  // namespace
 
-absl::Status Heal(Session& session) {
-  ES_ASSIGN_OR_RETURN(Updates decided, FindDecided(session));
+absl::StatusOr<std::set<HoldName>> ListHolds(Session& session) {
+  Updates none;
+  ES_ASSIGN_OR_RETURN(const Updates held, Tell(session, v1::HealRequest::ASK, none));
+  std::set<HoldName> names;
+  for (const auto& [name, update] : held) names.insert(name);
+  return names;
+}
+
+absl::Status Heal(Session& session, const std::set<HoldName>& overdue) {
+  ES_ASSIGN_OR_RETURN(Updates decided, FindDecided(session, overdue));
   const Clock::time_point start = Clock::now();
   const FleetOptions& options = session.options();
   for (Interruption interrupted(options.interrupted); !decided.empty();) {
     ES_ASSIGN_OR_RETURN(const Updates held, Tell(session, v1::HealRequest::SETTLE, decided));
-    session.NoteChange();
+    session.context().NoteChange();
     std::erase_if(decided, [&](const auto& entry) { return !held.contains(entry.first); });
     if (decided.empty()) break;
     if (interrupted()) return Interrupted();
@@ -88,7 +95,7 @@ absl::Status Heal(Session& session) {
 }
 
 absl::Status HealUnderLease(Session& session) {
-  ES_ASSIGN_OR_RETURN(Updates decided, FindDecided(session));
+  ES_ASSIGN_OR_RETURN(Updates decided, FindDecided(session, {}));
   if (decided.empty()) return absl::OkStatus();
   return Tell(session, v1::HealRequest::SETTLE, decided).status();
 }

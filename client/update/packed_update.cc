@@ -50,7 +50,9 @@ bool MayGoWhole(const Session& session, const Route& route, const ConstMatrixVie
   const CheckedBatch& batch = *route.batch;
   return route.members.empty() && !batch.packing->any_frozen && batch.rows > 0 &&
          route.routing->tickets[0] != 0 && !route.routing->spent &&
-         &batch.packing->session() == &session && CheckGradient(batch, gradient).ok();
+         route.routing->version == session.version() &&
+         &batch.packing->connection().context() == &session.context() &&
+         CheckGradient(batch, gradient).ok();
 }
 
 // For when the shard has forgotten the ticket. `gradient` lies in the part's payload.
@@ -120,10 +122,15 @@ absl::StatusOr<bool> EncodeWhole(Session& session, const SavedFeature& feature,
   wire::PayloadLayout().Add(wire::Encode(sent.dtype), bytes, *message.add_gradients());
   update.tables = {batch.packing, &batch.packing->tables};
   update.parts = {
+      .session = session.shared_from_this(),
       .workspace = &workspace,
       .lent = lent,
       .stream = lent && options.in_stream_order ? std::optional(stream) : std::nullopt,
-      .unpack = std::bind_front(Unpack, std::ref(session), feature, sent, options.ranks)};
+      .unpack = std::bind_front(Unpack, std::ref(session), feature, sent, options.ranks),
+      .encode_again = [feature, sent, ranks = options.ranks, block = part.payload.block](
+                          Session& next, UpdateMessages& again) {
+        return EncodeUnpacked(next, {&feature, 1}, {&sent, 1}, {.ranks = ranks}, again);
+      }};
   update.parts.shards.push_back(std::move(part));
   return true;
 }

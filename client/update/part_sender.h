@@ -8,14 +8,14 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/session/session.h"
+#include "client/session/connection.h"
 #include "client/update/update_messages.h"
 #include "embedshard/client/writer.h"
 
 namespace embedshard::client {
 
 // Numbers one rank's parts, sends each to every shard, and checks that the shards stay in step. One
-// thread at a time may call it, and the session must outlive it.
+// thread at a time may call it, and the connection must outlive it. It follows resizes.
 class PartSender {
  public:
   using Kind = v1::PartRequest::Kind;
@@ -26,10 +26,12 @@ class PartSender {
   };
 
   // Opens the rank on every shard, and heals what earlier writers have left.
-  static absl::StatusOr<PartSender> Open(Session& session, const WriterOptions& options);
+  static absl::StatusOr<PartSender> Open(Connection& connection, const WriterOptions& options);
 
-  // Sends one update or write of a writer that is alone. `may_refuse` is as for Apply.
-  static absl::Status SendAlone(Session& session, Kind kind, Parts parts, bool may_refuse = false);
+  // Sends one update or write of a writer that is alone. `may_refuse` is as for Apply. After a
+  // resize, a write is ABORTED.
+  static absl::Status SendAlone(Connection& connection, Kind kind, Parts parts,
+                                bool may_refuse = false);
 
   // Why it sends nothing more, or OK.
   const absl::Status& end() const { return end_; }
@@ -48,15 +50,28 @@ class PartSender {
   absl::Status Close(bool leave);
 
  private:
-  PartSender(Session& session, uint64_t id, int rank, std::chrono::milliseconds wait)
-      : session_(&session), id_(id), rank_(rank), wait_(wait) {}
+  PartSender(Connection& connection, uint64_t id, int rank, std::chrono::milliseconds wait)
+      : connection_(&connection), id_(id), rank_(rank), wait_(wait) {}
+
+  struct Exchanged {
+    std::vector<v1::PartResponse> replies;
+    std::vector<ShardCall> calls;
+    bool holds = false;
+    bool rides = false;
+  };
+
+  // One round trip, in the parts' own session.
+  absl::StatusOr<Exchanged> Exchange(Kind kind, Parts& parts) const;
+  // As many as it takes to meet no resize.
+  absl::StatusOr<Exchanged> Deliver(Kind kind, Parts& parts) const;
 
   absl::StatusOr<Reply> SendAndCommit(Kind kind, Parts parts, absl::FunctionRef<void()> ready);
 
   // For a lone writer that has failed: frees what these shards hold.
-  void Abandon(std::span<const v1::PartResponse> replies) const;
+  void Abandon(const Session& session, std::span<const v1::PartResponse> replies) const;
 
-  Session* session_;
+  Connection* connection_;
+
   uint64_t id_;
   int rank_;
   std::chrono::milliseconds wait_;  // For other ranks.
@@ -70,7 +85,7 @@ class PartSender {
 };
 
 // Parts with no update.
-Parts NewParts(const Session& session, const std::string& non_finite_table = "",
+Parts NewParts(Session& session, const std::string& non_finite_table = "",
                const std::string& failure = "");
 
 }  // namespace embedshard::client

@@ -16,6 +16,8 @@
 
 namespace embedshard::client {
 
+struct UpdateMessages;
+
 // One number's parts, ready to send any number of times. They refer to none of the caller's memory.
 struct Parts {
   struct ForShard {
@@ -25,11 +27,14 @@ struct Parts {
   };
 
   std::vector<ForShard> shards;
-  Workspace* workspace = nullptr;   // That the payloads are in, if there are any.
-  bool lent = false;                // The one payload is the caller's memory after all.
-  std::optional<uintptr_t> stream;  // If so, and it may be read in this stream's order.
+  std::shared_ptr<Session> session;  // Whose shards those are.
+  Workspace* workspace = nullptr;    // That the payloads are in, if there are any.
+  bool lent = false;                 // The one payload is the caller's memory after all.
+  std::optional<uintptr_t> stream;   // If so, and it may be read in this stream's order.
   // Set for a packed update: makes its part one of separate features, with their ids.
   std::function<absl::Status(ForShard&)> unpack;
+  // Set for an update: encodes it for the session that has followed a resize, with no lr or scale.
+  std::function<absl::Status(Session&, UpdateMessages&)> encode_again;
   std::shared_ptr<Ride> ride;  // Whose rows the replies are to bring, if they can.
 };
 

@@ -1,4 +1,4 @@
-// How a server calls another process: one of its shard's copies, or etcd.
+// How a server calls another process: one of its shard's copies, another shard, or etcd.
 #pragma once
 
 #include <chrono>
@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "google/protobuf/message_lite.h"
 #include "wire/payload.h"
 
@@ -31,5 +32,8 @@ class Link {
   virtual const std::string& address() const = 0;
   virtual absl::Status Call(const LinkCall& call) = 0;
 };
+
+// Makes a link to a shard's primary. The address has '|' between the copies.
+using Dial = std::function<absl::StatusOr<std::shared_ptr<Link>>(const std::string& address)>;
 
 }  // namespace embedshard::server

@@ -9,6 +9,7 @@
 #include "base/log/log.h"
 #include "base/status_macros.h"
 #include "server/checkpoint/manifest.h"
+#include "server/checkpoint/restore_plan.h"
 #include "server/checkpoint/saver.h"
 #include "server/request/writer_codec.h"
 
@@ -44,13 +45,13 @@ void EncodePositions(const WriterRegistry::Cut& cut, auto& reply) {
 }  // namespace
 
 Checkpointer::Checkpointer(const std::string& directory, FileSystem& files, ShardState& state,
-                           Gates& gates, int replica)
+                           Gates& gates, int replica, bool follows_resizes)
     : enabled_(!directory.empty()),
       state_(state),
       shard_(state.shard()),
       gates_(gates),
       store_(directory, files),
-      folder_(store_, state, last_save_, replica),
+      folder_(store_, state, last_save_, replica, follows_resizes),
       checks_(store_, shard_) {
   if (enabled_ && shard_.id().index == 0) janitor_.emplace(store_, shard_);
 }
@@ -73,6 +74,7 @@ void Checkpointer::TakeOver() {
   if (!enabled_) return;
   const absl::StatusOr<std::vector<Store::Entry>> entries = folder_.Survey();
   if (entries.ok() && janitor_) janitor_->Note(*entries);
+  if (shard_.layout_version() > 1) folder_.WriteMembership();
 }
 
 void Checkpointer::StepDown() {
@@ -80,6 +82,31 @@ void Checkpointer::StepDown() {
   if (lease_) EndLease();
   base_ = 0;
   last_save_.set_result(absl::OkStatus());
+}
+
+absl::Status Checkpointer::CheckAtRest(uint64_t lease) {
+  const MutexLock lock(mutex_);
+  if (lease_ && lease_->id == lease && lease_->for_resize && lease_->still) {
+    const WriterRegistry::Cut cut = state_.writers().CutAt(lease_->wanted);
+    lease_->renewed = Clock::now();
+    if (cut.done && cut.behind.empty() && cut.undecided.empty()) return absl::OkStatus();
+  }
+  return absl::AbortedError("the shard has not stayed paused");
+}
+
+void Checkpointer::EndResizeLease() {
+  const MutexLock lock(mutex_);
+  if (!lease_ || !lease_->for_resize) return;
+  returned_ = lease_->id;
+  EndLease();
+}
+
+void Checkpointer::WriteMembership() {
+  if (janitor_ && store_.Fence().ok()) folder_.WriteMembership();
+}
+
+void Checkpointer::NoteEmpty() {
+  if (enabled_ && store_.Fence().ok()) folder_.NoteEmpty();
 }
 
 absl::Status Checkpointer::CheckEnabled() const {
@@ -103,7 +130,7 @@ absl::Status Checkpointer::Pursue(std::optional<LongTask>& task,
 }
 
 absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResponse& reply) {
-  ES_RETURN_IF_ERROR(CheckEnabled());
+  ES_RETURN_IF_ERROR(request.for_resize() ? shard_.health() : CheckEnabled());
   const MutexLock lock(mutex_);
   // A repeat that the network has held up would stop updates until the lease ran out.
   if (request.lease() == returned_) return absl::AbortedError("the lease has ended");
@@ -113,6 +140,7 @@ absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResp
   if (!lease_) {
     const bool tidy = !janitor_ || (janitor_->Hold() && last_save_.result().ok());
     lease_.emplace(request.lease()).tidy = tidy;
+    lease_->for_resize = request.for_resize();
     leased_since_ = Clock::now();
   }
   lease_->renewed = Clock::now();
@@ -137,6 +165,10 @@ absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResp
   lease_->still = cut.done;
   reply.set_done(lease_->still);
   reply.set_base(base_);
+  if (request.for_resize()) {
+    cut.undecided.merge(cut.positions);
+    cut.positions = std::move(cut.undecided);
+  }
   EncodePositions(cut, reply);
   for (const auto& [name, table] : cut.tables) {
     for (const auto& [job, history] : table.histories) {
@@ -226,11 +258,13 @@ absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyRe
     if (!request.name().empty()) {
       ES_ASSIGN_OR_RETURN(manifest, store_.Read(request.name()));
     }
+    ES_ASSIGN_OR_RETURN(std::vector<SharedTable> tables, PlanTables(manifest, request, shard_));
     lease_->loader =
-        std::make_unique<Loader>(std::move(manifest), request.current(), state_, store_);
+        std::make_unique<Loader>(std::move(manifest), std::move(tables), state_, store_);
   }
   Loader& loader = *lease_->loader;
   *reply.mutable_checkpoint() = InfoOf(loader.manifest());
+  if (!request.rooms().empty()) reply.set_plan_digest(DigestOf(loader.tables()));
   const absl::Status verified = Pursue(lease_->verifying, std::bind_front(&Loader::Verify, &loader),
                                        *reply.mutable_progress());
   // Not all damage can be recorded, as when the disk is read-only.
@@ -244,6 +278,7 @@ absl::Status Checkpointer::Replace(Loader& loader, uint64_t epoch, Pacer& pacer)
   ES_RETURN_IF_ERROR(folder_.Repair());
   ES_RETURN_IF_ERROR(folder_.NoteServing());
   ES_RETURN_IF_ERROR(folder_.DropState());
+  folder_.WriteMembership();  // It may be that of a fleet of another size.
   const std::string& name = loader.manifest().name();
   const std::string unfinished = absl::StrCat(
       "the shard needs a restore, as the last did not finish; restore checkpoint '", name, "'");
@@ -393,7 +428,7 @@ void Checkpointer::Expire(Clock::time_point now) {
   if (!mutex_.try_lock()) return;
   const MutexLock lock(mutex_, std::adopt_lock);
   if (!lease_ || now - lease_->renewed < kLease) return;
-  Log(Level::kWarning, "the client that was saving or restoring has gone; resuming");
+  Log(Level::kWarning, "the client that was saving, restoring or resizing has gone; resuming");
   // Only shard 0 knows whether a save has been committed.
   if (janitor_ && lease_->saving && !lease_->committed) {
     NoteSave(absl::CancelledError("its client went away")).IgnoreError();

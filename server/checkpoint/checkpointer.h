@@ -25,9 +25,9 @@ namespace embedshard::server {
 // A shard's side of the Checkpoints service, and of its own restarts. Any thread may call it.
 class Checkpointer {
  public:
-  // With no `directory` it refuses every call, and keeps no state.
+  // With no `directory` it keeps no state, and refuses every call but a pause for a resize.
   Checkpointer(const std::string& directory, FileSystem& files, ShardState& state, Gates& gates,
-               int replica = 0);
+               int replica = 0, bool follows_resizes = true);
   ~Checkpointer() { Stop(); }
 
   // These are ShardFolder's Start, JoinFleet, NoteServing and Stop.
@@ -46,6 +46,15 @@ class Checkpointer {
   void TakeOver();
   // Ends any lease, and waits for what was being done under it. The next save is a full one.
   void StepDown();
+
+  // These are for a resize. The first fails unless the shard is still under this lease, with
+  // nothing staged, and the second ends that. The rest are ShardFolder's.
+  absl::Status CheckAtRest(uint64_t lease);
+  void EndResizeLease();
+  absl::Status ReadMembership() { return enabled_ ? folder_.ReadMembership() : absl::OkStatus(); }
+  // Waits until the shard's backups have the membership.
+  void WriteMembership();
+  void NoteEmpty();
 
   absl::Status Handle(const v1::PauseRequest& request, v1::PauseResponse& reply);
   absl::Status Handle(const v1::SaveRequest& request, v1::SaveResponse& reply);
@@ -79,6 +88,7 @@ class Checkpointer {
 
     const uint64_t id;
     Clock::time_point renewed;
+    bool for_resize = false;
     bool still = false;  // No row changes any more.
     Positions wanted;    // How far other shards have come.
     std::stop_source stop;

@@ -9,8 +9,8 @@
 
 namespace embedshard::server {
 
-// Holds up the calls that change tables without a writer, while a checkpoint is cut. A call that
-// waits takes no thread. Any thread may call it.
+// Holds up some kind of call for a while. A call that waits takes no thread. Any thread may call
+// it.
 class Gate {
  public:
   enum class Entry : uint8_t { kIn, kWaiting, kTurnedAway };
@@ -56,6 +56,7 @@ class Gate {
   std::vector<std::function<void()>> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 
+// For the calls that change tables without a writer, while a checkpoint is cut.
 struct Gates {
   bool Close() {
     const bool empty = changes.Close();

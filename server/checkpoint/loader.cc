@@ -10,38 +10,28 @@
 #include "base/status_macros.h"
 #include "kernels/check.h"
 #include "table/checks.h"
-#include "wire/table_codec.h"
 
 namespace embedshard::server {
 namespace {
 
 constexpr size_t kShortHeaderBytes = 4096;
 
-std::shared_ptr<TablePartition> TableFor(
-    const v1::SavedTable& saved, const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
-    const Shard& shard) {
-  TableDefinition definition = *wire::Decode(saved.definition());
-  uint64_t instance = saved.instance();
-  for (const v1::TableInfo& info : current) {
-    if (info.definition().name() != definition.name || info.instance() == 0) continue;
-    const absl::StatusOr<TableDefinition> now = wire::Decode(info.definition());
-    if (!now.ok()) continue;
-    TableDefinition placed = definition;
-    placed.sharding = now->sharding;
-    placed.gpu_budget_bytes = now->gpu_budget_bytes;
-    if (placed != *now) continue;
-    definition = placed;
-    instance = info.instance();
-  }
-  return std::make_shared<TablePartition>(kDefaultNamespace, definition, instance, shard.id(),
-                                          !shard.backend().is_host());
+// False if no id of the file can be the partition's.
+bool MayShareIds(const v1::SavedFile& file, const TablePartition& table) {
+  const int64_t part = file.part();
+  const int64_t own = table.partition();
+  const int64_t partitions = table.placement().partitions;
+  if (file.parts() == partitions) return part == own;
+  // A keyed table's partitions are equal ranges of one hash.
+  return !table.keyed() || (part * partitions < (own + 1) * file.parts() &&
+                            own * file.parts() < (part + 1) * partitions);
 }
 
 // How many of an indexed table's ids are on this shard. Its last row may be spare.
 int64_t IdsOf(const TablePartition& table) {
   const int64_t rows = table.local_rows();
   if (rows == 0) return 0;
-  const int64_t last = table.layout().placement.IdOf(table.partition(), rows - 1);
+  const int64_t last = table.placement().IdOf(table.partition(), rows - 1);
   return last < table.definition().rows ? rows : rows - 1;
 }
 
@@ -54,12 +44,17 @@ absl::Status Require(int64_t wanted, int64_t available, const char* what) {
 
 }  // namespace
 
-Loader::Loader(v1::Manifest manifest,
-               const google::protobuf::RepeatedPtrField<v1::TableInfo>& current, ShardState& state,
+Loader::Loader(v1::Manifest manifest, std::vector<SharedTable> tables, ShardState& state,
                const Store& store)
-    : manifest_(std::move(manifest)), state_(state), shard_(state.shard()), store_(store) {
-  for (const v1::SavedTable& saved : manifest_.tables()) {
-    targets_.push_back({&saved, TableFor(saved, current, shard_)});
+    : manifest_(std::move(manifest)),
+      tables_(std::move(tables)),
+      state_(state),
+      shard_(state.shard()),
+      store_(store) {
+  for (int i = 0; i < manifest_.tables_size(); ++i) {
+    for (const std::shared_ptr<TablePartition>& partition : tables_[i]->partitions) {
+      targets_.push_back({&manifest_.tables(i), partition});
+    }
   }
   for (Target& target : targets_) {
     const TablePartition& table = *target.table;
@@ -67,9 +62,7 @@ Loader::Loader(v1::Manifest manifest,
     // A keyed table's rows are loaded only for the ids that it has by then.
     for (const bool rows : {false, true}) {
       for (const v1::SavedFile& file : target.saved->files()) {
-        if ((file.kind() == v1::SavedFile::ROWS) != rows) continue;
-        if (file.parts() == table.layout().placement.partitions && file.part() != table.partition())
-          continue;
+        if ((file.kind() == v1::SavedFile::ROWS) != rows || !MayShareIds(file, table)) continue;
         sources_.push_back({&target, &file});
         bytes_ += file.bytes();
         if (file.kind() == v1::SavedFile::KEYS) target.keys += file.rows();
@@ -108,7 +101,7 @@ absl::StatusOr<DataFile> Loader::ReadFile(const Source& source, bool only_ids,
   if (!good.ok()) return damaged(good.message());
 
   own.clear();
-  const kernels::Placement placement = table.layout().placement;
+  const kernels::Placement placement = table.placement();
   const bool all = file.parts() == placement.partitions;
   for (int32_t i = 0; i < ids.size(); ++i) {
     if (all || placement.PartitionOf(data->ids[i]) == table.partition()) own.push_back(i);
@@ -144,14 +137,14 @@ absl::Status Loader::ForEachFile(Pacer& pacer, bool only_ids, Visit visit) {
 
 absl::Status Loader::CheckFit() const {
   shard_.Housekeep(std::chrono::seconds(0));
-  TablePartition::Bytes wanted;
+  Bytes wanted;
   for (const Target& target : targets_) {
-    const TablePartition::Bytes bytes = target.table->BytesFor(target.keys, target.candidates);
+    const Bytes bytes = target.table->footprint().For(target.keys, target.candidates);
     ES_RETURN_IF_ERROR(
-        Require(target.table->local_rows(), target.table->most_local_rows(), "rows"));
-    wanted = {wanted.device + bytes.device, wanted.host + bytes.host};
+        Require(target.table->local_rows(), target.table->footprint().most_rows(), "rows"));
+    wanted = wanted + bytes;
   }
-  TablePartition::Bytes available{shard_.usage().free_bytes, kernels::FreeHostBytes()};
+  Bytes available{shard_.usage().free_bytes, kernels::FreeHostBytes()};
   for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
     available.device += table->memory_bytes();
     available.host += table->counters().host_bytes;
@@ -161,7 +154,7 @@ absl::Status Loader::CheckFit() const {
 }
 
 absl::Status Loader::Verify(Pacer& pacer) {
-  ES_RETURN_IF_ERROR(Require(std::ssize(targets_), shard_.limits().tables, "tables"));
+  ES_RETURN_IF_ERROR(Require(std::ssize(tables_), shard_.limits().tables, "tables"));
   for (Target& target : targets_) target.keys = 0;
   ES_RETURN_IF_ERROR(CheckFit());  // Before hours of reading.
   ES_RETURN_IF_ERROR(
@@ -180,17 +173,22 @@ absl::Status Loader::Verify(Pacer& pacer) {
 }
 
 absl::Status Loader::CreateTables() {
-  for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
-    ES_RETURN_IF_ERROR(state_.Apply(change::DropTable{table->space(), table->name()}).status());
+  for (const SharedTable& table : shard_.HeldTables()) {
+    const TablePartition& first = *table->first();
+    ES_RETURN_IF_ERROR(state_.Apply(change::DropTable{first.space(), first.name()}).status());
   }
-  for (Target& target : targets_) {
-    const TablePartition& table = *target.table;
-    const change::CreateTable::Restored restored{target.saved->changed(), target.keys};
+  std::span rest(targets_);
+  for (const SharedTable& table : tables_) {
+    const std::span<Target> own = rest.first(table->partitions.size());
+    rest = rest.subspan(own.size());
+    change::CreateTable::Restored restored{own[0].saved->changed()};
+    for (const Target& target : own) restored.keys += target.keys;
+    const TablePartition& first = *table->first();
     ES_ASSIGN_OR_RETURN(
         const Applied applied,
-        state_.Apply(change::CreateTable{table.space(), table.definition(), table.instance(),
-                                         target.saved->step(), restored}));
-    target.table = applied.table;
+        state_.Apply(change::CreateTable{first.space(), first.definition(), first.instance(),
+                                         own[0].saved->step(), restored, table->layout}));
+    for (size_t i = 0; i < own.size(); ++i) own[i].table = applied.table->partitions.at(i);
   }
   return absl::OkStatus();
 }
@@ -210,7 +208,7 @@ absl::Status Loader::Put(const Source& source, const DataFile& data,
   carving.Add(stamps, count);
   carving.Add(uses, count);
   ES_ASSIGN_OR_RETURN(const kernels::Loan memory, carving.Borrow(shard_.pools().pinned()));
-  const kernels::Placement placement = table->layout().placement;
+  const kernels::Placement placement = table->placement();
   for (int64_t i = 0; i < count; ++i) {
     rows[i] = placement.RowOf(data.ids[own[i]]);
     places[i] = own[i];

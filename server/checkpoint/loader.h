@@ -19,11 +19,12 @@ namespace embedshard::server {
 // damaged is DATA_LOSS, with its path. The state and the store must outlive it.
 class Loader {
  public:
-  // The manifest has passed CheckManifest. `current` is as in VerifyRequest.
-  Loader(v1::Manifest manifest, const google::protobuf::RepeatedPtrField<v1::TableInfo>& current,
-         ShardState& state, const Store& store);
+  // The manifest has passed CheckManifest. `tables` are its own, from restore_plan.h.
+  Loader(v1::Manifest manifest, std::vector<SharedTable> tables, ShardState& state,
+         const Store& store);
 
   const v1::Manifest& manifest() const { return manifest_; }
+  const std::vector<SharedTable>& tables() const { return tables_; }
   int64_t bytes() const { return bytes_; }  // That each of the next two reads.
 
   // Reads every file, and checks that the tables would fit. Changes nothing.
@@ -32,6 +33,7 @@ class Loader {
   absl::Status Load(Pacer& pacer);
 
  private:
+  // One partition.
   struct Target {
     const v1::SavedTable* saved;
     std::shared_ptr<TablePartition> table;  // Not allocated until Load.
@@ -57,6 +59,7 @@ class Loader {
   absl::Status Put(const Source& source, const DataFile& data, const std::vector<int32_t>& own);
 
   const v1::Manifest manifest_;
+  const std::vector<SharedTable> tables_;
   ShardState& state_;
   Shard& shard_;
   const Store& store_;

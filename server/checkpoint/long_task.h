@@ -25,6 +25,7 @@ class LongTask {
   bool done() const {
     return result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }
+  void Wait() const { result_.wait(); }
   bool succeeded() const { return done() && result_.get().ok(); }
 
   // Waits a little. Returns the work's failure once it is done.

@@ -18,8 +18,6 @@ namespace {
 
 namespace util = google::protobuf::util;
 
-constexpr int kMostPartitions = 1 << 16;
-
 std::string Wrapped(std::string_view json) {
   return absl::StrFormat("{\"checksum\": \"%016x\", \"manifest\":\n%s}\n", Checksum(json),
                          std::string(json));
@@ -46,7 +44,9 @@ absl::Status CheckManifest(const v1::Manifest& manifest) {
     ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(table.definition()));
     const auto good = [&](const auto& file) { return IsGood(file, definition.keys.has_value()); };
     if (!names.insert(definition.name).second || table.instance() == 0 || table.step() < 0 ||
-        table.step() > INT64_MAX / 2 || !std::ranges::all_of(table.files(), good)) {
+        table.step() > INT64_MAX / 2 || !std::ranges::all_of(table.files(), good) ||
+        (!table.layout().owners().empty() &&
+         !wire::Decode(table.layout(), definition, manifest.shard_count()).ok())) {
       return InTable(definition.name, absl::InvalidArgumentError("its entry is not well formed"));
     }
   }

@@ -22,7 +22,7 @@ void NameIds(const TablePartition& table, v1::Tensor& tensor) {
   const IndexOutput ids(tensor.mutable_data()->data(), wide);
   const IndexView rows = ids.View(0, std::ssize(tensor.data()) / (wide ? 8 : 4));
   for (int64_t i = 0; i < rows.size(); ++i) {
-    ids.Set(i, table.layout().placement.IdOf(table.partition(), rows[i]));
+    ids.Set(i, table.placement().IdOf(table.partition(), rows[i]));
   }
 }
 
@@ -36,8 +36,8 @@ absl::Status EncodeOp(const SomeOp& op, Shard& shard, Request& request) {
   if constexpr (std::is_same_v<SomeOp, RowsOp>) {
     NameIds(*op.tables[0], *request.mutable_ids());
   } else {
-    for (v1::Feature& feature : *request.mutable_features()) {
-      NameIds(*op.tables[feature.table()], *feature.mutable_ids());
+    for (int i = 0; i < request.features_size(); ++i) {
+      NameIds(*op.tables[op.features[i].table], *request.mutable_features(i)->mutable_ids());
     }
   }
   return absl::OkStatus();
@@ -48,7 +48,7 @@ absl::Status DecodeWrite(v1::WriteRowsRequest request, Shard& shard, RankGroup::
   Timing timing;
   absl::StatusOr<RowsOp> op = Decode(request, payload, shard, timing);
   if (absl::IsNotFound(op.status())) return absl::OkStatus();
-  ES_ASSIGN_OR_RETURN(group.write, std::move(op));
+  ES_ASSIGN_OR_RETURN(group.writes.emplace_back(), std::move(op));
   group.staged.emplace();
   group.holding = Holding::kAfterApply;
   return absl::OkStatus();
@@ -68,8 +68,9 @@ absl::Status EncodeGroup(const RankGroup::Saved& group, Shard& shard, v1::Ledger
     encoded.set_left(member.left);
     if (member.outcome) Encode(*member.outcome, *encoded.mutable_outcome());
   }
-  if (group.write) return EncodeOp(*group.write, shard, *message.mutable_write());
-  if (!group.staged) return absl::OkStatus();
+  for (const RowsOp& write : group.writes)
+    ES_RETURN_IF_ERROR(EncodeOp(write, shard, *message.add_writes()));
+  if (!group.staged || !group.writes.empty()) return absl::OkStatus();
   if (group.holding == Holding::kAfterStage) message.set_held(v1::PartRequest::STAGE);
   if (group.holding == Holding::kAfterApply) message.set_held(v1::PartRequest::APPLY);
   return EncodeOp(*group.staged, shard, *message.mutable_staged());
@@ -88,7 +89,8 @@ absl::StatusOr<RankGroup::Saved> DecodeGroup(const v1::Ledger::Group& message, S
     group.members.push_back({member.sent(), member.left()});
     if (member.has_outcome()) group.members.back().outcome = Decode(member.outcome());
   }
-  if (message.has_write()) ES_RETURN_IF_ERROR(DecodeWrite(message.write(), shard, group));
+  for (const v1::WriteRowsRequest& write : message.writes())
+    ES_RETURN_IF_ERROR(DecodeWrite(write, shard, group));
   if (!message.has_staged()) return group;
   if (message.has_held()) {
     group.holding =

@@ -103,11 +103,17 @@ class Saver {
   void Add(const Snapshot::Table& table) {
     const TablePartition& partition = *table.partition;
     const MutexLock lock(mutex_);
-    v1::SavedTable& saved = *result_.add_tables();
-    *saved.mutable_definition() = wire::Encode(partition.definition());
-    saved.set_instance(partition.instance());
-    saved.set_step(table.step);
-    saved.set_changed(table.changed);
+    if (table.held->first() == table.partition) {
+      v1::SavedTable& saved = *result_.add_tables();
+      *saved.mutable_definition() = wire::Encode(partition.definition());
+      saved.set_instance(partition.instance());
+      saved.set_step(table.step);
+      if (!table.held->layout.reason.empty()) {
+        *saved.mutable_layout() = wire::Encode(table.held->layout);
+      }
+    }
+    v1::SavedTable& saved = *entries_.emplace_back(&*result_.mutable_tables()->rbegin());
+    saved.set_changed(saved.changed() || table.changed);
     if (table.changes_only) result_.add_increments(partition.name());
     if (partition.keyed()) Add({&table, v1::SavedFile::KEYS, Listed::kRows}, table.rows);
     Add({&table, v1::SavedFile::CANDIDATES, Listed::kCandidates}, table.candidates);
@@ -128,13 +134,12 @@ class Saver {
 
   v1::SavedFile* NewFile(const Snapshot::Table& table, Kind kind)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const auto number = static_cast<int>(&table - snapshot_.tables().data());
-    v1::SavedFile* const file = result_.mutable_tables(number)->add_files();
+    v1::SavedFile* const file = entries_[&table - snapshot_.tables().data()]->add_files();
     file->set_path(
         absl::StrFormat("%s/shard-%d-%06d.safetensors", folder_, shard_.id().index, named_++));
     file->set_kind(kind);
     file->set_part(table.partition->partition());
-    file->set_parts(table.partition->layout().placement.partitions);
+    file->set_parts(table.partition->placement().partitions);
     return file;
   }
 
@@ -284,6 +289,7 @@ class Saver {
   Mutex staging_mutex_;
   Mutex mutex_;
   v1::SaveResponse result_ ABSL_GUARDED_BY(mutex_);
+  std::vector<v1::SavedTable*> entries_ ABSL_GUARDED_BY(mutex_);  // In that, of each partition.
   std::deque<Series> series_ ABSL_GUARDED_BY(mutex_);
   int named_ ABSL_GUARDED_BY(mutex_) = 0;
 };

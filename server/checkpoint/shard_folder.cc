@@ -1,5 +1,6 @@
 #include "server/checkpoint/shard_folder.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "absl/strings/numbers.h"
@@ -10,6 +11,7 @@
 #include "base/status_macros.h"
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/manifest.h"
+#include "server/checkpoint/restore_plan.h"
 #include "server/checkpoint/saved_writers.h"
 #include "server/checkpoint/saver.h"
 
@@ -19,10 +21,18 @@ namespace {
 constexpr size_t kChecksumBytes = sizeof(uint64_t);
 constexpr char kDirectoryName[] = "shards/directory";
 constexpr char kSpent[] = "shards/spent";
+constexpr char kMembership[] = "shards/membership";
+// Of a state in which a table is not in the fixed layout. Release 0.1.0 would load wrong rows.
+constexpr int kStateWithLayouts = 2;
 
 std::string WithChecksum(std::string bytes) {
   const uint64_t checksum = Checksum(bytes);
   return bytes.append(reinterpret_cast<const char*>(&checksum), kChecksumBytes);
+}
+
+bool ParseChecked(const std::string& bytes, google::protobuf::MessageLite& message) {
+  const std::string body = bytes.substr(0, bytes.size() - kChecksumBytes);
+  return WithChecksum(body) == bytes && message.ParseFromString(body);
 }
 
 // For a state of release 0.1.0, which names no runs.
@@ -45,21 +55,23 @@ uint64_t NameOf(const v1::ShardState& state) {
 
 }  // namespace
 
-ShardFolder::ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica)
+ShardFolder::ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica,
+                         bool follows_resizes)
     : store_(store),
       state_(state),
       shard_(state.shard()),
       last_save_(last_save),
+      follows_resizes_(follows_resizes),
       shared_folder_(absl::StrCat("shards/", shard_.id().index)),
       folder_(replica == 0 ? shared_folder_ : absl::StrCat(shared_folder_, "/copy-", replica)) {}
 
 absl::StatusOr<v1::ShardState> ShardFolder::ReadState() const {
   const std::string path = PathOf("state");
   ES_ASSIGN_OR_RETURN(const std::string bytes, store_.files().ReadAll(path));
-  const std::string message = bytes.substr(0, bytes.size() - kChecksumBytes);
   v1::ShardState state;
-  if (WithChecksum(message) != bytes || !state.ParseFromString(message)) {
-    return absl::DataLossError(path + " is damaged");
+  if (!ParseChecked(bytes, state)) return absl::DataLossError(path + " is damaged");
+  if (state.manifest().format_version() == kStateWithLayouts) {
+    state.mutable_manifest()->set_format_version(kFormatVersion);
   }
   if (const absl::Status known = CheckManifest(state.manifest()); !known.ok()) {
     return absl::FailedPreconditionError(absl::StrCat(path, ": ", known.message()));
@@ -85,18 +97,23 @@ uint64_t ShardFolder::ReadName(const std::string& path) const {
   return absl::SimpleHexAtoi(store_.files().ReadAll(path).value_or(""), &name) ? name : 0;
 }
 
-// A shard works without these files, so a full disk must not stop it.
 void ShardFolder::WriteName(const std::string& path, uint64_t name) const {
+  WriteNote(path, absl::StrFormat("%016x\n", name));
+}
+
+// A shard works without these files, so a full disk must not stop it.
+void ShardFolder::WriteNote(const std::string& path, const std::string& bytes) const {
   const std::string unfinished = PathOf("name");
-  absl::Status status = store_.files().Write(unfinished, absl::StrFormat("%016x\n", name));
+  absl::Status status = store_.files().Write(unfinished, bytes);
   if (status.ok()) status = store_.files().Rename(unfinished, path);
   if (status.ok()) status = store_.SyncUpFrom(folder_);
-  if (!status.ok()) Log(Level::kWarning, "could not record a name", status);
+  if (!status.ok()) Log(Level::kWarning, "could not write " + path, status);
 }
 
 absl::Status ShardFolder::Resume(const v1::ShardState& state) {
   Pacer pacer;
-  ES_RETURN_IF_ERROR(Loader(state.manifest(), {}, state_, store_).Load(pacer));
+  ES_ASSIGN_OR_RETURN(std::vector<SharedTable> tables, TablesAsSaved(state.manifest(), shard_));
+  ES_RETURN_IF_ERROR(Loader(state.manifest(), std::move(tables), state_, store_).Load(pacer));
   change::ResumeRun resume{kDefaultNamespace,
                            state.epoch(),
                            state.restored(),
@@ -146,7 +163,9 @@ absl::Status ShardFolder::Repair() {
     return absl::IsNotFound(store_.files().Size(path).status());
   };
   if (lock_ == nullptr || lacks(PathOf("lock"))) ES_RETURN_IF_ERROR(Claim());
-  if (serving_ && lacks(SharedPathOf("serving"))) ES_RETURN_IF_ERROR(WriteServing());
+  if (serving_ && shard_.id().is_member() && lacks(SharedPathOf("serving"))) {
+    ES_RETURN_IF_ERROR(WriteServing());
+  }
   const uint64_t fleet = shard_.fleet();
   if (fleet != 0 && lacks(SharedPathOf("fleet"))) WriteName(SharedPathOf("fleet"), fleet);
   if (shard_.id().index == 0 && ReadName(store_.PathOf(kDirectoryName)) == 0) {
@@ -189,6 +208,9 @@ absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start(std::optional<uint6
   ES_RETURN_IF_ERROR(state_.Apply(change::JoinFleet{ReadName(SharedPathOf("fleet"))}).status());
 
   absl::StatusOr<v1::ShardState> state = ReadState();
+  if (state.ok()) ES_RETURN_IF_ERROR(TakeUp(state->membership()));
+  ES_RETURN_IF_ERROR(ReadMembership());
+  if (!shard_.id().is_member()) return entries;
   if (state.ok() && state->manifest().shard_count() != shard_.id().count) {
     state =
         absl::DataLossError(absl::StrFormat("its state is from a fleet of %d shards, not %d",
@@ -208,6 +230,43 @@ absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start(std::optional<uint6
   if (!absl::IsDataLoss(resumed)) ES_RETURN_IF_ERROR(resumed);
   if (!resumed.ok()) NeedRestore(std::string(resumed.message()), latest);
   return entries;
+}
+
+absl::Status ShardFolder::TakeUp(const v1::Membership& membership) {
+  const int32_t started = shard_.started_count();
+  const bool own =
+      membership.shard_count() == started ||
+      (follows_resizes_ && std::ranges::count(membership.started_counts(), started) > 0);
+  if (!own || membership.version() <= shard_.layout_version() || membership.shard_count() < 1) {
+    return absl::OkStatus();
+  }
+  Log(Level::kInfo,
+      absl::StrFormat("a resize has given the fleet %d shards", membership.shard_count()));
+  return state_.Apply(change::SetMembership{membership}).status();
+}
+
+absl::Status ShardFolder::ReadMembership() {
+  const absl::StatusOr<std::string> bytes = store_.files().ReadAll(store_.PathOf(kMembership));
+  v1::Membership membership;
+  return bytes.ok() && ParseChecked(*bytes, membership) ? TakeUp(membership) : absl::OkStatus();
+}
+
+void ShardFolder::WriteMembership() {
+  if (shard_.id().index != 0) return;
+  const MutexLock lock(mutex_);
+  const std::string path = store_.PathOf(kMembership);
+  const absl::StatusOr<std::string> written = store_.files().ReadAll(path);
+  const v1::Membership membership = shard_.membership();
+  const std::string bytes = WithChecksum(membership.SerializeAsString());
+  if (written.ok() ? *written != bytes : membership.version() > 1) WriteNote(path, bytes);
+}
+
+void ShardFolder::NoteEmpty() {
+  const MutexLock lock(mutex_);
+  serving_ = false;
+  absl::Status status = store_.files().Remove(SharedPathOf("serving"));
+  status.Update(DropState());
+  if (!status.ok()) Log(Level::kWarning, "could not record that it has no rows", status);
 }
 
 absl::Status ShardFolder::WriteServing() const {
@@ -231,7 +290,13 @@ absl::Status ShardFolder::DropState() {
 
 absl::Status ShardFolder::Stop(const Saved& as) {
   const Standing standing = shard_.standing();
-  if (!standing.needs_restore.empty()) return absl::OkStatus();
+  if (state_.transition().prepared()) {
+    return absl::DataLossError("it could not learn from shard 0 what has become of a resize");
+  }
+  if (!standing.needs_restore.empty() || !shard_.id().is_member() ||
+      state_.transition().joining()) {
+    return absl::OkStatus();
+  }
   ES_RETURN_IF_ERROR(Repair());
   ES_ASSIGN_OR_RETURN(const auto snapshot,
                       Snapshot::Take(shard_, /*incremental=*/false, /*budget=*/0));
@@ -243,7 +308,9 @@ absl::Status ShardFolder::Stop(const Saved& as) {
     return saved.status();
   }
   v1::ShardState state;
-  state.mutable_manifest()->set_format_version(kFormatVersion);
+  const bool fixed = std::ranges::all_of(shard_.HeldTables(), &HeldTable::fixed);
+  state.mutable_manifest()->set_format_version(fixed ? kFormatVersion : kStateWithLayouts);
+  if (shard_.layout_version() > 1) *state.mutable_membership() = shard_.membership();
   state.mutable_manifest()->set_shard_count(shard_.id().count);
   state.mutable_manifest()->mutable_tables()->Swap(saved->mutable_tables());
   state.set_incarnation(as.incarnation);

@@ -29,7 +29,9 @@ class ShardFolder {
     int64_t record_version = 0;  // 0 if the shard had no replicas.
   };
 
-  ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica);
+  // `follows_resizes` is the flag.
+  ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica,
+              bool follows_resizes);
 
   // Call it before the shard serves. Loads the state, or marks the shard as needing a restore.
   // Returns the directory's checkpoints. A copy gives the incarnation as which it is to go on.
@@ -43,6 +45,12 @@ class ShardFolder {
   // Any thread may call these two: before the shard has a table, and before a restore changes it.
   absl::Status NoteServing();
   absl::Status DropState();
+  // For a shard that has left the fleet, or has not joined it after all: it has nothing to lose.
+  void NoteEmpty();
+  // Shard 0 records the membership for all, which a shard that has no state goes by.
+  void WriteMembership();
+  // Takes that up, if it is later than the shard's and of the fleet that the shard was started for.
+  absl::Status ReadMembership();
   // Any thread may call these too. Gives the shard this fleet unless it has one, and returns its
   // own.
   uint64_t JoinFleet(uint64_t fleet);
@@ -56,6 +64,7 @@ class ShardFolder {
 
  private:
   absl::StatusOr<v1::ShardState> ReadState() const;
+  absl::Status TakeUp(const v1::Membership& membership);
   absl::Status Claim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status WriteServing() const;
   absl::Status Resume(const v1::ShardState& state);
@@ -65,6 +74,7 @@ class ShardFolder {
   // Of a file that holds one random name. Reading gives 0 if it does not.
   uint64_t ReadName(const std::string& path) const;
   void WriteName(const std::string& path, uint64_t name) const;
+  void WriteNote(const std::string& path, const std::string& bytes) const;
   std::string PathOf(const char* name) const { return store_.PathOf(folder_ + "/" + name); }
 
   std::string SharedPathOf(const char* name) const {
@@ -75,6 +85,7 @@ class ShardFolder {
   ShardState& state_;
   Shard& shard_;
   LastSave& last_save_;
+  const bool follows_resizes_;
   const std::string shared_folder_;
   const std::string folder_;
   Mutex mutex_;

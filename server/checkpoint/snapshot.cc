@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "server/checkpoint/data_file.h"
 #include "server/checkpoint/manifest.h"
+#include "server/storage/bits.h"
 #include "server/storage/fatal.h"
 
 namespace embedshard::server {
@@ -18,8 +19,6 @@ using kernels::Memory;
 // With the crates, that leaves a snapshot within 1 GiB of a GPU.
 constexpr int64_t kMostDirectoryBytesOnGpu = int64_t{320} << 20;
 constexpr int64_t kBytesPerKey = sizeof(int64_t) + sizeof(kernels::SlotUsage);
-
-int64_t WordsOf(int64_t bits) { return (bits + 31) / 32; }
 
 // Enqueues a copy of `count` values to `room`, which then points past it.
 template <typename T>
@@ -35,8 +34,8 @@ T* CopyTo(std::byte*& room, const T* from, int64_t count, std::vector<kernels::B
 absl::StatusOr<std::unique_ptr<Snapshot>> Snapshot::Take(Shard& shard, bool incremental,
                                                          int64_t budget) {
   std::unique_ptr<Snapshot> snapshot(new Snapshot(shard));
-  for (const std::shared_ptr<TablePartition>& table : shard.Tables()) {
-    snapshot->tables_.push_back({table});
+  for (const SharedTable& table : shard.HeldTables()) {
+    for (const auto& partition : table->partitions) snapshot->tables_.push_back({partition, table});
   }
   ES_RETURN_IF_ERROR(snapshot->Hold([&](wire::Work& work) {
     for (Table& table : snapshot->tables_) {

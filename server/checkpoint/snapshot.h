@@ -14,8 +14,10 @@ namespace embedshard::server {
 // lives, and a shard has one at a time. One thread at a time may change it.
 class Snapshot {
  public:
+  // One partition of a table.
   struct Table {
     std::shared_ptr<TablePartition> partition;
+    SharedTable held;
     int64_t step = 0;
     bool changed = false;
     int64_t rows = 0;

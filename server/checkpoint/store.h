@@ -62,6 +62,8 @@ class Store {
   // directory has been read and before a checkpoint is changed. Set it before other threads come.
   void set_fence(std::function<absl::Status()> fence) { fence_ = std::move(fence); }
 
+  absl::Status Fence() const { return fence_(); }
+
   FileSystem& files() const { return files_; }
   const DamageRecord& damage() const { return damage_; }
   std::string PathOf(const std::string& relative) const { return root_ + "/" + relative; }

@@ -25,6 +25,7 @@ Batch::Batch(const Op& op) : memory_(op.memory) {
     feature.table = place;
     members_[place].features.push_back(static_cast<int32_t>(features_.size()));
     members_[place].id_count += feature.ids.size();
+    members_[place].outputs += feature.outputs();
     features_.push_back(feature);
     origins_.push_back(origin);
   }

@@ -31,6 +31,7 @@ class Batch {
     std::shared_ptr<TablePartition> table;
     absl::InlinedVector<int32_t, 4> features;  // Indices into features().
     int64_t id_count = 0;
+    int64_t outputs = 0;
 
     // These are set by Number.
     bool numbered = false;

@@ -114,6 +114,7 @@ absl::Status ApplyGradients(UpdateOp& op, kernels::PlanPool& plans, Tally& tally
   ES_RETURN_IF_ERROR(slots.Settle(/*admit=*/true));
   for (const Batch::Member& member : batch.members()) {
     AddAsHolder(member.table->counters().ids_updated, member.id_count);
+    AddAsHolder(member.table->counters().rows_passed, member.outputs);
   }
   return absl::OkStatus();
 }
@@ -128,6 +129,7 @@ absl::Status RunLookup(LookupOp& op, wire::Work& work) {
   ES_RETURN_IF_ERROR(work.backend().Lookup(located.get(), batch.Pick(op.outputs)));
   for (const Batch::Member& member : batch.members()) {
     AddAsHolder(member.table->counters().ids_looked_up, member.id_count);
+    AddAsHolder(member.table->counters().rows_passed, member.outputs);
   }
   if (!op.will_update) return absl::OkStatus();
   ES_ASSIGN_OR_RETURN(op.will_update, slots.PromiseRoom(op.promises));

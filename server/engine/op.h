@@ -44,7 +44,7 @@ struct FeatureRun {
 };
 
 struct Op {
-  std::vector<std::shared_ptr<TablePartition>> tables;  // Distinct.
+  std::vector<std::shared_ptr<TablePartition>> tables;  // Distinct. One table's lie together.
   std::vector<kernels::Feature> features;
   std::vector<kernels::Loan> memory;  // That the views point into.
   // What the device has worked out from exactly these features, if it has met them before.

@@ -33,13 +33,16 @@ std::shared_ptr<Batch> IfWorthSorting(std::shared_ptr<Batch> batch) {
 
 Shard::Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits& limits,
              std::function<void(const absl::Status&)> on_failure)
-    : id_(id),
+    : started_as_(id),
+      shard_count_(id.count),
       limits_(limits),
       backend_(std::move(backend)),
       on_failure_(std::move(on_failure)),
       pools_(*backend_),
       standings_{{kDefaultNamespace, {.epoch = NewRandomName()}}},
       runs_{NewRandomName()} {
+  membership_.set_version(1);
+  membership_.set_shard_count(id.count);
   MeasureUsage();
 }
 
@@ -62,6 +65,18 @@ absl::Status Shard::Watch(const absl::Status& status) {
   lock.unlock();
   on_failure_(failure);
   return failure;
+}
+
+v1::Membership Shard::membership() const {
+  const MutexLock lock(mutex_);
+  return membership_;
+}
+
+void Shard::SetMembership(const v1::Membership& membership) {
+  const MutexLock lock(mutex_);
+  membership_ = membership;
+  shard_count_ = membership.shard_count();
+  layout_version_ = membership.version();
 }
 
 uint64_t Shard::fleet() const {
@@ -113,6 +128,7 @@ absl::Status Shard::CheckCurrent(uint64_t epoch, const Namespace& space) const {
   if (standing.loading) return absl::UnavailableError("the shard is loading a checkpoint");
   if (!standing.needs_restore.empty()) return absl::DataLossError(standing.needs_restore);
   if (epoch == 0 || epoch == standing.epoch) return absl::OkStatus();
+  if (standing.epoch - epoch < static_cast<uint64_t>(layout_version_)) return FleetResized();
   if (standing.restored) {
     return absl::FailedPreconditionError(
         "the fleet has been restored since this client connected; connect again, or refresh");
@@ -122,30 +138,48 @@ absl::Status Shard::CheckCurrent(uint64_t epoch, const Namespace& space) const {
       "tables and start again");
 }
 
-absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Find(const std::string& name,
-                                                            uint64_t instance,
-                                                            const Namespace& space) const {
+absl::StatusOr<SharedTable> Shard::FindHeld(const std::string& name, uint64_t instance,
+                                            const Namespace& space, bool next) const {
   const MutexLock lock(mutex_);
-  const auto found = tables_.lower_bound({space, name});
-  if (found == tables_.end() || found->first.space != space || found->first.table != name) {
-    return InTable(name, absl::NotFoundError("no such table"));
-  }
-  if (instance != 0 && instance != found->second->instance()) {
+  const TableMap& tables = next ? next_tables_ : tables_;
+  const auto found = tables.find({space, name});
+  if (found == tables.end()) return InTable(name, absl::NotFoundError("no such table"));
+  if (instance != 0 && instance != found->second->first()->instance()) {
     return InTable(name, absl::NotFoundError("it was dropped, and another table now has its name; "
                                              "open it again to use the new one"));
   }
   return found->second;
 }
 
+std::vector<SharedTable> Shard::HeldTables(bool next) const {
+  std::vector<SharedTable> tables;
+  const MutexLock lock(mutex_);
+  for (const auto& [key, table] : next ? next_tables_ : tables_) tables.push_back(table);
+  return tables;
+}
+
+absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Find(const std::string& name,
+                                                            uint64_t instance,
+                                                            const Namespace& space) const {
+  ES_ASSIGN_OR_RETURN(const SharedTable table, FindHeld(name, instance, space));
+  return table->first();
+}
+
 bool Shard::Has(const TablePartition& table) const {
-  return Find(table.name(), table.instance(), table.space()).ok();
+  return FindHeld(table.name(), table.instance(), table.space()).ok();
+}
+
+bool Shard::Keeps(const TablePartition& partition) const {
+  const auto table = FindHeld(partition.name(), 0, partition.space(), partition.arriving());
+  return table.ok() && (*table)->Has(partition);
 }
 
 std::vector<std::shared_ptr<TablePartition>> Shard::Tables() const {
-  std::vector<std::shared_ptr<TablePartition>> tables;
-  const MutexLock lock(mutex_);
-  for (const auto& [key, table] : tables_) tables.push_back(table);
-  return tables;
+  std::vector<std::shared_ptr<TablePartition>> all;
+  for (const SharedTable& table : HeldTables()) {
+    all.insert(all.end(), table->partitions.begin(), table->partitions.end());
+  }
+  return all;
 }
 
 absl::Status Shard::Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
@@ -176,37 +210,42 @@ absl::Status Shard::Hold(std::span<const std::shared_ptr<TablePartition>> tables
   return Watch(status);
 }
 
-absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Create(const TableDefinition& definition,
-                                                              uint64_t instance, Timing& timing,
-                                                              bool initialize,
-                                                              const Namespace& space,
-                                                              int64_t step) {
-  std::shared_ptr<TablePartition> table;
+absl::Status Shard::Allocate(TablePartition& table, bool initialize) {
+  absl::Status status = table.Allocate(*backend_, initialize);
+  ES_RETURN_IF_ERROR(Fatal(backend_->Wait()));
+  if (absl::IsResourceExhausted(status)) {
+    table.Free();
+    pools_.Trim(std::chrono::seconds(0));
+    plans_.Clear();
+    status = table.Allocate(*backend_, initialize);
+    ES_RETURN_IF_ERROR(Fatal(backend_->Wait()));
+  }
+  if (!status.ok()) table.Free();
+  table.Publish();
+  return InTable(table.name(), status);
+}
+
+absl::StatusOr<SharedTable> Shard::Create(const TableDefinition& definition, uint64_t instance,
+                                          Timing& timing, bool initialize, const Namespace& space,
+                                          int64_t step, std::optional<TableLayout> layout) {
+  SharedTable table;
   ES_RETURN_IF_ERROR(Hold({}, timing, [&](wire::Work& /*work*/) {
-    table = Find(definition.name, 0, space).value_or(nullptr);
-    if (table) return CheckSameDefinition(table->definition(), definition);
-    if (std::ssize(Tables()) >= limits_.tables) {
+    table = FindHeld(definition.name, 0, space).value_or(nullptr);
+    if (table) return CheckSameDefinition(table->first()->definition(), definition);
+    if (std::ssize(HeldTables()) >= limits_.tables) {
       return InTable(definition.name,
                      absl::ResourceExhaustedError(absl::StrFormat(
                          "the shard has %d tables already (--max_tables)", limits_.tables)));
     }
-
-    table =
-        std::make_shared<TablePartition>(space, definition, instance, id_, !backend_->is_host());
-    absl::Status status = table->Allocate(*backend_, initialize);
-    ES_RETURN_IF_ERROR(Fatal(backend_->Wait()));
-    if (absl::IsResourceExhausted(status)) {
-      table->Free();
-      pools_.Trim(std::chrono::seconds(0));
-      plans_.Clear();
-      status = table->Allocate(*backend_, initialize);
-      ES_RETURN_IF_ERROR(Fatal(backend_->Wait()));
+    table = HeldTable::Make(space, definition, instance,
+                            layout ? *std::move(layout) : TableLayout::Of(definition, shard_count_),
+                            id(), !backend_->is_host());
+    for (const std::shared_ptr<TablePartition>& partition : table->partitions) {
+      ES_RETURN_IF_ERROR(Allocate(*partition, initialize));
+      partition->counters().step = step;
     }
-    ES_RETURN_IF_ERROR(InTable(definition.name, status));
-    table->counters().step = step;
-    table->Publish();
     const MutexLock lock(mutex_);
-    tables_[table->key()] = table;
+    tables_[{space, definition.name}] = table;
     return absl::OkStatus();
   }));
   MeasureUsage();
@@ -216,14 +255,14 @@ absl::StatusOr<std::shared_ptr<TablePartition>> Shard::Create(const TableDefinit
 absl::Status Shard::Drop(const std::string& name, uint64_t instance, bool only_if_unchanged,
                          Timing& timing, const Namespace& space) {
   ES_RETURN_IF_ERROR(Hold({}, timing, [&](wire::Work& /*work*/) -> absl::Status {
-    ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table, Find(name, instance, space));
-    if (only_if_unchanged && table->counters().changed) {
+    ES_ASSIGN_OR_RETURN(const SharedTable table, FindHeld(name, instance, space));
+    if (only_if_unchanged && table->changed()) {
       return InTable(name, absl::FailedPreconditionError("it has been updated or written"));
     }
     // Ops that still refer to the table do not keep its memory.
-    table->Free();
+    for (const std::shared_ptr<TablePartition>& partition : table->partitions) partition->Free();
     const MutexLock lock(mutex_);
-    tables_.erase(table->key());
+    tables_.erase({space, name});
     ++drops_;
     return absl::OkStatus();
   }));

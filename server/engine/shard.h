@@ -5,17 +5,21 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "base/task_queue.h"
+#include "embedshard/v1/shard.pb.h"
 #include "kernels/backend.h"
 #include "server/engine/batch.h"
 #include "server/engine/forecasts.h"
+#include "server/engine/held_table.h"
 #include "server/engine/limits.h"
 #include "server/engine/op.h"
 #include "server/engine/tally.h"
@@ -25,6 +29,12 @@
 #include "wire/work.h"
 
 namespace embedshard::server {
+
+inline absl::Status FleetResized() {
+  return absl::AbortedError(
+      "the fleet has been resized since this client connected; a client that is later than 0.1.0 "
+      "follows by itself, so upgrade it");
+}
 
 // Whether a namespace's rows are the ones that its clients think. shard.proto's ShardInfo says
 // more.
@@ -46,7 +56,8 @@ class Shard {
         std::function<void(const absl::Status&)> on_failure);
   ~Shard();
 
-  ShardId id() const { return id_; }
+  ShardId id() const { return {started_as_.index, shard_count_}; }
+  int32_t started_count() const { return started_as_.count; }
   const Limits& limits() const { return limits_; }
   // For the calls that any thread may make.
   kernels::Backend& backend() const { return *backend_; }
@@ -58,7 +69,7 @@ class Shard {
   // Passes on the result of a call to the back end, and takes INTERNAL as the device's failure.
   absl::Status Watch(const absl::Status& status);
 
-  // Which assignment of partitions to shards it follows. The only one is TableLayout::Of.
+  v1::Membership membership() const;
   int64_t layout_version() const { return layout_version_; }
   uint64_t fleet() const;              // 0 until it has joined one.
   std::vector<uint64_t> runs() const;  // Never empty. lineage.h says what they are.
@@ -71,11 +82,18 @@ class Shard {
   // OK if a call that expects this epoch, or any if it is 0, may touch the tables.
   absl::Status CheckCurrent(uint64_t epoch, const Namespace& space = kDefaultNamespace) const;
 
-  // This shard's partition of a table. An `instance` of 0 matches any.
+  // An `instance` of 0 matches any. With `next`, it is the table as a resize will leave it.
+  absl::StatusOr<SharedTable> FindHeld(const std::string& name, uint64_t instance,
+                                       const Namespace& space = kDefaultNamespace,
+                                       bool next = false) const;
+  std::vector<SharedTable> HeldTables(bool next = false) const;  // Sorted by name.
+  // The first of its partitions.
   absl::StatusOr<std::shared_ptr<TablePartition>> Find(
       const std::string& name, uint64_t instance, const Namespace& space = kDefaultNamespace) const;
-  bool Has(const TablePartition& table) const;                  // False once it has been dropped.
-  std::vector<std::shared_ptr<TablePartition>> Tables() const;  // Sorted by key.
+  bool Has(const TablePartition& table) const;  // False once its table has been dropped.
+  // False also if a resize has taken that partition away, or has given up on it.
+  bool Keeps(const TablePartition& partition) const;
+  std::vector<std::shared_ptr<TablePartition>> Tables() const;  // All of their partitions.
   // While this stays the same, what Find gave still holds.
   int64_t drops() const { return drops_; }
 
@@ -88,12 +106,12 @@ class Shard {
   // These change what clients see. In a server they are reached through ShardState::Apply alone.
 
   // Returns the table that has the name if its definition is the same. `instance` is not 0. A
-  // restore, which writes every row, passes false for `initialize`.
-  absl::StatusOr<std::shared_ptr<TablePartition>> Create(const TableDefinition& definition,
-                                                         uint64_t instance, Timing& timing,
-                                                         bool initialize = true,
-                                                         const Namespace& space = kDefaultNamespace,
-                                                         int64_t step = 0);
+  // restore, which writes every row, passes false for `initialize`. No `layout` means the fixed
+  // one.
+  absl::StatusOr<SharedTable> Create(const TableDefinition& definition, uint64_t instance,
+                                     Timing& timing, bool initialize = true,
+                                     const Namespace& space = kDefaultNamespace, int64_t step = 0,
+                                     std::optional<TableLayout> layout = std::nullopt);
   absl::Status Drop(const std::string& name, uint64_t instance, bool only_if_unchanged,
                     Timing& timing, const Namespace& space = kDefaultNamespace);
   absl::Status Update(UpdateOp& op, Timing& timing);
@@ -103,6 +121,14 @@ class Shard {
                       const Namespace& space = kDefaultNamespace);
   void SetFleet(uint64_t fleet);
   void SetRuns(std::span<const uint64_t> runs);  // At least one.
+  void SetMembership(const v1::Membership& membership);
+
+  // These are in next_layout.cc. The first allocates the partitions that the shard lacks. One that
+  // `joins` the fleet has no tables, and takes these as its own at once.
+  absl::Status BeginLayout(std::span<const SharedTable> next, bool joins, Timing& timing);
+  // What it no longer holds is freed after this has returned.
+  absl::Status CommitLayout(const v1::Membership& membership, Timing& timing);
+  absl::Status DropLayout(Timing& timing);
 
   // Runs `use` as the holder of the device, with these tables allocated, and waits for its work.
   absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
@@ -115,7 +141,7 @@ class Shard {
   // is in use. If there have been any, it waits for them.
   void CollectCounts();
 
-  // Returns once the sorting and trimming that earlier ops have left is done.
+  // Returns once the sorting, trimming and freeing that earlier ops have left is done.
   void AwaitFollowUps();
   // How many updates have found their ids sorted, and how many have not.
   int64_t sorted_early() const { return sorted_early_; }
@@ -135,11 +161,17 @@ class Shard {
   absl::Status SortAhead(Batch& batch, wire::Work& work);
   // Lets the holder go before its work is done. The next one waits for that.
   void LeaveRunning(std::vector<std::shared_ptr<const void>> in_use, wire::Work& work);
+  // For the holder of the device. A failure leaves it with no memory.
+  absl::Status Allocate(TablePartition& table, bool initialize);
+  void FreeLater(std::vector<std::shared_ptr<TablePartition>> partitions);
   void MeasureUsage();
   void AwaitRoomAside(Timing& timing) const;
 
-  const ShardId id_;
-  const int64_t layout_version_ = 1;
+  using TableMap = std::map<std::pair<Namespace, std::string>, SharedTable>;
+
+  const ShardId started_as_;
+  std::atomic<int32_t> shard_count_;  // These two are the membership's.
+  std::atomic<int64_t> layout_version_ = 1;
   const Limits limits_;
   const std::unique_ptr<kernels::Backend> backend_;
   const std::function<void(const absl::Status&)> on_failure_;
@@ -161,7 +193,9 @@ class Shard {
 
   // Never held while the device works.
   mutable Mutex mutex_;
-  std::map<PartitionKey, std::shared_ptr<TablePartition>> tables_ ABSL_GUARDED_BY(mutex_);
+  TableMap tables_ ABSL_GUARDED_BY(mutex_);
+  TableMap next_tables_ ABSL_GUARDED_BY(mutex_);
+  v1::Membership membership_ ABSL_GUARDED_BY(mutex_);
   absl::Status health_ ABSL_GUARDED_BY(mutex_);
   std::map<Namespace, Standing> standings_ ABSL_GUARDED_BY(mutex_);
   uint64_t fleet_ ABSL_GUARDED_BY(mutex_) = 0;

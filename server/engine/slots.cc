@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "server/storage/eviction.h"
 #include "server/storage/fatal.h"
+#include "server/storage/outflow.h"
 #include "server/storage/row_traffic.h"
 #include "server/storage/shortlisting.h"
 #include "server/storage/table_cut.h"
@@ -246,29 +247,32 @@ absl::Status Slots::FillCaches() {
   return Fatal(work_.backend().Run(touches));
 }
 
-absl::Status Slots::Preserve() {
-  if (!changes() && mapped_.empty()) return absl::OkStatus();
+std::vector<RowLists> Slots::ChangedRows(
+    absl::FunctionRef<bool(const TablePartition&)> wanted) const {
   std::vector<RowLists> tables;
   auto mapped = mapped_.begin();
   for (const Batch::Member& member : batch_.members()) {
     const Mapped* const own = member.mapped() ? &*mapped++ : nullptr;
-    if (member.table->cut() == nullptr) continue;
+    if (!wanted(*member.table)) continue;
     RowLists rows{member.table.get()};
     if (changes() && own != nullptr) {
       rows.lists = {own->rows()};
     } else if (changes()) {
       for (const int32_t f : member.features) rows.lists.push_back(batch_.features()[f].ids);
     } else if (own != nullptr && own->keys.missing_count > 0) {
-      // A slot that is lent may be that of a row which has been evicted since the cut.
+      // A slot that is lent may be that of a row which has been evicted since a cut.
       rows.lists = {IndexView(own->keys.missing.slots, own->keys.missing_count)};
     }
     if (!rows.lists.empty()) tables.push_back(std::move(rows));
   }
-  return SetAside(tables, work_);
+  return tables;
 }
 
 absl::Status Slots::FillSlots() {
-  ES_RETURN_IF_ERROR(Preserve());
+  if (changes() || !mapped_.empty()) {
+    ES_RETURN_IF_ERROR(
+        SetAside(ChangedRows([](const auto& table) { return table.cut() != nullptr; }), work_));
+  }
   if (mapped_.empty()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(FillCaches());
   ES_RETURN_IF_ERROR(InitializeFresh());
@@ -351,24 +355,6 @@ Batch::Views Slots::ForApply() const {
   return batch;
 }
 
-absl::Status Slots::MarkChanges() {
-  Operations marks;
-  auto mapped = mapped_.begin();
-  for (const Batch::Member& member : batch_.members()) {
-    const Mapped* const own = member.mapped() ? &*mapped++ : nullptr;
-    const kernels::Region* const changes = member.table->changes();
-    if (changes == nullptr) continue;
-    if (own != nullptr) {
-      marks.emplace_back(kernels::MarkRows{own->rows(), changes->data<uint32_t>()});
-      continue;
-    }
-    for (const int32_t f : member.features) {
-      marks.emplace_back(kernels::MarkRows{batch_.features()[f].ids, changes->data<uint32_t>()});
-    }
-  }
-  return work_.backend().Run(marks);
-}
-
 absl::Status Slots::Admit() {
   // Admission reads the candidates as they were, and a touch finds its slot inserted.
   const bool update = of_update();
@@ -414,8 +400,37 @@ absl::Status Slots::Admit() {
 }
 
 absl::Status Slots::Settle(bool admit) {
-  ES_RETURN_IF_ERROR(Fatal(MarkChanges()));
-  return admit ? Fatal(Admit()) : absl::OkStatus();
+  const std::vector<RowLists> followed = ChangedRows(
+      [](const auto& table) { return table.changes() != nullptr || table.outflow() != nullptr; });
+  Operations marks;
+  std::vector<RowLists> moving;
+  for (const RowLists& rows : followed) {
+    if (rows.table->outflow() != nullptr) moving.push_back(rows);
+    if (rows.table->changes() == nullptr) continue;
+    for (const IndexView& list : rows.lists) {
+      marks.emplace_back(kernels::MarkRows{list, rows.table->changes()->data<uint32_t>()});
+    }
+  }
+  ES_RETURN_IF_ERROR(Fatal(work_.backend().Run(marks)));
+  if (admit) ES_RETURN_IF_ERROR(Fatal(Admit()));
+  return Outflow::NoteChanged(moving, work_);
+}
+
+absl::Status Slots::Forget(TablePartition& table, bool candidates, IndexView ids,
+                           wire::Work& work) {
+  Directory& directory = candidates ? *table.storage().candidates : *table.storage().keys;
+  kernels::FindPresent find{directory.view().index, ids};
+  kernels::Carving carving;
+  carving.Add(find.slots, ids.size());
+  carving.Add(find.places, ids.size());
+  ES_RETURN_IF_ERROR(work.Borrow(carving));
+  ES_ASSIGN_OR_RETURN(const auto counters, work.NewCounters(1));
+  find.found = counters.on_device;
+  ES_RETURN_IF_ERROR(work.backend().Run({{find}}));
+  ES_RETURN_IF_ERROR(work.Read(counters));
+  const kernels::FreeSlots release{directory.view(), find.slots, counters.values[0]};
+  directory.Released(release.slot_count);
+  return Fatal(work.backend().Run({{release}}));
 }
 
 absl::Status Slots::Restore(TablePartition& table, bool candidates, IndexView ids,

@@ -5,9 +5,11 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/engine/batch.h"
 #include "server/storage/growth.h"
+#include "server/storage/row_lists.h"
 #include "wire/work.h"
 
 namespace embedshard::server {
@@ -49,6 +51,9 @@ class Slots {
   // For a restore: gives distinct ids of the only table their places in a directory.
   static absl::Status Restore(TablePartition& table, bool candidates, IndexView ids,
                               const uint32_t* stamps, const uint32_t* uses, wire::Work& work);
+  // Takes out those of some distinct ids that it has.
+  static absl::Status Forget(TablePartition& table, bool candidates, IndexView ids,
+                             wire::Work& work);
 
   // Distinct ids in one directory.
   struct Search {
@@ -90,12 +95,11 @@ class Slots {
   absl::Status Lend(Search Mapped::* search, bool urgent);
   // The same for the keyed tables' ids, which it numbers first.
   absl::Status LendKeys(bool urgent);
-  // Keeps the rows that the call will overwrite for a snapshot, if one needs them.
-  absl::Status Preserve();
+  // The rows that the call overwrites, in those of its tables that are wanted.
+  std::vector<RowLists> ChangedRows(absl::FunctionRef<bool(const TablePartition&)> wanted) const;
   absl::Status FillCaches();
   absl::Status InitializeFresh();
   absl::Status Admit();
-  absl::Status MarkChanges();
 
   Batch& batch_;
   const Purpose purpose_;

@@ -36,6 +36,12 @@ ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9470", "host:port for /metrics
 ABSL_FLAG(std::string, health_listen, "", "host:port for health checks alone, without TLS.");
 ABSL_FLAG(int32_t, shard_index, 0, "This shard's place in its fleet, from 0.");
 ABSL_FLAG(int32_t, shard_count, 1, "The number of shards in the fleet.");
+ABSL_FLAG(
+    bool, may_join, false,
+    "Lets --shard_index be --shard_count or more: the shard waits for a resize to take it in.");
+ABSL_FLAG(
+    bool, follow_resizes, true,
+    "If the checkpoint directory's fleet has been resized from --shard_count, go on with that.");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda:N.");
 ABSL_FLAG(std::string, checkpoint_dir, "", "A directory that all of the fleet's shards share.");
 ABSL_FLAG(bool, share_memory, false, "Hand buffers to this user's clients on this host.");
@@ -60,7 +66,7 @@ ABSL_FLAG(absl::Duration, failover_timeout, absl::Seconds(2),
 ABSL_FLAG(std::string, peer_token_file, "",
           "Bearer tokens for the copies alone. It sends the first.");
 ABSL_FLAG(std::string, peer_tls_ca_file, "",
-          "Who signs the copies' certificates. Empty means --tls_client_ca_file.");
+          "Who signs other servers' certificates. Empty means --tls_client_ca_file.");
 ABSL_FLAG(std::string, peer_tls_server_name, "", "What those name, if not the hosts.");
 ABSL_FLAG(
     std::string, arbiter, "",
@@ -224,7 +230,9 @@ absl::StatusOr<Settings> ReadSettings() {
   Settings settings{.listen = flags.Address(FLAGS_listen, absl::GetFlag(FLAGS_listen)),
                     .metrics_listen = MetricsAddresses(flags),
                     .health_listen = HealthAddress(flags),
-                    .id = {flags.InRange(FLAGS_shard_index, 0, int64_t{count} - 1), count},
+                    .id = {flags.InRange(FLAGS_shard_index, 0,
+                                         (absl::GetFlag(FLAGS_may_join) ? 1 << 16 : count) - 1),
+                           count},
                     .device = absl::GetFlag(FLAGS_device),
                     .cpu_threads = flags.InRange(FLAGS_cpu_threads, 0, 1024),
                     .parent_pid = flags.InRange(FLAGS_parent_pid, 0, INT32_MAX),
@@ -238,7 +246,8 @@ absl::StatusOr<Settings> ReadSettings() {
                                  .insecure = absl::GetFlag(FLAGS_insecure)},
                     .service = {.request_threads = flags.InRange(FLAGS_request_threads, 1, 1024),
                                 .share_memory = absl::GetFlag(FLAGS_share_memory),
-                                .checkpoint_dir = absl::GetFlag(FLAGS_checkpoint_dir)}};
+                                .checkpoint_dir = absl::GetFlag(FLAGS_checkpoint_dir),
+                                .follows_resizes = absl::GetFlag(FLAGS_follow_resizes)}};
   settings.peers = ReadPeers(flags, settings);
   if (!flags.status().ok()) return flags.status();
   return settings;

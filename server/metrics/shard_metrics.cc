@@ -44,64 +44,85 @@ class Samples {
   std::map<std::string, prometheus::MetricFamily> families_;
 };
 
-void CollectLookups(const char* name, const char* help, const TablePartition& table, int64_t hits,
-                    int64_t misses, Samples& samples) {
-  samples.Counter(name, help, {{"table", table.name()}, {"result", "hit"}}, hits);
-  samples.Counter(name, help, {{"table", table.name()}, {"result", "miss"}}, misses);
-}
+// One table's counters, summed over the partitions that the shard has.
+class TableSamples {
+ public:
+  using Counter = std::atomic<int64_t> TablePartition::Counters::*;
+  using C = TablePartition::Counters;
 
-void CollectKeys(TablePartition& table, Samples& samples) {
-  const prometheus::ClientMetric::Label name{"table", table.name()};
-  const TablePartition::Counters& counters = table.counters();
-  samples.Gauge("embedshard_table_rows", "Rows in use in a keyed table.", {name}, counters.rows);
-  samples.Gauge("embedshard_table_capacity_rows", "This shard's share of a keyed table's capacity.",
-                {name}, table.local_rows());
-  samples.Counter("embedshard_rows_admitted_total", "Ids that have been given rows.", {name},
-                  counters.admitted);
-  for (const auto& [reason, rows] :
-       {std::pair{"capacity", counters.evicted.load()}, {"expired", counters.expired.load()}}) {
-    samples.Counter("embedshard_rows_evicted_total", "Rows that a keyed table has dropped.",
-                    {name, {"reason", reason}}, rows);
-  }
-  CollectLookups("embedshard_key_lookups_total",
-                 "Distinct ids of each lookup, by whether they had rows.", table, counters.key_hits,
-                 counters.key_misses, samples);
-}
+  TableSamples(const HeldTable& table, Samples& samples)
+      : table_(table), first_(*table.first()), samples_(samples) {}
 
-void CollectTable(TablePartition& table, Samples& samples) {
-  const prometheus::ClientMetric::Label name{"table", table.name()};
-  const TablePartition::Counters& counters = table.counters();
-  if (table.keyed()) CollectKeys(table, samples);
-  if (table.cached()) {
-    samples.Gauge("embedshard_table_host_memory_bytes",
-                  "Pinned host memory of a table that has a GPU budget.", {name},
-                  counters.host_bytes);
-    CollectLookups("embedshard_cache_lookups_total",
-                   "Distinct ids of each lookup, by whether their rows were on the GPU.", table,
-                   counters.cache_hits, counters.cache_misses, samples);
+  void Collect() const {
+    if (first_.keyed()) CollectKeys();
+    if (first_.cached()) {
+      samples_.Gauge("embedshard_table_host_memory_bytes",
+                     "Pinned host memory of a table that has a GPU budget.", {name_},
+                     Sum(&C::host_bytes));
+      CollectLookups("embedshard_cache_lookups_total",
+                     "Distinct ids of each lookup, by whether their rows were on the GPU.",
+                     &C::cache_hits, &C::cache_misses);
+    }
+    for (const auto& [kind, bytes] : {std::pair{"weights", &C::weight_bytes},
+                                      {"optimizer", &C::state_bytes},
+                                      {"index", &C::index_bytes}}) {
+      samples_.Gauge("embedshard_table_memory_bytes",
+                     "Device memory of this shard's part of a table.", {name_, {"kind", kind}},
+                     Sum(bytes));
+    }
+    for (const auto& [method, ids] :
+         {std::pair{"Lookup", &C::ids_looked_up}, {"Update", &C::ids_updated}}) {
+      samples_.Counter("embedshard_ids_total", "Ids looked up or updated, repeats included.",
+                       {name_, {"method", method}}, Sum(ids));
+    }
+    samples_.Counter("embedshard_rows_updated_total", "Distinct rows of each update, summed.",
+                     {name_}, Sum(&C::rows_updated));
+    samples_.Gauge("embedshard_table_step", "Updates that a table holds. A restore sets it back.",
+                   {name_}, first_.counters().step);
+    samples_.Counter("embedshard_non_finite_updates_total",
+                     "Updates refused or skipped for a NaN or an infinity in a gradient.", {name_},
+                     Sum(&C::non_finite_updates));
+    samples_.Counter(
+        "embedshard_non_finite_rows_total",
+        "Rows that an update left as they were, because they would not have been finite.", {name_},
+        Sum(&C::non_finite_rows));
   }
-  for (const auto& [kind, bytes] : {std::pair{"weights", counters.weight_bytes.load()},
-                                    {"optimizer", counters.state_bytes.load()},
-                                    {"index", counters.index_bytes.load()}}) {
-    samples.Gauge("embedshard_table_memory_bytes", "Device memory of this shard's part of a table.",
-                  {name, {"kind", kind}}, bytes);
+
+ private:
+  int64_t Sum(Counter counter) const {
+    int64_t sum = 0;
+    for (const auto& partition : table_.partitions) sum += partition->counters().*counter;
+    return sum;
   }
-  for (const auto& [method, ids] : {std::pair{"Lookup", counters.ids_looked_up.load()},
-                                    {"Update", counters.ids_updated.load()}}) {
-    samples.Counter("embedshard_ids_total", "Ids looked up or updated, repeats included.",
-                    {name, {"method", method}}, ids);
+
+  void CollectLookups(const char* metric, const char* help, Counter hits, Counter misses) const {
+    samples_.Counter(metric, help, {name_, {"result", "hit"}}, Sum(hits));
+    samples_.Counter(metric, help, {name_, {"result", "miss"}}, Sum(misses));
   }
-  samples.Counter("embedshard_rows_updated_total", "Distinct rows of each update, summed.", {name},
-                  counters.rows_updated);
-  samples.Gauge("embedshard_table_step", "Updates that a table holds. A restore sets it back.",
-                {name}, counters.step);
-  samples.Counter("embedshard_non_finite_updates_total",
-                  "Updates refused or skipped for a NaN or an infinity in a gradient.", {name},
-                  counters.non_finite_updates);
-  samples.Counter("embedshard_non_finite_rows_total",
-                  "Rows that an update left as they were, because they would not have been finite.",
-                  {name}, counters.non_finite_rows);
-}
+
+  void CollectKeys() const {
+    samples_.Gauge("embedshard_table_rows", "Rows in use in a keyed table.", {name_},
+                   Sum(&C::rows));
+    samples_.Gauge("embedshard_table_capacity_rows",
+                   "This shard's share of a keyed table's capacity.", {name_},
+                   first_.local_rows() * std::ssize(table_.partitions));
+    samples_.Counter("embedshard_rows_admitted_total", "Ids that have been given rows.", {name_},
+                     Sum(&C::admitted));
+    for (const auto& [reason, rows] :
+         {std::pair{"capacity", &C::evicted}, {"expired", &C::expired}}) {
+      samples_.Counter("embedshard_rows_evicted_total", "Rows that a keyed table has dropped.",
+                       {name_, {"reason", reason}}, Sum(rows));
+    }
+    CollectLookups("embedshard_key_lookups_total",
+                   "Distinct ids of each lookup, by whether they had rows.", &C::key_hits,
+                   &C::key_misses);
+  }
+
+  const HeldTable& table_;
+  TablePartition& first_;
+  Samples& samples_;
+  const prometheus::ClientMetric::Label name_{"table", first_.name()};
+};
 
 void CollectMemory(Shard& shard, Samples& samples) {
   const kernels::MemoryUsage usage = shard.usage();
@@ -171,12 +192,14 @@ void CollectReplica(const ReplicaLoad& load, Samples& samples) {
 std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
   shard_.CollectCounts();
   Samples samples;
-  samples.Gauge("embedshard_shard_info", "Which shard this is. Always 1.",
-                {{"shard_index", std::to_string(shard_.id().index)},
-                 {"shard_count", std::to_string(shard_.id().count)},
-                 {"device", shard_.backend().device()},
-                 {"version", EMBEDSHARD_VERSION}},
-                1);
+  if (shard_.id().is_member()) {
+    samples.Gauge("embedshard_shard_info", "Which shard this is. Always 1.",
+                  {{"shard_index", std::to_string(shard_.id().index)},
+                   {"shard_count", std::to_string(shard_.id().count)},
+                   {"device", shard_.backend().device()},
+                   {"version", EMBEDSHARD_VERSION}},
+                  1);
+  }
   const ServiceLoad load = load_();
   samples.Gauge("embedshard_needs_restore", "1 if the shard has lost updates.", {},
                 shard_.standing().needs_restore.empty() ? 0 : 1);
@@ -192,11 +215,16 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
                     "Updates, by whether their ids were sorted before their gradients came.",
                     {{"when", when}}, updates);
   }
+  samples.Gauge("embedshard_layout_version", "1, and one more for each resize.", {},
+                shard_.layout_version());
+  samples.Gauge("embedshard_resizing", "1 while the shard has a part in a resize.", {},
+                load.resizing ? 1 : 0);
+  samples.Counter("embedshard_resize_sent_bytes_total", "Of rows that it has sent in resizes.", {},
+                  load.resize_sent_bytes);
   CollectMemory(shard_, samples);
   CollectLoad(load, samples);
   if (load.replica) CollectReplica(*load.replica, samples);
-  for (const std::shared_ptr<TablePartition>& table : shard_.Tables())
-    CollectTable(*table, samples);
+  for (const SharedTable& table : shard_.HeldTables()) TableSamples(*table, samples).Collect();
   return samples.Take();
 }
 

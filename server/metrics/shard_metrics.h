@@ -38,6 +38,8 @@ struct ServiceLoad {
   int64_t last_checkpoint_time = 0;
   int64_t damaged_checkpoints = 0;
   std::map<std::pair<std::string, int>, Pace> paces;  // By job and rank.
+  bool resizing = false;
+  int64_t resize_sent_bytes = 0;
   std::optional<ReplicaLoad> replica;
 };
 

@@ -1,2 +1,2 @@
-# Lets a server call its shard's other copies, and etcd, as a client would.
+# Lets a server call its shard's other copies, other shards and etcd, as a client would.
 embedshard_room(USES server/replication client/transport)

@@ -111,6 +111,21 @@ absl::Status InFlag(const char* flag, const absl::Status& status) {
 
 }  // namespace
 
+Dial DialShards(const PeerSettings& settings, const std::string& token_file) {
+  PeerSettings::Identity identity = settings.to_peers;
+  identity.token_file = token_file;
+  return [identity](const std::string& address) -> absl::StatusOr<std::shared_ptr<Link>> {
+    const bool tls = !identity.tls_cert_file.empty();
+    if (tls && identity.tls_ca_file.empty()) {
+      return absl::FailedPreconditionError("with TLS, a resize needs --peer_tls_ca_file");
+    }
+    ES_ASSIGN_OR_RETURN(const auto parsed, client::ParseAddresses(address, tls));
+    if (parsed.size() != 1) return absl::InvalidArgumentError("want the address of one shard");
+    return OpenLink(parsed[0],
+                    tls ? identity : PeerSettings::Identity{.token_file = identity.token_file});
+  };
+}
+
 absl::StatusOr<ReplicaOptions> OpenPeers(const PeerSettings& settings, ShardId shard) {
   ReplicaOptions options{.index = settings.index,
                          .failover_timeout = settings.failover_timeout,

@@ -30,6 +30,7 @@ struct Encoder {
     *own.mutable_request()->mutable_definition() = wire::Encode(change.definition);
     own.mutable_request()->set_instance(change.instance);
     own.mutable_request()->set_step(change.step);
+    if (change.layout) *own.mutable_request()->mutable_layout() = wire::Encode(*change.layout);
     if (!change.restored) return;
     own.set_restored(true);
     own.set_changed(change.restored->changed);
@@ -62,6 +63,13 @@ struct Encoder {
     arrays.Add(AsIndices(change.uses, ids.size()), *own.mutable_uses());
   }
 
+  void operator()(const change::DropKeys& change) const {
+    Message::DropKeys& own = *message.mutable_drop_keys();
+    *own.mutable_table() = RefOf(*change.op.tables[0]);
+    own.set_candidates(change.candidates);
+    arrays.Add(change.op.features[0].ids, *own.mutable_ids());
+  }
+
   void operator()(const change::OpenRank& change) const {
     v1::OpenWriterRequest& own = *message.mutable_open_rank();
     Encode(change.definition, own);
@@ -89,7 +97,10 @@ struct Encoder {
     request.set_failure(std::string(part.failure.message()));
     arrays.Add(part.op, *request.mutable_update());
     Encode(part.revisions, *request.mutable_update());
-    if (part.kind == Part::Kind::kWrite) arrays.Add(part.write, *request.mutable_write());
+    for (const RowsOp& write : part.writes) {
+      arrays.Add(write,
+                 request.has_write() ? *request.add_more_writes() : *request.mutable_write());
+    }
   }
 
   void operator()(const change::DecideUpdate& change) const {
@@ -151,7 +162,19 @@ struct Encoder {
     own.set_restored(change.standing.restored);
     own.set_needs_restore(change.standing.needs_restore);
     own.set_loading(change.standing.loading);
+    *own.mutable_membership() = change.membership;
   }
+
+  void operator()(const change::SetMembership& change) const {
+    *message.mutable_set_membership() = change.membership;
+  }
+  void operator()(const change::BeginResize& change) const {
+    *message.mutable_begin_resize() = change.plan;
+  }
+  void operator()(const change::PrepareResize& change) const {
+    *message.mutable_prepare_resize()->mutable_tables() = change.inheritance.tables();
+  }
+  void operator()(const change::EndResize& change) const { message.set_end_resize(change.commit); }
 
   void operator()(const change::LoadWriters& /*change*/) const { message.mutable_load_writers(); }
 

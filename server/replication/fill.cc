@@ -4,6 +4,7 @@
 #include "server/replication/fill.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/status_macros.h"
@@ -96,6 +97,14 @@ absl::StatusOr<Entry> EntryOfRows(const Chunk& chunk, Shard& shard) {
   return entry;
 }
 
+change::CreateTable CreationOf(const HeldTable& table) {
+  change::CreateTable::Restored restored{table.changed()};
+  for (const Table& partition : table.partitions) restored.keys += partition->counters().rows;
+  TablePartition& first = *table.first();
+  return {first.space(),         first.definition(), first.instance(),
+          first.counters().step, restored,           table.layout};
+}
+
 class Filler {
  public:
   Filler(uint64_t incarnation, ChangeLog& log, ShardState& state)
@@ -106,16 +115,31 @@ class Filler {
     const ChangeLog::Turn turn(log_);
     const auto make = [&](Change change) { return state_.Replay(std::move(change)); };
     ES_RETURN_IF_ERROR(turn.Record(change::TurnAwayParts{}, make).status());
-    ES_ASSIGN_OR_RETURN(
-        Entry begin,
-        Encode(change::BeginCopy{shard_.fleet(), shard_.runs(), shard_.standing()}, shard_));
+    ES_ASSIGN_OR_RETURN(Entry begin,
+                        Encode(change::BeginCopy{shard_.fleet(), shard_.runs(), shard_.standing(),
+                                                 shard_.membership()},
+                               shard_));
     ES_ASSIGN_OR_RETURN(const int64_t last, turn.AddFollower(term, std::move(target)));
     begin.message.set_number(last);
     ES_RETURN_IF_ERROR(turn.SendTo(incarnation_, std::move(begin)));
-    std::vector<Table> tables = shard_.Tables();
-    for (const Table& table : tables) ES_RETURN_IF_ERROR(SendTable(turn, table));
+    const Transition& transition = state_.transition();
+    std::vector<Table> tables;
+    for (const SharedTable& table : shard_.HeldTables()) {
+      if (transition.joining()) break;
+      ES_RETURN_IF_ERROR(Send(turn, CreationOf(*table)));
+      tables.insert(tables.end(), table->partitions.begin(), table->partitions.end());
+    }
+    if (const auto plan = transition.plan())
+      ES_RETURN_IF_ERROR(Send(turn, change::BeginResize{*plan}));
+    for (const SharedTable& table : shard_.HeldTables(/*next=*/true)) {
+      std::ranges::copy_if(table->partitions, std::back_inserter(tables),
+                           &TablePartition::arriving);
+    }
+    for (const Table& table : tables) ES_RETURN_IF_ERROR(SendKeys(turn, table));
     ES_RETURN_IF_ERROR(Send(turn, change::LoadWriters{state_.writers().Save()}));
     ES_RETURN_IF_ERROR(Send(turn, change::SetPause{state_.writers().pause()}));
+    if (transition.prepared())
+      ES_RETURN_IF_ERROR(Send(turn, change::PrepareResize{StepsOf(shard_)}));
     return tables;
   }
 
@@ -125,7 +149,7 @@ class Filler {
     do {
       ES_RETURN_IF_ERROR(log_.AwaitOwn(incarnation_, kChunkBytes * 3 / 2));
       const ChangeLog::Turn turn(log_);
-      if (!shard_.Has(*table) || !table->allocated()) break;
+      if (!shard_.Keeps(*table)) break;
       ES_ASSIGN_OR_RETURN(const Chunk chunk,
                           List(table, Listed::kRows, cursor, RowsIn(kChunkBytes, *table), shard_));
       if (chunk.slots.empty()) break;
@@ -143,11 +167,7 @@ class Filler {
     return turn.SendTo(incarnation_, std::move(entry));
   }
 
-  absl::Status SendTable(const ChangeLog::Turn& turn, const Table& table) const {
-    const TablePartition::Counters& counters = table->counters();
-    const change::CreateTable::Restored restored{counters.changed, counters.rows};
-    ES_RETURN_IF_ERROR(Send(turn, change::CreateTable{table->space(), table->definition(),
-                                                      table->instance(), counters.step, restored}));
+  absl::Status SendKeys(const ChangeLog::Turn& turn, const Table& table) const {
     if (!table->keyed()) return absl::OkStatus();
     for (const Listed listed : {Listed::kRows, Listed::kCandidates}) {
       int64_t cursor = 0;
@@ -188,11 +208,12 @@ absl::Status Comparer::Next() {
   if (followers.empty()) return absl::OkStatus();
   const ChangeLog::Turn turn(log_);
   const std::vector<Table> tables = shard_.Tables();
-  // While a restore is loading them, rows hold whatever their memory did.
-  if (tables.empty() || !shard_.CheckCurrent(0).ok()) return absl::OkStatus();
+  // While a restore or a resize is filling them, rows hold whatever their memory did.
+  if (tables.empty() || tables[0]->arriving() || !shard_.CheckCurrent(0).ok())
+    return absl::OkStatus();
   if (cursors_.size() > 2 * tables.size()) cursors_.clear();  // Many have been dropped.
   const Table& table = tables[turn_++ % tables.size()];
-  int64_t& cursor = cursors_[table->instance()];
+  int64_t& cursor = cursors_[{table->instance(), table->partition()}];
   ES_ASSIGN_OR_RETURN(const Chunk chunk,
                       List(table, Listed::kRows, cursor, RowsIn(kComparedBytes, *table), shard_));
   cursor = chunk.next;

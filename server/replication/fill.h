@@ -27,7 +27,7 @@ class Comparer {
   ChangeLog& log_;
   Shard& shard_;
   size_t turn_ = 0;
-  std::map<uint64_t, int64_t> cursors_;  // By the tables' instances.
+  std::map<std::pair<uint64_t, int32_t>, int64_t> cursors_;  // By instance and partition.
 };
 
 }  // namespace embedshard::server

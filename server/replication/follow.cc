@@ -48,6 +48,12 @@ class Decoder {
       }
       case Message::kPutKeys:
         return Read(entry.put_keys());
+      case Message::kDropKeys: {
+        const Message::DropKeys& own = entry.drop_keys();
+        ES_ASSIGN_OR_RETURN(Op op, DecodeRows(own.table(), own.ids(), payload_, shard_));
+        if (!op.tables[0]->keyed()) return absl::InvalidArgumentError("want a keyed table");
+        return change::DropKeys{std::move(op), own.candidates()};
+      }
       case Message::kOpenRank: {
         const v1::OpenWriterRequest& own = entry.open_rank();
         ES_ASSIGN_OR_RETURN(WriterDefinition definition, Decode(own, shard_));
@@ -90,45 +96,38 @@ class Decoder {
         return Read(entry.begin_copy());
       case Message::kLoadWriters:
         return ReadWriters();
+      case Message::kSetMembership:
+        ES_RETURN_IF_ERROR(CheckMembership(entry.set_membership()));
+        return change::SetMembership{entry.set_membership()};
+      case Message::kBeginResize:
+        ES_RETURN_IF_ERROR(CheckMembership(entry.begin_resize().next()));
+        return change::BeginResize{entry.begin_resize()};
+      case Message::kPrepareResize:
+        return change::PrepareResize{entry.prepare_resize()};
+      case Message::kEndResize:
+        return change::EndResize{entry.end_resize()};
       default:
         return absl::UnimplementedError("its kind is unknown; is the primary of a later release?");
     }
   }
 
-  // An op with one feature, on one table.
-  absl::StatusOr<Op> ReadIds(const v1::TableRef& table, const v1::Tensor& ids) {
-    Op op;
-    ES_ASSIGN_OR_RETURN(op.tables.emplace_back(), FindTable(table, shard_));
-    Validator validator(op, payload_, shard_, IdForm::kRows);
-    v1::Feature feature;
-    *feature.mutable_ids() = ids;
-    ES_RETURN_IF_ERROR(validator.AddFeature(feature));
-    ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing_));
-    return op;
-  }
-
  private:
-  static absl::StatusOr<Change> Read(const Message::CreateTable& own) {
+  absl::StatusOr<Change> Read(const Message::CreateTable& own) const {
     change::CreateTable change{.space = kDefaultNamespace,
                                .instance = own.request().instance(),
                                .step = own.request().step()};
     ES_ASSIGN_OR_RETURN(change.definition, wire::Decode(own.request().definition()));
+    ES_ASSIGN_OR_RETURN(change.layout,
+                        wire::Decode(own.request().layout(), change.definition, shard_.id().count));
     if (own.restored())
       change.restored = {own.changed(), std::clamp<int64_t>(own.keys(), 0, Directory::kMaxSlots)};
     return change;
   }
 
   absl::StatusOr<Change> Read(const Message::PutKeys& own) {
-    ES_ASSIGN_OR_RETURN(Op op, ReadIds(own.table(), own.ids()));
-    wire::PayloadReader reader(payload_);
-    ES_ASSIGN_OR_RETURN(const IndexView stamps, reader.Indices(own.stamps(), "stamps"));
-    ES_ASSIGN_OR_RETURN(const IndexView uses, reader.Indices(own.uses(), "uses"));
-    if (!op.tables[0]->keyed() || stamps.size() != op.id_count() || uses.size() != op.id_count()) {
-      return absl::InvalidArgumentError("want a keyed table, and a stamp and a count for each id");
-    }
-    return change::PutKeys{std::move(op), own.candidates(),
-                           static_cast<const uint32_t*>(stamps.data()),
-                           static_cast<const uint32_t*>(uses.data())};
+    ES_ASSIGN_OR_RETURN(Op op, DecodeRows(own.table(), own.ids(), payload_, shard_));
+    ES_ASSIGN_OR_RETURN(const auto usage, DecodeUsage(op, own.stamps(), own.uses(), payload_));
+    return change::PutKeys{std::move(op), own.candidates(), usage.first, usage.second};
   }
 
   absl::StatusOr<Change> Read(const Message::AddPart& own) {
@@ -158,9 +157,11 @@ class Decoder {
 
   static absl::StatusOr<Change> Read(const Message::BeginCopy& own) {
     if (own.runs().empty()) return absl::InvalidArgumentError("it names no run");
+    ES_RETURN_IF_ERROR(CheckMembership(own.membership()));
     return change::BeginCopy{own.fleet(),
                              {own.runs().begin(), own.runs().end()},
-                             {own.epoch(), own.restored(), own.needs_restore(), own.loading()}};
+                             {own.epoch(), own.restored(), own.needs_restore(), own.loading()},
+                             own.membership()};
   }
 
   absl::StatusOr<Change> ReadWriters() {
@@ -180,8 +181,8 @@ class Decoder {
   Timing timing_;
 };
 
-absl::Status Compare(const Message::Compare& message, Decoder& decoder, Shard& shard) {
-  ES_ASSIGN_OR_RETURN(const Op op, decoder.ReadIds(message.table(), message.ids()));
+absl::Status Compare(const Message::Compare& message, const wire::Payload& payload, Shard& shard) {
+  ES_ASSIGN_OR_RETURN(const Op op, DecodeRows(message.table(), message.ids(), payload, shard));
   ES_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(op.tables[0], op.features[0].ids, shard));
   if (digest == message.digest()) return absl::OkStatus();
   return InTable(message.table().name(), absl::DataLossError("its rows are not the primary's"));
@@ -192,9 +193,8 @@ absl::Status Compare(const Message::Compare& message, Decoder& decoder, Shard& s
 absl::Status Follow(const Entry& entry, ShardState& state) {
   const Message& message = entry.message;
   if (message.has_nothing()) return absl::OkStatus();
-  Decoder decoder(entry.payload, state.shard());
-  if (message.has_compare()) return Compare(message.compare(), decoder, state.shard());
-  ES_ASSIGN_OR_RETURN(Change change, decoder.Read(message));
+  if (message.has_compare()) return Compare(message.compare(), entry.payload, state.shard());
+  ES_ASSIGN_OR_RETURN(Change change, Decoder(entry.payload, state.shard()).Read(message));
   const absl::StatusOr<Applied> applied = state.Replay(std::move(change));
   if (message.result() < 0 && !applied.ok()) return absl::OkStatus();
   ES_RETURN_IF_ERROR(applied.status());

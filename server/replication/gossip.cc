@@ -16,15 +16,12 @@ constexpr int kSecondTriesInATimeout = 4;
 }  // namespace
 
 absl::Status CheckSameShard(const v1::ReplicaInfo& own, const v1::ReplicaInfo& other) {
-  if (own.shard_index() == other.shard_index() && own.shard_count() == other.shard_count() &&
-      own.copy().replica() != other.copy().replica()) {
+  if (own.shard_index() == other.shard_index() && own.copy().replica() != other.copy().replica()) {
     return absl::OkStatus();
   }
-  return absl::FailedPreconditionError(
-      absl::StrFormat("copy %d of shard %d of %d has met copy %d of shard %d of %d; check --peers "
-                      "and --replica_index",
-                      own.copy().replica(), own.shard_index(), own.shard_count(),
-                      other.copy().replica(), other.shard_index(), other.shard_count()));
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "copy %d of shard %d has met copy %d of shard %d; check --peers and --replica_index",
+      own.copy().replica(), own.shard_index(), other.copy().replica(), other.shard_index()));
 }
 
 Gossip::Gossip(const ReplicaOptions& options, std::function<v1::ReplicaInfo()> own,

@@ -30,7 +30,7 @@ absl::Status CheckPresent(const Op& op, const Shard& shard) {
 absl::Status CheckTables(Change& change, const Shard& shard) {
   if (auto* const added = std::get_if<change::AddPart>(&change)) {
     absl::Status status = CheckPresent(added->part.op, shard);
-    status.Update(CheckPresent(added->part.write, shard));
+    for (const RowsOp& write : added->part.writes) status.Update(CheckPresent(write, shard));
     if (!status.ok()) {
       added->part = {.rank = added->part.rank, .kind = Part::Kind::kFail, .failure = status};
     }

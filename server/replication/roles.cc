@@ -236,8 +236,10 @@ void Replica::Claim(const View& view) {
     return;
   }
   inbox_.Finish().IgnoreError();
-  absl::Status status =
-      state_.Replay(change::BeginCopy{0, {NewRandomName()}, {.epoch = NewRandomName()}}).status();
+  change::BeginCopy empty;
+  empty.runs = {NewRandomName()};
+  empty.standing.epoch = NewRandomName();
+  absl::Status status = state_.Replay(std::move(empty)).status();
   log_.Open(led_ = view.record.term(), {}, {});
   if (status.ok()) status = checkpointer_.LoadState(own);
   if (!status.ok()) return Fail(status);

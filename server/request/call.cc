@@ -45,6 +45,11 @@ absl::Status Call::CheckCurrent() {
   const Shard& shard = resources_.shard;
   if (frame_.epoch == 0) frame_.epoch = shard.epoch(space());
   ES_RETURN_IF_ERROR(shard.CheckCurrent(frame_.epoch, space()));
+  if (const ShardId id = shard.id(); !id.is_member()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "it is shard %d, and the fleet has %d shards: it has left, or has yet to join", id.index,
+        id.count));
+  }
   return shard.CheckNotRolledBack({envelope_.first_run(), envelope_.last_run()});
 }
 

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "server/request/packed.h"
@@ -18,12 +17,6 @@
 namespace embedshard::server {
 namespace {
 
-absl::Status AddTable(const v1::TableRef& ref, const Shard& shard, Op& op) {
-  ES_ASSIGN_OR_RETURN(std::shared_ptr<TablePartition> table, FindTable(ref, shard));
-  op.tables.push_back(std::move(table));
-  return absl::OkStatus();
-}
-
 absl::Status CheckCounts(int tables, int features) {
   if (std::max(tables, features) <= wire::kMaxFeatures) return absl::OkStatus();
   return absl::InvalidArgumentError(
@@ -31,30 +24,12 @@ absl::Status CheckCounts(int tables, int features) {
                       wire::kMaxFeatures));
 }
 
-// Checks that the op's tables are distinct, and that the features name them.
-absl::Status CheckTables(const google::protobuf::RepeatedPtrField<v1::Feature>& features,
-                         const Op& op) {
-  absl::flat_hash_set<const TablePartition*> seen;
-  for (const std::shared_ptr<TablePartition>& table : op.tables) {
-    if (!seen.insert(table.get()).second) {
-      return InTable(table->name(), absl::InvalidArgumentError("it is in `tables` twice"));
-    }
-  }
-  for (int i = 0; i < features.size(); ++i) {
-    if (features[i].table() < op.tables.size()) continue;
-    return absl::InvalidArgumentError(
-        absl::StrFormat("feature %d: table is %d, want an index below %d (the number of tables)", i,
-                        features[i].table(), op.tables.size()));
-  }
-  return absl::OkStatus();
-}
-
 // The tickets of one update.
 class Redeemed {
  public:
   Redeemed(Tickets& tickets, UpdateOp& op) : tickets_(tickets), op_(op) {}
 
-  absl::Status AddFeature(const v1::Feature& message) {
+  absl::Status AddFeature(const v1::Feature& message, int32_t table) {
     auto found = taken_.find(message.ticket());
     if (found == taken_.end()) {
       std::optional<Op> lookup = tickets_.Take(message.ticket());
@@ -70,12 +45,12 @@ class Redeemed {
           "ticket_feature is %d, want an index below %d", index, lookup.features.size()));
     }
     kernels::Feature feature = lookup.features[index];
-    if (lookup.tables[feature.table] != op_.tables[message.table()]) {
+    if (lookup.tables[feature.table] != op_.tables[table]) {
       return absl::OutOfRangeError("its ticket is of another table; send its ids instead");
     }
     NoteRun(lookup, static_cast<int32_t>(index));
     in_order_ += index == op_.features.size() ? 1 : 0;
-    feature.table = static_cast<int32_t>(message.table());
+    feature.table = table;
     op_.features.push_back(feature);
     return absl::OkStatus();
   }
@@ -103,13 +78,13 @@ class Redeemed {
   size_t in_order_ = 0;
 };
 
-absl::Status AddUpdateFeature(const v1::Feature& message, const v1::Tensor& gradient,
+absl::Status AddUpdateFeature(const v1::Feature& message, int32_t table, const v1::Tensor& gradient,
                               Redeemed& redeemed, Validator& validator, UpdateOp& op) {
   if (message.output_dtype() != v1::DATA_TYPE_UNSPECIFIED) {
     return absl::InvalidArgumentError("output_dtype is set, but an update has no output");
   }
-  ES_RETURN_IF_ERROR(message.ticket() != 0 ? redeemed.AddFeature(message)
-                                           : validator.AddFeature(message));
+  ES_RETURN_IF_ERROR(message.ticket() != 0 ? redeemed.AddFeature(message, table)
+                                           : validator.AddFeature(message, table));
   ES_ASSIGN_OR_RETURN(op.gradients.emplace_back(), validator.AddGradient(gradient));
   return absl::OkStatus();
 }
@@ -192,24 +167,21 @@ absl::Status CheckWrite(const RowsOp& op, const wire::Payload& payload, Shard& s
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<TablePartition>> FindTable(const v1::TableRef& ref,
-                                                          const Shard& shard) {
-  return shard.Find(ref.name(), ref.instance(), kDefaultNamespace);
-}
-
 absl::StatusOr<LookupOp> Decode(const v1::LookupRequest& request, const wire::Payload& payload,
                                 Shard& shard, Timing& timing) {
   ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
   LookupOp op;
-  for (const v1::TableRef& ref : request.tables()) ES_RETURN_IF_ERROR(AddTable(ref, shard, op));
-  ES_RETURN_IF_ERROR(CheckTables(request.features(), op));
+  NamedTables tables(shard, op);
+  for (const v1::TableRef& ref : request.tables()) ES_RETURN_IF_ERROR(tables.Add(ref));
+  ES_ASSIGN_OR_RETURN(const std::vector<int32_t> places, tables.Resolve(request.features()));
 
   Validator validator(op, payload, shard);
   int64_t reply_bytes = 0;
   for (const v1::Feature& message : request.features()) {
-    const TablePartition& table = *op.tables[message.table()];
+    const int32_t place = places[op.outputs.size()];
+    const TablePartition& table = *op.tables[place];
     const auto dtype = wire::DecodeDType(message.output_dtype(), "the output");
-    absl::Status status = dtype.ok() ? validator.AddFeature(message) : dtype.status();
+    absl::Status status = dtype.ok() ? validator.AddFeature(message, place) : dtype.status();
     if (status.ok()) {
       const MatrixView output{nullptr, *dtype, op.features.back().outputs(),
                               table.definition().dim};
@@ -228,15 +200,17 @@ absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Pa
   if (request.has_packed()) return DecodePacked(request, payload, tickets, shard, timing);
   ES_RETURN_IF_ERROR(CheckCounts(request.tables_size(), request.features_size()));
   UpdateOp op;
+  NamedTables tables(shard, op);
   for (const v1::TableStep& step : request.tables()) {
-    ES_RETURN_IF_ERROR(AddTable(step.table(), shard, op));
+    ES_RETURN_IF_ERROR(tables.Add(step.table()));
     const TableDefinition& table = op.tables.back()->definition();
-    op.learning_rates.push_back(step.has_lr() ? step.lr() : table.optimizer.lr);
+    op.learning_rates.resize(op.tables.size(), step.has_lr() ? step.lr() : table.optimizer.lr);
     ES_RETURN_IF_ERROR(InTable(table.name, CheckLearningRate(op.learning_rates.back())));
-    op.gradient_scales.push_back(step.has_gradient_scale() ? step.gradient_scale() : 1);
+    op.gradient_scales.resize(op.tables.size(),
+                              step.has_gradient_scale() ? step.gradient_scale() : 1);
     ES_RETURN_IF_ERROR(InTable(table.name, CheckGradientScale(op.gradient_scales.back())));
   }
-  ES_RETURN_IF_ERROR(CheckTables(request.features(), op));
+  ES_ASSIGN_OR_RETURN(const std::vector<int32_t> places, tables.Resolve(request.features()));
   if (request.gradients_size() != request.features_size()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("got %d gradients, want one for each of %d features",
@@ -247,9 +221,9 @@ absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Pa
   Redeemed redeemed(tickets, op);
   for (int i = 0; i < request.features_size(); ++i) {
     const v1::Feature& message = request.features(i);
-    ES_RETURN_IF_ERROR(
-        InFeature(op.tables[message.table()]->name(), i,
-                  AddUpdateFeature(message, request.gradients(i), redeemed, validator, op)));
+    ES_RETURN_IF_ERROR(InFeature(
+        op.tables[places[i]]->name(), i,
+        AddUpdateFeature(message, places[i], request.gradients(i), redeemed, validator, op)));
   }
   ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/true, timing));
   redeemed.ReuseBatch();
@@ -259,7 +233,7 @@ absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Pa
 absl::StatusOr<RowsOp> Decode(const v1::ReadRowsRequest& request, const wire::Payload& payload,
                               Shard& shard, Timing& timing) {
   RowsOp op;
-  ES_RETURN_IF_ERROR(AddTable(request.table(), shard, op));
+  ES_ASSIGN_OR_RETURN(op.tables.emplace_back(), FindPartition(request.table(), shard));
   Validator validator(op, payload, shard);
   ES_RETURN_IF_ERROR(InTable(request.table().name(), ViewRead(request, shard, validator, op)));
   ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
@@ -269,7 +243,7 @@ absl::StatusOr<RowsOp> Decode(const v1::ReadRowsRequest& request, const wire::Pa
 absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
                               Shard& shard, Timing& timing, IdForm form) {
   RowsOp op;
-  ES_RETURN_IF_ERROR(AddTable(request.table(), shard, op));
+  ES_ASSIGN_OR_RETURN(op.tables.emplace_back(), FindPartition(request.table(), shard, form));
   ES_ASSIGN_OR_RETURN(const wire::Payload own, Unshared(payload, shard, timing));
   Validator validator(op, own, shard, form);
   ES_RETURN_IF_ERROR(InTable(request.table().name(), ViewWrite(request, validator, op)));
@@ -278,6 +252,41 @@ absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::P
   }
   ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
   return op;
+}
+
+absl::StatusOr<Op> DecodeRows(const v1::TableRef& table, const v1::Tensor& rows,
+                              const wire::Payload& payload, Shard& shard) {
+  Op op;
+  ES_ASSIGN_OR_RETURN(op.tables.emplace_back(), FindPartition(table, shard, IdForm::kRows));
+  Validator validator(op, payload, shard, IdForm::kRows);
+  ES_RETURN_IF_ERROR(AddIds(rows, validator));
+  Timing timing;
+  ES_RETURN_IF_ERROR(validator.Finish(/*name_features=*/false, timing));
+  return op;
+}
+
+absl::StatusOr<std::pair<const uint32_t*, const uint32_t*>> DecodeUsage(
+    const Op& op, const v1::Tensor& stamps, const v1::Tensor& uses, const wire::Payload& payload) {
+  wire::PayloadReader reader(payload);
+  ES_ASSIGN_OR_RETURN(const IndexView first, reader.Indices(stamps, "stamps"));
+  ES_ASSIGN_OR_RETURN(const IndexView second, reader.Indices(uses, "uses"));
+  if (!op.tables[0]->keyed() || first.size() != op.id_count() || second.size() != op.id_count()) {
+    return absl::InvalidArgumentError("want a keyed table, and a stamp and a count for each id");
+  }
+  return std::pair(static_cast<const uint32_t*>(first.data()),
+                   static_cast<const uint32_t*>(second.data()));
+}
+
+absl::Status CheckMembership(const v1::Membership& membership) {
+  const int32_t count = membership.shard_count();
+  const int64_t version = membership.version();
+  if (count >= 1 && count <= kMostPartitions && version >= 1 && version <= INT32_MAX &&
+      membership.members_size() == (version == 1 ? 0 : count)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "got version %d of %d shards, with %d members; want 1 to %d shards, and a member for each",
+      version, count, membership.members_size(), kMostPartitions));
 }
 
 absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing) {

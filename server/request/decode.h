@@ -14,9 +14,6 @@
 
 namespace embedshard::server {
 
-absl::StatusOr<std::shared_ptr<TablePartition>> FindTable(const v1::TableRef& ref,
-                                                          const Shard& shard);
-
 // These two give their outputs shapes and no memory. One whose reply would be over the limit is
 // RESOURCE_EXHAUSTED.
 absl::StatusOr<LookupOp> Decode(const v1::LookupRequest& request, const wire::Payload& payload,
@@ -30,6 +27,14 @@ absl::StatusOr<UpdateOp> Decode(const v1::UpdateRequest& request, const wire::Pa
                                 IdForm form = IdForm::kIds);
 absl::StatusOr<RowsOp> Decode(const v1::WriteRowsRequest& request, const wire::Payload& payload,
                               Shard& shard, Timing& timing, IdForm form = IdForm::kIds);
+
+// These are for what another shard has sent. The first gives an op with one feature, of rows.
+absl::StatusOr<Op> DecodeRows(const v1::TableRef& table, const v1::Tensor& rows,
+                              const wire::Payload& payload, Shard& shard);
+// A stamp and a count of uses for each of that op's ids. Its table must be keyed.
+absl::StatusOr<std::pair<const uint32_t*, const uint32_t*>> DecodeUsage(
+    const Op& op, const v1::Tensor& stamps, const v1::Tensor& uses, const wire::Payload& payload);
+absl::Status CheckMembership(const v1::Membership& membership);
 
 // The payload, or a copy of it if a client could still write it.
 absl::StatusOr<wire::Payload> Unshared(const wire::Payload& payload, Shard& shard, Timing& timing);

@@ -5,13 +5,6 @@
 
 namespace embedshard::server {
 
-v1::TableRef RefOf(const TablePartition& table) {
-  v1::TableRef ref;
-  ref.set_name(table.name());
-  ref.set_instance(table.instance());
-  return ref;
-}
-
 void OpEncoder::Add(IndexView indices, v1::Tensor& tensor) {
   const int64_t offset = layout_.AddIndices(indices, tensor);
   if (!indices.empty()) blocks_.push_back({indices.data(), tensor.size(), offset});
@@ -25,7 +18,6 @@ void OpEncoder::Add(const ConstMatrixView& matrix, IndexView rows, v1::Tensor& t
 }
 
 void OpEncoder::Add(const kernels::Feature& feature, v1::Feature& message) {
-  message.set_table(feature.table);
   Add(feature.ids, *message.mutable_ids());
   if (feature.pooling == Pooling::kNone) return;
   message.set_pooling(feature.pooling == Pooling::kSum ? v1::Feature::SUM : v1::Feature::MEAN);
@@ -39,14 +31,21 @@ void OpEncoder::Add(const kernels::Feature& feature, v1::Feature& message) {
 }
 
 void OpEncoder::Add(const UpdateOp& op, v1::UpdateRequest& request) {
+  std::vector<int> places;  // Of each partition's table.
   for (size_t i = 0; i < op.tables.size(); ++i) {
+    const bool same = i > 0 && op.tables[i]->name() == op.tables[i - 1]->name();
+    places.push_back(request.tables_size() - (same ? 1 : 0));
+    if (same) continue;
     v1::TableStep& step = *request.add_tables();
     *step.mutable_table() = RefOf(*op.tables[i]);
     step.set_lr(op.learning_rates[i]);
     step.set_gradient_scale(op.gradient_scales[i]);
   }
   for (size_t i = 0; i < op.features.size(); ++i) {
-    Add(op.features[i], *request.add_features());
+    v1::Feature& message = *request.add_features();
+    message.set_table(places[op.features[i].table]);
+    message.set_partition(op.tables[op.features[i].table]->partition());
+    Add(op.features[i], message);
     Add(op.gradients[i], {}, *request.add_gradients());
   }
 }

@@ -7,11 +7,10 @@
 #include "embedshard/v1/shard.pb.h"
 #include "server/engine/op.h"
 #include "server/engine/shard.h"
+#include "server/request/named_tables.h"
 #include "wire/tensor_codec.h"
 
 namespace embedshard::server {
-
-v1::TableRef RefOf(const TablePartition& table);
 
 // Describes arrays in tensors, and then gathers them into one payload. The device can reach them,
 // and they must last until then.

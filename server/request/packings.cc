@@ -55,7 +55,13 @@ absl::StatusOr<std::shared_ptr<const Packing>> Decode(const v1::Packing& message
   packing->message.DiscardUnknownFields();
   absl::flat_hash_set<const TablePartition*> unused;
   for (const v1::TableRef& ref : message.tables()) {
-    ES_ASSIGN_OR_RETURN(packing->tables.emplace_back(), shard.Find(ref.name(), ref.instance()));
+    ES_ASSIGN_OR_RETURN(const SharedTable table, FindTable(ref, shard));
+    if (table->partitions.size() > 1) {
+      return InTable(ref.name(),
+                     absl::FailedPreconditionError(
+                         "the shard has several of its partitions, so it cannot be packed"));
+    }
+    packing->tables.push_back(table->first());
     if (!unused.insert(packing->tables.back().get()).second) {
       return InTable(ref.name(), absl::InvalidArgumentError("it is in `tables` twice"));
     }

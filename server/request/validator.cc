@@ -49,7 +49,7 @@ void MoveArrays(kernels::Feature& feature, Move move) {
 }
 
 kernels::IdCheck CheckOf(IndexView ids, const TablePartition& table, IdForm form) {
-  const kernels::Placement placement = table.layout().placement;
+  const kernels::Placement placement = table.placement();
   if (form == IdForm::kRows && !placement.keyed) return {ids, table.local_rows()};
   const bool renumbers = placement.partitions > 1 && !placement.keyed;
   return {ids,
@@ -79,8 +79,8 @@ absl::StatusOr<std::vector<kernels::Verdict>> RunChecks(std::span<const kernels:
   return verdicts;
 }
 
-absl::Status Validator::AddFeature(const v1::Feature& message) {
-  kernels::Feature feature{.table = static_cast<int32_t>(message.table())};
+absl::Status Validator::AddFeature(const v1::Feature& message, int32_t table) {
+  kernels::Feature feature{.table = table};
   ES_ASSIGN_OR_RETURN(feature.pooling, DecodePooling(message.pooling()));
   ES_ASSIGN_OR_RETURN(feature.ids, reader_.Indices(message.ids(), "ids"));
   ES_ASSIGN_OR_RETURN(feature.offsets, reader_.Indices(message.offsets(), "offsets"));
@@ -107,10 +107,12 @@ absl::Status Validator::RefuseStrayIds(const kernels::Feature& feature) const {
   int64_t first = 0;
   ES_RETURN_IF_ERROR(shard_.Watch(
       shard_.backend().CopyNow(feature.ids.data(), &first, feature.ids.Slice(0, 1).bytes())));
+  if (!feature.ids.wide()) first = static_cast<int32_t>(first);
+  ES_ASSIGN_OR_RETURN(const SharedTable held, shard_.FindHeld(table.name(), table.instance()));
+  const int64_t id = table.placement().keyed ? first : std::max<int64_t>(first, 0);
   return absl::InvalidArgumentError(
-      absl::StrFormat("ids[0] is %d, which shard %d holds; this is shard %d of %d",
-                      feature.ids.wide() ? first : static_cast<int32_t>(first),
-                      table.layout().first_shard, shard_.id().index, shard_.id().count));
+      absl::StrFormat("ids[0] is %d, which shard %d holds; this is shard %d of %d", first,
+                      held->layout.ShardOf(id), shard_.id().index, shard_.id().count));
 }
 
 absl::StatusOr<ConstMatrixView> Validator::AddGradient(const v1::Tensor& tensor) {

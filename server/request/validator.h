@@ -8,13 +8,10 @@
 #include "embedshard/v1/shard.pb.h"
 #include "server/engine/op.h"
 #include "server/engine/shard.h"
+#include "server/request/named_tables.h"
 #include "wire/tensor_codec.h"
 
 namespace embedshard::server {
-
-// A client names the whole table's ids. A primary gives its backups the rows that those became, and
-// values to write that it has checked, or has read from its own table.
-enum class IdForm : uint8_t { kIds, kRows };
 
 absl::StatusOr<Pooling> DecodePooling(v1::Feature::Pooling pooling);
 
@@ -32,8 +29,8 @@ class Validator {
 
   wire::PayloadReader& reader() { return reader_; }
 
-  // Adds a feature to the op. Its table is in range.
-  absl::Status AddFeature(const v1::Feature& message);
+  // Adds a feature to the op, on the one of its tables that has this index.
+  absl::Status AddFeature(const v1::Feature& message, int32_t table = 0);
   // The same for one whose arrays are known to be of the right sizes, and to lie in the payload.
   absl::Status AddFeature(const kernels::Feature& feature);
   // Views the gradient of the op's last feature.

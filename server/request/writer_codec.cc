@@ -70,7 +70,8 @@ absl::StatusOr<WriterDefinition> Decode(const v1::OpenWriterRequest& request, co
     definition.max_staleness = request.max_staleness();
   }
   for (const v1::TableRef& ref : request.tables()) {
-    ES_ASSIGN_OR_RETURN(std::shared_ptr<TablePartition> table, FindTable(ref, shard));
+    ES_ASSIGN_OR_RETURN(std::shared_ptr<TablePartition> table,
+                        shard.Find(ref.name(), ref.instance()));
     if (!definition.tables.emplace(ref.name(), std::move(table)).second) {
       return InTable(ref.name(), absl::InvalidArgumentError("it is in `tables` twice"));
     }
@@ -104,10 +105,21 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
     ES_ASSIGN_OR_RETURN(part.revisions, DecodeRevisions(request.update()));
   } else if (part.kind == Part::Kind::kWrite) {
     if (!request.alone()) return absl::InvalidArgumentError("WRITE needs a writer that is alone");
-    if (request.write().has_make_room_after()) {
-      return absl::InvalidArgumentError("got make_room_after in a part, want it only in WriteRows");
+    ES_ASSIGN_OR_RETURN(const wire::Payload own, Unshared(payload, shard, timing));
+    for (int i = -1; i < request.more_writes_size(); ++i) {
+      const v1::WriteRowsRequest& write = i < 0 ? request.write() : request.more_writes(i);
+      if (write.has_make_room_after()) {
+        return absl::InvalidArgumentError(
+            "got make_room_after in a part, want it only in WriteRows");
+      }
+      ES_ASSIGN_OR_RETURN(RowsOp op, Decode(write, own, shard, timing, form));
+      if (i >= 0 && (op.tables[0]->instance() != part.writes[0].tables[0]->instance() ||
+                     op.tables[0]->partition() <= part.writes.back().tables[0]->partition())) {
+        return absl::InvalidArgumentError(
+            "want more_writes to be of the same table, and of later and later partitions");
+      }
+      part.writes.push_back(std::move(op));
     }
-    ES_ASSIGN_OR_RETURN(part.write, Decode(request.write(), payload, shard, timing, form));
   } else if (part.kind == Part::Kind::kFail) {
     return absl::AbortedError(request.failure());
   }
@@ -166,10 +178,11 @@ void Encode(const Outcome& outcome, v1::PartResponse& reply) {
   reply.set_error_code(outcome.error.raw_code());
   reply.set_error_message(std::string(outcome.error.message()));
   reply.set_ended(outcome.ended);
-  for (const auto& [table, squared] : outcome.squared_norms) {
+  for (const auto& [table, squared, partition] : outcome.squared_norms) {
     v1::PartResponse::Norm& norm = *reply.add_norms();
     norm.set_table(table);
     norm.set_squared(squared);
+    norm.set_partition(partition);
   }
 }
 
@@ -179,7 +192,7 @@ Outcome Decode(const v1::PartResponse& reply) {
       .error = {static_cast<absl::StatusCode>(reply.error_code()), reply.error_message()},
       .ended = reply.ended()};
   for (const auto& norm : reply.norms())
-    outcome.squared_norms.emplace_back(norm.table(), norm.squared());
+    outcome.squared_norms.push_back({norm.table(), norm.squared(), norm.partition()});
   return outcome;
 }
 

@@ -21,24 +21,42 @@ namespace {
 
 constexpr int64_t kIdsInAListing = 1 << 16;
 
-void Describe(TablePartition& table, v1::TableInfo& info) {
-  *info.mutable_definition() = wire::Encode(table.definition());
-  info.set_instance(table.instance());
-  info.set_step(table.counters().step);
-  info.set_changed(table.counters().changed);
-  info.set_memory_bytes(table.memory_bytes());
-  info.set_host_memory_bytes(table.counters().host_bytes);
-  info.set_rows(table.counters().rows);
+void Describe(const HeldTable& table, v1::TableInfo& info) {
+  TablePartition& first = *table.first();
+  *info.mutable_definition() = wire::Encode(first.definition());
+  info.set_instance(first.instance());
+  info.set_step(first.counters().step);
+  info.set_changed(table.changed());
   info.set_always_decays(true);
+  if (!table.layout.reason.empty()) *info.mutable_layout() = wire::Encode(table.layout);
+  for (const std::shared_ptr<TablePartition>& partition : table.partitions) {
+    if (!partition->has_rows()) continue;
+    v1::PartitionInfo& own = *info.add_partitions();
+    own.set_partition(partition->partition());
+    own.set_rows(partition->counters().rows);
+    own.set_memory_bytes(partition->memory_bytes());
+    own.set_host_memory_bytes(partition->counters().host_bytes);
+    const Traffic traffic = partition->traffic();
+    own.set_ids_per_second(traffic.ids);
+    own.set_rows_per_second(traffic.rows);
+    info.set_rows(info.rows() + own.rows());
+    info.set_memory_bytes(info.memory_bytes() + own.memory_bytes());
+    info.set_host_memory_bytes(info.host_memory_bytes() + own.host_memory_bytes());
+  }
 }
 
 }  // namespace
 
-absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInfo& reply,
-                              Call& call) {
+absl::Status Handlers::Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& reply, Call& call) {
   ES_RETURN_IF_ERROR(shard_.health());
+  reply.set_frozen(
+      state_.transition().frozen());  // First: it is cleared after the rest has changed.
+  reply.set_resizing(resizer_.busy());
+  *reply.mutable_membership() = shard_.membership();
+  if (!request.want_all()) reply.mutable_membership()->clear_members();
   reply.set_shard_index(shard_.id().index);
-  reply.set_shard_count(shard_.id().count);
+  reply.set_shard_count(reply.membership().shard_count());
+  reply.set_started_count(shard_.started_count());
   reply.set_version(EMBEDSHARD_VERSION);
   reply.set_device(shard_.backend().device());
   reply.set_device_description(shard_.backend().description());
@@ -47,8 +65,12 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& /*request*/, v1::ShardInf
   reply.set_max_message_bytes(shard_.limits().message_bytes);
   reply.set_max_update_bytes(shard_.limits().update_bytes);
   reply.set_max_update_ids(shard_.limits().update_ids);
+  if (request.want_all() && !shard_.backend().is_host()) {
+    reply.set_total_host_bytes(kernels::TotalHostBytes());
+    reply.set_free_host_bytes(kernels::FreeHostBytes());
+  }
+  reply.set_tables(std::ssize(shard_.HeldTables()));
   for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
-    reply.set_tables(reply.tables() + 1);
     reply.set_table_bytes(reply.table_bytes() + table->memory_bytes());
   }
   const Standing standing = shard_.standing(call.space());
@@ -83,31 +105,38 @@ absl::Status Handlers::Handle(v1::JoinFleetRequest& request, v1::JoinFleetRespon
 absl::Status Handlers::Handle(v1::CreateTableRequest& request, v1::TableInfo& reply, Call& call) {
   ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(request.definition()));
   ES_RETURN_IF_ERROR(InTable(definition.name, CheckFirstStep(request.step())));
+  ES_ASSIGN_OR_RETURN(TableLayout layout,
+                      wire::Decode(request.layout(), definition, shard_.id().count));
+  // Such a client would go on to make the fixed layout on other shards.
+  if (const auto held = shard_.FindHeld(definition.name, 0, call.space());
+      held.ok() && !(*held)->fixed && request.layout_version() == 0 && !request.has_layout()) {
+    return NeedsUpgrade(definition.name);
+  }
   ES_RETURN_IF_ERROR(checkpointer_.NoteServing());
   const uint64_t instance = request.instance() != 0 ? request.instance() : NewRandomName();
   ES_ASSIGN_OR_RETURN(
       const Applied created,
-      state_.Apply(change::CreateTable{call.space(), definition, instance, request.step()},
+      state_.Apply(change::CreateTable{call.space(), definition, instance, request.step(),
+                                       std::nullopt, std::move(layout)},
                    {&call.timing()}));
   Describe(*created.table, reply);
   reply.set_warning(
-      WarnOfOutgrowing(*created.table, shard_.Tables(), shard_.backend(), shard_.usage()));
+      WarnOfOutgrowing(*created.table->first(), shard_.Tables(), shard_.backend(), shard_.usage()));
   if (!reply.warning().empty()) Log(Level::kWarning, reply.warning());
   return absl::OkStatus();
 }
 
 absl::Status Handlers::Handle(v1::DescribeTableRequest& request, v1::TableInfo& reply,
                               Call& /*call*/) {
-  ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table,
-                      FindTable(request.table(), shard_));
+  ES_ASSIGN_OR_RETURN(const SharedTable table,
+                      shard_.FindHeld(request.table().name(), request.table().instance()));
   Describe(*table, reply);
   return absl::OkStatus();
 }
 
 absl::Status Handlers::Handle(v1::ListTablesRequest& /*request*/, v1::ListTablesResponse& reply,
                               Call& /*call*/) {
-  for (const std::shared_ptr<TablePartition>& table : shard_.Tables())
-    Describe(*table, *reply.add_tables());
+  for (const SharedTable& table : shard_.HeldTables()) Describe(*table, *reply.add_tables());
   return absl::OkStatus();
 }
 
@@ -291,7 +320,7 @@ absl::Status Handlers::Handle(v1::WriteRowsRequest& request, v1::WriteRowsRespon
 
 absl::Status Handlers::Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& reply, Call& call) {
   ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table,
-                      FindTable(request.table(), shard_));
+                      FindPartition(request.table(), shard_));
   if (!table->definition().keys || request.cursor() < 0) {
     return InTable(table->name(),
                    absl::InvalidArgumentError("want a keyed table, and a cursor of at least 0"));

@@ -13,6 +13,7 @@
 #include "server/request/call.h"
 #include "server/request/packings.h"
 #include "server/request/tickets.h"
+#include "server/resizing/resizer.h"
 #include "server/state/shard_state.h"
 
 namespace embedshard::server {
@@ -30,12 +31,13 @@ class Handlers {
   using Later = std::function<bool(std::function<void()>)>;
 
   Handlers(const CallResources& resources, Tickets& tickets, ShardState& state,
-           Checkpointer& checkpointer, LocalWays local, Later later)
+           Checkpointer& checkpointer, const Resizer& resizer, LocalWays local, Later later)
       : resources_(resources),
         shard_(resources.shard),
         tickets_(tickets),
         state_(state),
         checkpointer_(checkpointer),
+        resizer_(resizer),
         local_(std::move(local)),
         later_(std::move(later)) {}
 
@@ -70,6 +72,7 @@ class Handlers {
   Tickets& tickets_;
   ShardState& state_;
   Checkpointer& checkpointer_;
+  const Resizer& resizer_;
   const LocalWays local_;
   const Later later_;
   Packings packings_{shard_};

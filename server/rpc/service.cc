@@ -16,16 +16,18 @@ namespace {
 
 // How a method is run.
 enum Trait : uint16_t {
-  kQuick = 1,       // It never waits for the device's queue, so it runs on the caller's thread.
-  kOfAStep = 2,     // It may run there.
-  kReadOnly = 4,    // A token that may only look up may call it.
-  kAnyState = 8,    // It works on a shard that has lost updates.
-  kGated = 16,      // It changes tables without a writer.
-  kSkippable = 32,  // It need not run once its client has gone. Other shards' changes may follow.
-  kReads = 64,      // Its reply is of no use if a restore has begun while it ran.
-  kFrees = 128,     // It must wait for a snapshot to be read, and not only for its cut.
-  kAnyCopy = 256,   // A copy that is not the primary takes it too.
-  kOfPeers = 512,   // Only the shard's other copies may call it.
+  kQuick = 1,        // It never waits for the device's queue, so it runs on the caller's thread.
+  kOfAStep = 2,      // It may run there.
+  kReadOnly = 4,     // A token that may only look up may call it.
+  kAnyState = 8,     // It works on a shard that has lost updates.
+  kGated = 16,       // It changes tables without a writer.
+  kSkippable = 32,   // It need not run once its client has gone. Other shards' changes may follow.
+  kReads = 64,       // Its reply is of no use if a restore has begun while it ran.
+  kFrees = 128,      // It must wait for a snapshot to be read, and not only for its cut.
+  kAnyCopy = 256,    // A copy that is not the primary takes it too.
+  kOfPeers = 512,    // Only the shard's other copies may call it.
+  kUnfrozen = 1024,  // It goes on while a resize is being committed.
+  kPaced = 2048,     // It changes rows, and so waits while those of a resize fall behind.
 };
 
 // Parsing a larger request would keep the caller's thread for long.
@@ -66,8 +68,9 @@ class Service::State {
         tickets(shard.limits().ticket_bytes),
         shard_state(shard, options.on_change),
         checkpointer(options.checkpoint_dir, *options.files, shard_state, gates,
-                     options.replicas ? options.replicas->index : 0),
-        handlers(resources, tickets, shard_state, checkpointer,
+                     options.replicas ? options.replicas->index : 0, options.follows_resizes),
+        resizer(shard_state, checkpointer, options.dial),
+        handlers(resources, tickets, shard_state, checkpointer, resizer,
                  {options.mailbox_socket, options.local_key}, std::bind_front(&State::Later, this)),
         registry_(registry),
         of_peers_(options.replicas && options.replicas->peers_have_tokens ? Access::kPeer
@@ -75,6 +78,7 @@ class Service::State {
         threads_(options.request_threads) {
     AddShardMethods();
     AddCheckpointMethods();
+    AddResizeMethods();
     if (options.replicas) AddReplicaMethods();
   }
 
@@ -97,8 +101,19 @@ class Service::State {
     }
   }
 
+  // Runs `run` unless another copy serves.
+  bool IfPrimary(absl::FunctionRef<void()> run) const {
+    const auto own = [&] {
+      run();
+      return absl::OkStatus();
+    };
+    return (replica != nullptr ? replica->AsPrimary(own) : own()).ok();
+  }
+
   void Drain() {
+    IfPrimary([&] { resizer.Leave(); });
     if (replica != nullptr) replica->Leave();
+    resizer.StepDown();
     MutexLock lock(mutex_);
     draining_ = true;
     while (running_ > 0) finished_.wait(lock);
@@ -115,6 +130,7 @@ class Service::State {
   ShardState shard_state;
   Gates gates;
   Checkpointer checkpointer;
+  Resizer resizer;
   Handlers handlers;
   std::deque<Method> methods;
   std::unique_ptr<Replica> replica;  // Null unless the shard has other copies.
@@ -156,21 +172,39 @@ class Service::State {
     if ((method.traits & kSkippable) != 0 && call->cancelled()) {
       return absl::CancelledError("the client has gone");
     }
-    if ((method.traits & kGated) == 0) return method.run(call);
-    Gate& gate = (method.traits & kFrees) != 0 ? gates.drops : gates.changes;
+    const auto gated = [&] {
+      if (shard_state.transition().frozen())
+        return absl::UnavailableError("the shard is being resized");
+      if ((method.traits & kGated) == 0) return method.run(call);
+      Gate& gate = (method.traits & kFrees) != 0 ? gates.drops : gates.changes;
+      return Through(gate, method, call, [&] { return method.run(call); });
+    };
+    if ((method.traits & kUnfrozen) != 0) return method.run(call);
+    const auto paced = [&] { return Through(resizer.pace(), method, call, gated); };
+    if ((method.traits & kPaced) != 0) return Through(resizer.freeze(), method, call, paced);
+    return Through(resizer.freeze(), method, call, gated);
+  }
+
+  // If the gate is closed, the call begins again once it opens.
+  absl::Status Through(Gate& gate, const Method& method, const std::shared_ptr<Call>& call,
+                       absl::FunctionRef<absl::Status()> run) {
     const Gate::Entry entry = gate.Enter([this, &method, call] { Post(method, call); });
     if (entry == Gate::Entry::kWaiting) return absl::OkStatus();
     if (entry == Gate::Entry::kTurnedAway) return absl::UnavailableError("the shard is paused");
-    const absl::Status status = method.run(call);
+    absl::Status status = run();
     gate.Leave();
     return status;
   }
 
   template <typename Request, typename Handle>
   void AddMethod(const char* service, const char* name, int traits, Handle handle) {
-    const auto run = [traits, handle](const std::shared_ptr<Call>& call) {
+    const auto run = [this, traits, handle](const std::shared_ptr<Call>& call) {
       Request request;
       ES_RETURN_IF_ERROR(call->Parse(request));
+      if constexpr (requires { request.layout_version(); }) {
+        const int64_t version = request.layout_version();
+        if (version != 0 && version < resources.shard.layout_version()) return FleetResized();
+      }
       if ((traits & kAnyState) == 0) ES_RETURN_IF_ERROR(call->CheckCurrent());
       return handle(request, call);
     };
@@ -203,8 +237,34 @@ class Service::State {
   }
 
   template <typename Request, typename Reply>
+  void AddResizes(const char* name) {
+    AddMethod<Request>("Resizes", name, kAnyState | kUnfrozen,
+                       [this](Request& request, const auto& call) {
+                         Reply reply;
+                         ES_RETURN_IF_ERROR(resizer.Handle(request, reply));
+                         call->Finish(reply);
+                         return absl::OkStatus();
+                       });
+  }
+
+  void AddResizeMethods() {
+    AddResizes<v1::ResizePlan, v1::Progress>("BeginResize");
+    AddResizes<v1::MoveRowsRequest, v1::Progress>("MoveRows");
+    AddResizes<v1::PrepareResizeRequest, v1::PrepareResizeResponse>("PrepareResize");
+    AddResizes<v1::EndResizeRequest, v1::EndResizeResponse>("EndResize");
+    AddMethod<v1::PutRowsRequest>(
+        "Resizes", "PutRows", kAnyState | kUnfrozen, [this](auto& request, auto& call) {
+          ES_RETURN_IF_ERROR(call->Receive(request));
+          ES_RETURN_IF_ERROR(resizer.Put(request, call->payload().payload));
+          v1::PutRowsResponse reply;
+          call->Finish(reply);
+          return absl::OkStatus();
+        });
+  }
+
+  template <typename Request, typename Reply>
   void AddReplicas(const char* name, int traits) {
-    AddMethod<Request>("Replicas", name, traits | kAnyState | kAnyCopy,
+    AddMethod<Request>("Replicas", name, traits | kAnyState | kAnyCopy | kUnfrozen,
                        [this](Request& request, const auto& call) {
                          Reply reply;
                          ES_RETURN_IF_ERROR(replica->Handle(request, reply));
@@ -218,13 +278,13 @@ class Service::State {
     AddReplicas<v1::SwitchoverRequest, v1::SwitchoverResponse>("Switchover", kSkippable);
     AddReplicas<v1::ReplicaInfo, v1::ReplicaInfo>("Gossip", kQuick | kOfPeers);
     AddMethod<v1::AppendRequest>(
-        "Replicas", "Append", kQuick | kOfPeers | kAnyState | kAnyCopy,
+        "Replicas", "Append", kQuick | kOfPeers | kAnyState | kAnyCopy | kUnfrozen,
         [this](auto& request, auto& call) { return replica->Append(request, call); });
   }
 
   void AddShardMethods() {
     AddShard<v1::GetShardInfoRequest, v1::ShardInfo>("GetShardInfo",
-                                                     kQuick | kReadOnly | kAnyState);
+                                                     kQuick | kReadOnly | kAnyState | kUnfrozen);
     AddShard<v1::JoinFleetRequest, v1::JoinFleetResponse>("JoinFleet", kAnyState | kSkippable);
     AddShard<v1::CreateTableRequest, v1::TableInfo>("CreateTable", kGated | kSkippable);
     AddShard<v1::DescribeTableRequest, v1::TableInfo>("DescribeTable", kQuick | kReadOnly | kReads);
@@ -233,17 +293,17 @@ class Service::State {
     AddShard<v1::DropTableRequest, v1::DropTableResponse>("DropTable", kGated | kFrees);
     AddShard<v1::LookupRequest, v1::LookupResponse>("Lookup",
                                                     kOfAStep | kReadOnly | kSkippable | kReads);
-    AddShard<v1::UpdateRequest, v1::UpdateResponse>("Update", kGated);
+    AddShard<v1::UpdateRequest, v1::UpdateResponse>("Update", kGated | kPaced);
     AddShard<v1::OpenWriterRequest, v1::OpenWriterResponse>("OpenWriter", kSkippable);
-    AddMethod<v1::PartRequest>("Shard", "SendPart", kOfAStep,
+    AddMethod<v1::PartRequest>("Shard", "SendPart", kOfAStep | kPaced,
                                std::bind_front(&Handlers::Park, &handlers));
     AddShard<v1::CloseWriterRequest, v1::CloseWriterResponse>("CloseWriter", kAnyState);
     AddShard<v1::HealRequest, v1::HealResponse>("Heal", kSkippable);
     AddShard<v1::ReadRowsRequest, v1::ReadRowsResponse>("ReadRows", kSkippable | kReads);
-    AddShard<v1::WriteRowsRequest, v1::WriteRowsResponse>("WriteRows", kGated);
+    AddShard<v1::WriteRowsRequest, v1::WriteRowsResponse>("WriteRows", kGated | kPaced);
     AddShard<v1::ListIdsRequest, v1::ListIdsResponse>("ListIds", kSkippable | kReads);
-    AddShard<v1::UploadRequest, v1::UploadResponse>("Upload", kQuick | kReadOnly);
-    AddShard<v1::DownloadRequest, v1::DownloadResponse>("Download", kQuick | kReadOnly);
+    AddShard<v1::UploadRequest, v1::UploadResponse>("Upload", kQuick | kReadOnly | kUnfrozen);
+    AddShard<v1::DownloadRequest, v1::DownloadResponse>("Download", kQuick | kReadOnly | kUnfrozen);
   }
 
   void AddCheckpointMethods() {
@@ -252,7 +312,7 @@ class Service::State {
     AddCheckpoints<v1::CommitRequest, v1::CheckpointInfo>("Commit");
     AddCheckpoints<v1::VerifyRequest, v1::VerifyResponse>("Verify");
     AddCheckpoints<v1::LoadRequest, v1::Progress>("Load");
-    AddCheckpoints<v1::ResumeRequest, v1::ResumeResponse>("Resume");
+    AddCheckpoints<v1::ResumeRequest, v1::ResumeResponse>("Resume", kUnfrozen);
     AddCheckpoints<v1::ListCheckpointsRequest, v1::ListCheckpointsResponse>("ListCheckpoints");
     AddCheckpoints<v1::DeleteCheckpointRequest, v1::DeleteCheckpointResponse>("DeleteCheckpoint");
     AddCheckpoints<v1::CheckFilesRequest, v1::CheckFilesResponse>("CheckFiles");
@@ -302,12 +362,11 @@ void Service::Handle(size_t method, Exchange exchange) {
 }
 
 void Service::Expire(Clock::time_point now) {
-  const auto end_writers = [&] {
-    state_->shard_state.Expire(now);
-    return absl::OkStatus();
-  };
-  (state_->replica != nullptr ? state_->replica->AsPrimary(end_writers) : end_writers())
-      .IgnoreError();
+  const bool serves = state_->IfPrimary([&] {
+    if (!state_->shard_state.transition().frozen()) state_->shard_state.Expire(now);
+    state_->resizer.Expire(now);
+  });
+  if (!serves) state_->resizer.StepDown();
   state_->transfers.Expire(now);
   state_->tickets.Expire(now);
   state_->checkpointer.Expire(now);
@@ -334,6 +393,8 @@ ServiceLoad Service::load() const {
           .last_checkpoint_time = state_->checkpointer.last_checkpoint_time(),
           .damaged_checkpoints = state_->checkpointer.damaged_checkpoints(),
           .paces = state_->shard_state.writers().paces(),
+          .resizing = state_->resizer.busy(),
+          .resize_sent_bytes = state_->resizer.sent_bytes(),
           .replica =
               state_->replica != nullptr ? std::optional(state_->replica->load()) : std::nullopt};
 }

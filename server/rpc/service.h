@@ -26,6 +26,8 @@ struct ServiceOptions {
   std::string mailbox_socket;  // These two are only passed on, in ShardInfo.
   uint64_t local_key = 0;
   std::optional<ReplicaOptions> replicas;
+  Dial dial;  // Without it, the shard cannot be resized.
+  bool follows_resizes = true;
 };
 
 // All of a shard's RPCs, from bytes to bytes. It knows no gRPC. Any thread may call it.

@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+#include "embedshard/v1/resize.pb.h"
 #include "server/engine/op.h"
 #include "server/writers/writer_registry.h"
 
@@ -22,7 +23,7 @@ struct CreateTable {
   // Of a table whose rows are about to be loaded.
   struct Restored {
     bool changed = false;
-    int64_t keys = 0;  // To make room for.
+    int64_t keys = 0;  // To make room for, over all of its partitions here.
   };
 
   Namespace space;
@@ -30,6 +31,7 @@ struct CreateTable {
   uint64_t instance = 0;
   int64_t step = 0;
   std::optional<Restored> restored;
+  std::optional<TableLayout> layout;  // None means the fixed one.
 };
 
 struct DropTable {
@@ -53,6 +55,12 @@ struct PutKeys {
   bool candidates = false;           // They wait for admission.
   const uint32_t* stamps = nullptr;  // This and the next lie in the op's memory.
   const uint32_t* uses = nullptr;
+};
+
+// Takes those that it has out of one that is arriving.
+struct DropKeys {
+  Op op;
+  bool candidates = false;
 };
 
 struct OpenRank {
@@ -106,6 +114,7 @@ struct BeginCopy {
   uint64_t fleet = 0;
   std::vector<uint64_t> runs;
   Standing standing;
+  v1::Membership membership;
 };
 
 // Follows that, once the tables have their keys.
@@ -149,6 +158,22 @@ struct ResumeRun {
   WriterRegistry::Saved writers;
 };
 
+// For a shard that has no tables, and learns that the fleet has been resized.
+struct SetMembership {
+  v1::Membership membership;
+};
+
+// These are resize.proto's. The last may follow either of the others.
+struct BeginResize {
+  v1::ResizePlan plan;
+};
+struct PrepareResize {
+  v1::Inheritance inheritance;  // Its ledger is not read.
+};
+struct EndResize {
+  bool commit = false;
+};
+
 }  // namespace change
 
 using Change =
@@ -157,6 +182,8 @@ using Change =
                  change::CloseRank, change::ExpireWriter, change::SetPause, change::DrainWriters,
                  change::StartRun, change::JoinFleet, change::MarkLost, change::BeginRestore,
                  change::EndRestore, change::ResumeRun, change::EndHolders, change::SettleHolds,
-                 change::TurnAwayParts, change::BeginCopy, change::LoadWriters>;
+                 change::TurnAwayParts, change::BeginCopy, change::LoadWriters, change::DropKeys,
+                 change::SetMembership, change::BeginResize, change::PrepareResize,
+                 change::EndResize>;
 
 }  // namespace embedshard::server

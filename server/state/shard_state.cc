@@ -9,15 +9,19 @@ namespace {
 // Has an overload for each kind of change.
 struct Applier {
   absl::Status operator()(const change::CreateTable& change) const {
-    ES_ASSIGN_OR_RETURN(applied.table,
-                        shard.Create(change.definition, change.instance, timing,
-                                     /*initialize=*/!change.restored, change.space, change.step));
+    ES_ASSIGN_OR_RETURN(applied.table, shard.Create(change.definition, change.instance, timing,
+                                                    /*initialize=*/!change.restored, change.space,
+                                                    change.step, change.layout));
     if (!change.restored) return absl::OkStatus();
-    TablePartition& table = *applied.table;
-    table.counters().changed = change.restored->changed;
-    if (!table.keyed()) return absl::OkStatus();
-    return shard.Hold({&applied.table, 1}, timing, [&](wire::Work& work) {
-      return table.GrowKeys(change.restored->keys, work.backend());
+    const auto& partitions = applied.table->partitions;
+    return shard.Hold(partitions, timing, [&](wire::Work& work) {
+      for (const std::shared_ptr<TablePartition>& own : partitions) {
+        own->counters().changed = change.restored->changed;
+        if (!own->keyed()) continue;
+        ES_RETURN_IF_ERROR(
+            own->GrowKeys(change.restored->keys / std::ssize(partitions), work.backend()));
+      }
+      return absl::OkStatus();
     });
   }
 
@@ -27,7 +31,11 @@ struct Applier {
 
   absl::Status operator()(change::UpdateRows& change) const {
     ES_RETURN_IF_ERROR(shard.Update(change.op, timing));
-    applied.steps = std::move(change.op.steps);
+    const auto& tables = change.op.tables;
+    for (size_t i = 0; i < tables.size(); ++i) {
+      if (i > 0 && tables[i]->name() == tables[i - 1]->name()) continue;
+      applied.steps.push_back(change.op.steps[i]);
+    }
     return absl::OkStatus();
   }
 
@@ -43,6 +51,14 @@ struct Applier {
       if (change.candidates && !table.storage().candidates) return absl::OkStatus();
       return Slots::Restore(table, change.candidates, change.op.features[0].ids, change.stamps,
                             change.uses, work);
+    });
+  }
+
+  absl::Status operator()(const change::DropKeys& change) const {
+    return shard.Hold(change.op.tables, timing, [&](wire::Work& work) {
+      TablePartition& table = *change.op.tables[0];
+      if (change.candidates && !table.storage().candidates) return absl::OkStatus();
+      return Slots::Forget(table, change.candidates, change.op.features[0].ids, work);
     });
   }
 
@@ -98,10 +114,13 @@ struct Applier {
   }
 
   absl::Status operator()(const change::BeginCopy& change) const {
+    ES_RETURN_IF_ERROR(transition.End(/*commit=*/false, timing));
     writers.Clear();
-    for (const std::shared_ptr<TablePartition>& table : shard.Tables()) {
-      ES_RETURN_IF_ERROR(shard.Drop(table->name(), 0, false, timing, table->space()));
+    for (const SharedTable& table : shard.HeldTables()) {
+      const TablePartition& first = *table->first();
+      ES_RETURN_IF_ERROR(shard.Drop(first.name(), 0, false, timing, first.space()));
     }
+    if (change.membership.version() != 0) shard.SetMembership(change.membership);
     shard.SetFleet(change.fleet);
     shard.SetRuns(change.runs);
     shard.ChangeStanding([&](Standing& standing) { standing = change.standing; });
@@ -156,8 +175,26 @@ struct Applier {
     return absl::OkStatus();
   }
 
+  absl::Status operator()(const change::SetMembership& change) const {
+    shard.SetMembership(change.membership);
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const change::BeginResize& change) const {
+    return transition.Begin(change.plan, timing);
+  }
+
+  absl::Status operator()(const change::PrepareResize& change) const {
+    return transition.Prepare(change.inheritance);
+  }
+
+  absl::Status operator()(const change::EndResize& change) const {
+    return transition.End(change.commit, timing);
+  }
+
   Shard& shard;
   WriterRegistry& writers;
+  Transition& transition;
   Timing& timing;
   const Answer& answer;
   Applied& applied;
@@ -177,7 +214,8 @@ absl::StatusOr<Applied> ShardState::Replay(Change change, const Caller& caller) 
   Timing& timing = caller.timing != nullptr ? *caller.timing : unwanted;
   Applied applied;
   const int64_t put_off = shard_.evictions_put_off();
-  ES_RETURN_IF_ERROR(std::visit(Applier{shard_, writers_, timing, caller.answer, applied}, change));
+  ES_RETURN_IF_ERROR(
+      std::visit(Applier{shard_, writers_, transition_, timing, caller.answer, applied}, change));
   applied.eviction_put_off = shard_.evictions_put_off() != put_off;
   return applied;
 }

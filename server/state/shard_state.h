@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "server/engine/shard.h"
 #include "server/state/change.h"
+#include "server/state/transition.h"
 #include "server/writers/writer_registry.h"
 
 namespace embedshard::server {
@@ -22,8 +23,8 @@ struct Caller {
 
 // What came of a change. Each field is set by the changes that it names.
 struct Applied {
-  std::shared_ptr<TablePartition> table;         // CreateTable.
-  std::vector<int64_t> steps;                    // UpdateRows.
+  SharedTable table;                             // CreateTable.
+  std::vector<int64_t> steps;                    // UpdateRows: one for each table.
   int64_t new_ids = 0;                           // WriteRows.
   Histories histories;                           // OpenRank.
   std::vector<WriterRegistry::GroupName> ready;  // AddPart, CloseRank, SettleHolds, SetPause.
@@ -57,6 +58,7 @@ class ShardState {
   // For all that changes nothing, such as lookups.
   Shard& shard() const { return shard_; }
   const WriterRegistry& writers() const { return writers_; }
+  const Transition& transition() const { return transition_; }
 
   // Makes this change and no other. May wait for the device, and never waits for a trainer.
   absl::StatusOr<Applied> Apply(Change change, const Caller& caller = {});
@@ -73,6 +75,7 @@ class ShardState {
  private:
   Shard& shard_;
   WriterRegistry writers_;
+  Transition transition_{shard_, writers_};
   const Observer observer_;
   Journal* journal_ = nullptr;
 };

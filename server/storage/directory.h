@@ -7,6 +7,7 @@
 #include "kernels/backend.h"
 #include "kernels/directory.h"
 #include "server/storage/shortlist.h"
+#include "table/footprint.h"
 
 namespace embedshard::server {
 
@@ -14,7 +15,7 @@ namespace embedshard::server {
 // operation on it reports what that did. Only the holder of the device may call it.
 class Directory {
  public:
-  static constexpr int64_t kBytesPerSlot = 28;
+  static constexpr int64_t kBytesPerSlot = kIndexBytesPerSlot;
   static constexpr int64_t kMaxSlots = INT32_MAX;
 
   // `limit` is how many ids it is meant to hold between calls.

@@ -6,6 +6,7 @@
 
 #include "base/status_macros.h"
 #include "server/storage/fatal.h"
+#include "server/storage/outflow.h"
 #include "server/storage/row_traffic.h"
 #include "server/storage/selection.h"
 #include "server/storage/shortlisting.h"
@@ -165,7 +166,11 @@ absl::Status Counting(std::atomic<int64_t> TablePartition::Counters::* counter,
   const absl::Status status = trim(all, work);
   for (size_t i = 0; i < all.size(); ++i) {
     if (!all[i].of_rows()) continue;
-    all[i].table->counters().*counter += all[i].directory->released() - before[i];
+    const int64_t freed = all[i].directory->released() - before[i];
+    all[i].table->counters().*counter += freed;
+    if (Outflow* const outflow = all[i].table->outflow()) {
+      ES_RETURN_IF_ERROR(outflow->NoteFreed(freed, work));
+    }
   }
   return status;
 }

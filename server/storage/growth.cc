@@ -1,10 +1,10 @@
 #include "server/storage/growth.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/size_text.h"
 #include "base/status_macros.h"
 #include "table/checks.h"
 
@@ -13,14 +13,6 @@ namespace {
 
 // Holding the working memory takes milliseconds, which a table this small is not worth.
 constexpr int64_t kSmallTableBytes = int64_t{1} << 20;
-
-std::string SizeText(int64_t bytes) {
-  constexpr std::array kUnits = {"kB", "MB", "GB", "TB", "PB"};
-  double size = static_cast<double>(bytes) / 1000;
-  size_t unit = 0;
-  for (; size >= 1000 && unit + 1 < kUnits.size(); ++unit) size /= 1000;
-  return absl::StrFormat("%.1f %s", size, kUnits[unit]);
-}
 
 }  // namespace
 
@@ -68,8 +60,8 @@ absl::Status Growth::Make(TablePartition& table, Directory& directory, int64_t s
   }
   if (absl::IsResourceExhausted(status)) {
     status = absl::ResourceExhaustedError(absl::StrFormat(
-        "the shard has no memory to grow it from %d rows to %d (%s); free some memory, or restore "
-        "a checkpoint on more shards",
+        "the shard has no memory to grow it from %d rows to %d (%s); free some memory, resize the "
+        "fleet, or restore a checkpoint on more shards",
         directory.slots(), least, status.message()));
   }
   return InTable(table.name(), status);
@@ -78,21 +70,21 @@ absl::Status Growth::Make(TablePartition& table, Directory& directory, int64_t s
 std::string WarnOfOutgrowing(const TablePartition& created,
                              std::span<const std::shared_ptr<TablePartition>> tables,
                              const kernels::Backend& backend, const kernels::MemoryUsage& usage) {
-  TablePartition::Bytes wanted;
-  TablePartition::Bytes available{usage.free_bytes, kernels::FreeHostBytes()};
+  Bytes wanted;
+  Bytes available{usage.free_bytes, kernels::FreeHostBytes()};
   for (const std::shared_ptr<TablePartition>& table : tables) {
-    const TablePartition::Bytes held{table->memory_bytes(), table->counters().host_bytes};
-    const TablePartition::Bytes full = table->BytesWhenFull();
+    const Bytes held{table->memory_bytes(), table->counters().host_bytes};
+    const Bytes full = table->footprint().WhenFull();
     wanted.device += std::max(full.device, held.device);
     wanted.host += std::max(full.host, held.host);
     available = {available.device + held.device, available.host + held.host};
   }
-  const TablePartition::Bytes own = created.BytesWhenFull();
+  const Bytes own = created.footprint().WhenFull();
   const bool on_device = own.device > 0 && wanted.device > available.device;
   if (!on_device && (own.host == 0 || wanted.host <= available.host)) return "";
 
-  const auto size = [&](const TablePartition::Bytes& bytes) {
-    return SizeText(on_device ? bytes.device : bytes.host);
+  const auto size = [&](const Bytes& bytes) {
+    return BytesText(on_device ? bytes.device : bytes.host);
   };
   const bool on_gpu = on_device && !backend.is_host();
   return absl::StrFormat(

@@ -52,8 +52,7 @@ absl::StatusOr<Listing> ListIds(const TablePartition& table, const Roster& roste
     }
     for (int64_t i = std::max<int64_t>(cursor - first, 0); i < count; ++i) {
       if (roster.only != nullptr && (bits[i / 32] >> (i % 32) & 1) == 0) continue;
-      const int64_t id =
-          keyed ? ids[i] : table.layout().placement.IdOf(table.partition(), first + i);
+      const int64_t id = keyed ? ids[i] : table.placement().IdOf(table.partition(), first + i);
       if (keyed ? usage[i].uses == 0 : id >= table.definition().rows) continue;
       if (std::ssize(listing.ids) == limit) {
         listing.next = first + i;

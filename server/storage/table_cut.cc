@@ -123,10 +123,10 @@ absl::StatusOr<std::vector<Claimed>> Claim(std::span<const RowLists> tables, wir
     const TablePartition& table = *tables[i].table;
     const TableCut& cut = *table.cut();
     for (const IndexView& list : tables[i].lists) {
-      operations.emplace_back(
-          kernels::ClaimRows{list, cut.claimed, cut.rows.slots, cut.rows.only, cut.rows.ids,
-                             cut.rows.usage, table.layout().placement, table.partition(),
-                             counters.on_device + i, claims[i].rows, claims[i].ids});
+      operations.emplace_back(kernels::ClaimRows{list, cut.claimed, cut.rows.slots, cut.rows.only,
+                                                 cut.rows.ids, cut.rows.usage, table.placement(),
+                                                 table.partition(), counters.on_device + i,
+                                                 claims[i].rows, claims[i].ids});
     }
   }
   ES_RETURN_IF_ERROR(work.backend().Run(operations));

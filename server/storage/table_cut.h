@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/storage/listing.h"
+#include "server/storage/row_lists.h"
 #include "server/storage/rows_aside.h"
 #include "server/storage/table_partition.h"
 #include "wire/work.h"
@@ -31,12 +32,6 @@ struct RowBlock {
   int64_t* ids;
   std::vector<MatrixView> fields;
   int64_t bytes = 0;
-};
-
-// Lists of one table's rows, which may have repeats.
-struct RowLists {
-  TablePartition* table;
-  std::vector<IndexView> lists;
 };
 
 // The rows that a claim has won, and their ids, on the device.

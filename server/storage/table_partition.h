@@ -7,22 +7,21 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "base/mutex.h"
+#include "base/stopwatch.h"
 #include "kernels/backend.h"
 #include "server/storage/directory.h"
-#include "server/storage/partition_key.h"
+#include "server/storage/namespace.h"
 #include "server/storage/row_arrays.h"
 #include "table/definition.h"
+#include "table/footprint.h"
 #include "table/layout.h"
+#include "table/planner.h"
 
 namespace embedshard::server {
 
+class Outflow;
 struct TableCut;
-
-// A shard's place in its fleet.
-struct ShardId {
-  int32_t index = 0;
-  int32_t count = 1;
-};
 
 // The rows that a table with a GPU budget has on the GPU.
 struct Cache {
@@ -45,7 +44,8 @@ struct Storage {
   std::unique_ptr<kernels::Region> changes;
 };
 
-// One partition of a table, which may have no rows. Any thread may call it, except where noted.
+// One partition of a table, or what stands for the table on a shard that has none. Any thread may
+// call it, except where noted.
 class TablePartition {
  public:
   // Only the holder of the device changes these, apart from promises, reservations and refusals.
@@ -55,6 +55,7 @@ class TablePartition {
     std::atomic<int64_t> ids_looked_up = 0;
     std::atomic<int64_t> ids_updated = 0;
     std::atomic<int64_t> rows_updated = 0;
+    std::atomic<int64_t> rows_passed = 0;  // Of lookups' outputs and of gradients.
     std::atomic<int64_t> rows = 0;
     std::atomic<int64_t> weight_bytes = 0;
     std::atomic<int64_t> state_bytes = 0;
@@ -77,25 +78,28 @@ class TablePartition {
   };
 
   // The definition has passed CheckDefinition. `on_gpu` is false on a shard that has none.
-  TablePartition(Namespace space, TableDefinition definition, uint64_t instance, ShardId shard,
-                 bool on_gpu);
+  TablePartition(Namespace space, TableDefinition definition, uint64_t instance,
+                 kernels::Placement placement, std::optional<int32_t> partition, bool on_gpu);
 
-  PartitionKey key() const { return {space_, name(), partition()}; }
   const Namespace& space() const { return space_; }
   const TableDefinition& definition() const { return definition_; }
   const std::string& name() const { return definition_.name; }
   uint64_t instance() const { return instance_; }
-  const TableLayout& layout() const { return layout_; }
+  kernels::Placement placement() const { return placement_; }
   Counters& counters() { return counters_; }
 
-  bool alone() const { return shard_.count == 1; }  // The fleet has no other shard.
-  bool has_rows() const { return layout_.HasPartitionOn(shard_.index); }
-  int32_t partition() const { return has_rows() ? shard_.index - layout_.first_shard : 0; }
-  // This shard's share of the rows, or of the capacity.
-  int64_t local_rows() const { return local_rows_; }
-  int64_t most_local_rows() const { return keyed() ? Directory::kMaxSlots / 2 : kernels::kMaxRows; }
-  bool keyed() const { return keyed_; }
-  bool cached() const { return cache_rows_.has_value(); }
+  bool alone() const { return alone_; }  // The fleet has no other shard.
+  void set_alone(bool alone) { alone_ = alone; }
+  // A resize is filling it, and no client may use it yet.
+  bool arriving() const { return arriving_; }
+  void set_arriving(bool arriving) { arriving_ = arriving; }
+
+  bool has_rows() const { return partition_.has_value(); }
+  int32_t partition() const { return partition_.value_or(0); }
+  const Footprint& footprint() const { return footprint_; }
+  int64_t local_rows() const { return footprint_.rows; }
+  bool keyed() const { return footprint_.keyed; }
+  bool cached() const { return footprint_.cache_rows.has_value(); }
   bool mapped() const { return keyed() || cached(); }  // Its ids are not simply slots.
   // What a validated feature calls the padding id, if this shard holds it.
   std::optional<int64_t> padding() const;
@@ -103,21 +107,19 @@ class TablePartition {
   int64_t memory_bytes() const {
     return counters_.weight_bytes + counters_.state_bytes + counters_.index_bytes;
   }
-  struct Bytes {
-    int64_t device = 0;
-    int64_t host = 0;
-  };
-  // About what it takes to hold this many ids, if it is keyed, and otherwise all.
-  Bytes BytesFor(int64_t keys, int64_t candidates) const;
-  Bytes BytesWhenFull() const;
+  // Since it was made, or since the second was last called.
+  Traffic traffic() const;
+  void RestartTraffic();
 
   // The rest are for the holder of the device alone.
 
-  // Enqueues the initial values, which a restore has no need of.
+  // Enqueues the rows' first values. A restore needs only zeros, and one that is arriving none.
   absl::Status Allocate(kernels::Backend& backend, bool initialize);
-  void Free() { storage_.reset(); }
+  // The memory goes with the result, for which the device is not needed.
+  std::unique_ptr<Storage> Free() { return std::move(storage_); }
   bool allocated() const { return storage_ != nullptr; }
   Storage& storage() { return *storage_; }
+  int64_t slots() const { return keyed() ? storage_->keys->slots() : local_rows(); }
   // Of the slots, with no map. It has the padding row unless the table is mapped.
   kernels::TableView View() const { return mapped() ? Describe() : fixed_view_; }
   // Storage::changes.
@@ -126,6 +128,9 @@ class TablePartition {
   // Set while a snapshot of the table is being read.
   const TableCut* cut() const { return cut_; }
   void set_cut(const TableCut* cut) { cut_ = cut; }
+  // Set while its rows are being sent to other shards.
+  Outflow* outflow() const { return outflow_; }
+  void set_outflow(Outflow* outflow) { outflow_ = outflow; }
 
   // Each waits for the device. A failure loses nothing.
   absl::Status GrowKeys(int64_t rows, kernels::Backend& backend);
@@ -143,20 +148,23 @@ class TablePartition {
  private:
   kernels::TableView Describe() const;
   void PublishSizes();
-  absl::Status GrowChanges(int64_t rows, kernels::Backend& backend);
 
   const Namespace space_;
   TableDefinition definition_;
   const uint64_t instance_;
-  const ShardId shard_;
-  const TableLayout layout_;
-  int64_t local_rows_ = 0;
+  const kernels::Placement placement_;
+  const std::optional<int32_t> partition_;
+  std::atomic<bool> alone_ = false;
+  std::atomic<bool> arriving_ = false;
+  mutable Mutex mutex_;
+  Traffic earlier_ ABSL_GUARDED_BY(mutex_);  // The counts when the measuring began.
+  Clock::time_point measured_since_ ABSL_GUARDED_BY(mutex_) = Clock::now();
   // A step on hundreds of tables reads the rest of each, which lies together for that.
-  std::optional<int64_t> cache_rows_;
-  bool keyed_ = false;
+  const Footprint footprint_;
   bool tracked_ = false;
   bool published_ = false;
   const TableCut* cut_ = nullptr;
+  Outflow* outflow_ = nullptr;
   std::unique_ptr<Storage> storage_;
   kernels::TableView fixed_view_;
   Counters counters_;

@@ -37,7 +37,7 @@ struct Part {
   bool hold = false;        // With those and kWrite.
   UpdateOp op;              // With kApply and kStage. Its claims hold any part's charge.
   int64_t payload_bytes = 0;
-  RowsOp write;                     // With kWrite.
+  std::vector<RowsOp> writes;       // With kWrite: one for each partition.
   std::vector<Revision> revisions;  // With kCommit, sorted by table.
   absl::Status failure;             // With kFail.
 };
@@ -54,15 +54,21 @@ struct HeldUpdate {
   std::optional<std::vector<Part::Revision>> commit;
 };
 
+struct Norm {
+  std::string table;
+  double squared = 0;
+  int32_t partition = 0;
+};
+
 // What became of an update. It is the same for all of its parts.
 struct Outcome {
   enum class Kind : uint8_t { kRefused, kApplied, kStaged, kSkipped };
 
   Kind kind = Kind::kRefused;
   absl::Status error;
-  bool ended = false;                                         // `error` has ended the writer.
-  std::vector<std::pair<std::string, double>> squared_norms;  // With kStaged, by table.
-  Timing timing;                                              // Of carrying it out.
+  bool ended = false;               // `error` has ended the writer.
+  std::vector<Norm> squared_norms;  // With kStaged.
+  Timing timing;                    // Of carrying it out.
 };
 
 // Answers one call, once, on any thread. It runs under WriterRegistry's lock, so it must be quick

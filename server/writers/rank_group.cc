@@ -90,7 +90,7 @@ bool RankGroup::Review(int64_t limit) {
 ReadyUpdate RankGroup::TakeReady() {
   ReadyUpdate update{.staged = std::exchange(staged_, std::nullopt),
                      .holding = holding_,
-                     .write = std::exchange(write_, std::nullopt)};
+                     .writes = std::exchange(writes_, {})};
   for (Member& member : members_) {
     update.parts.push_back(std::exchange(member.part, std::nullopt).value_or(Part()));
   }
@@ -102,7 +102,7 @@ void RankGroup::Finish(ReadyUpdate& update) {
   running_ = false;
   staged_ = std::exchange(update.staged, std::nullopt);
   holding_ = staged_ ? update.holding : Holding::kNone;
-  if (staged_) write_ = std::move(update.write);
+  if (staged_) writes_ = std::move(update.writes);
   if (absl::IsUnavailable(update.outcome.error)) {
     for (Member& member : members_) member.sent = std::min(member.sent, number_ - 1);
     finished_ = Clock::now();  // What is staged has not waited for the ranks.
@@ -133,7 +133,7 @@ void RankGroup::Commit(const std::vector<Part::Revision>& revisions) {
 
 void RankGroup::DropStaged() {
   staged_.reset();
-  write_.reset();
+  writes_.clear();
   holding_ = Holding::kNone;
 }
 
@@ -204,7 +204,7 @@ RankGroup::Saved RankGroup::Save(Clock::time_point stopped, const Shard& shard) 
               .refusal = refusal_,
               .staged = staged_,
               .holding = holding_,
-              .write = write_};
+              .writes = writes_};
   std::erase_if(saved.changed, [&](const auto& table) { return !shard.Has(*table); });
   for (const Member& member : members_) {
     saved.members.push_back({member.sent, member.left, member.outcome});
@@ -227,7 +227,7 @@ absl::Status RankGroup::Load(Saved saved, Shard& shard) {
   }
   staged_ = std::move(saved.staged);
   holding_ = staged_ ? saved.holding : Holding::kNone;
-  write_ = std::move(saved.write);
+  writes_ = std::move(saved.writes);
   Timing timing;
   return staged() ? shard.Stage(*staged_, nullptr, timing) : absl::OkStatus();
 }

@@ -47,7 +47,7 @@ class RankGroup {
     std::vector<Member> members;
     std::optional<UpdateOp> staged;
     Holding holding = Holding::kNone;
-    std::optional<RowsOp> write;
+    std::vector<RowsOp> writes;
   };
 
   RankGroup(int first_rank, int size) : first_rank_(first_rank), members_(size) {}
@@ -141,7 +141,7 @@ class RankGroup {
   std::optional<Outcome> refusal_;  // Of the current update.
   std::optional<UpdateOp> staged_;
   Holding holding_ = Holding::kNone;
-  std::optional<RowsOp> write_;  // As in ReadyUpdate.
+  std::vector<RowsOp> writes_;  // As in ReadyUpdate.
 };
 
 }  // namespace embedshard::server

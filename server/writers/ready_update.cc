@@ -127,7 +127,8 @@ absl::StatusOr<Outcome> Stage(UpdateOp& op, bool want_norms, Shard& shard, Timin
   Outcome outcome{.kind = Outcome::Kind::kStaged};
   for (size_t i = 0; i < norms.size(); ++i) {
     const double scale = op.gradient_scales[i];
-    outcome.squared_norms.emplace_back(op.tables[i]->name(), norms[i] * scale * scale);
+    outcome.squared_norms.push_back(
+        {op.tables[i]->name(), norms[i] * scale * scale, op.tables[i]->partition()});
   }
   return outcome;
 }
@@ -153,14 +154,14 @@ absl::StatusOr<Outcome> Decide(ReadyUpdate& update, Shard& shard, Timing& timing
     update.ends_step = false;
     update.staged.emplace();
     update.holding = Holding::kAfterApply;
-    update.write = std::move(parts[0].write);
+    update.writes = std::move(parts[0].writes);
     return Outcome{.kind = Outcome::Kind::kStaged};
   }
-  if (parts[0].kind == Kind::kWrite || update.write) {
-    RowsOp& write = update.write ? *update.write : parts[0].write;
-    ES_RETURN_IF_ERROR(shard.Write(write, timing));
-    if (update.write) update.commit.emplace();
-    update.changed = write.tables;
+  if (parts[0].kind == Kind::kWrite || !update.writes.empty()) {
+    std::vector<RowsOp>& writes = update.writes.empty() ? parts[0].writes : update.writes;
+    for (RowsOp& write : writes) ES_RETURN_IF_ERROR(shard.Write(write, timing));
+    if (!update.writes.empty()) update.commit.emplace();
+    for (const RowsOp& write : writes) update.changed.push_back(write.tables[0]);
     return Outcome{.kind = Outcome::Kind::kApplied};
   }
 

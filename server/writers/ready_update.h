@@ -16,7 +16,7 @@ struct ReadyUpdate {
   // What the previous update left staged, and then what this one does.
   std::optional<UpdateOp> staged;
   Holding holding = Holding::kNone;  // Of that.
-  std::optional<RowsOp> write;       // Set if that, which is then empty, stands for a write.
+  std::vector<RowsOp> writes;        // Has some if that, which is then empty, stands for a write.
 
   Outcome outcome;  // If its error is UNAVAILABLE, nothing is decided: the parts must come again.
   std::optional<std::vector<Part::Revision>> commit;  // Set if it has applied what was held.

@@ -81,7 +81,8 @@ void Writer::CheckTables(Part& part) {
   if (definition_.alone() || part.op.tables.empty() || part.op.tables == checked_) return;
   for (const std::shared_ptr<TablePartition>& table : part.op.tables) {
     const auto found = definition_.tables.find(table->name());
-    if (found != definition_.tables.end() && found->second == table) continue;
+    if (found != definition_.tables.end() && found->second->instance() == table->instance())
+      continue;
     part = {.rank = part.rank,
             .kind = Part::Kind::kFail,
             .failure = InTable(table->name(),

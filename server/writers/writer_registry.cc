@@ -323,6 +323,9 @@ WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted) const {
   for (const auto& [id, entry] : writers_) {
     for (const RankGroup& group : entry.writer.groups()) {
       cut.done &= !group.running();
+      if (group.staged() || group.holds()) {
+        cut.undecided[{id, group.first_rank()}] = group.number() + 1;
+      }
       if (!IsAwaited(entry.writer, group, now)) continue;
       cut.positions[{id, group.first_rank()}] = group.number();
     }
@@ -391,7 +394,7 @@ std::span<History* const> WriterRegistry::HistoriesOf(
   for (const std::shared_ptr<TablePartition>& table : tables) {
     JobRecords& records = records_[table];
     const auto record = records.find(entry.writer.definition().job);
-    // There is none if the table has just been dropped.
+    // There is none if the table has just been dropped, or if this is not its first partition.
     if (record != records.end()) found.histories.push_back(&record->second.history);
   }
   return found.histories;
@@ -422,6 +425,29 @@ WriterRegistry::Saved WriterRegistry::Save() const {
     }
   }
   return saved;
+}
+
+absl::Status WriterRegistry::Rebind() {
+  Saved saved = Save();
+  const auto now = [&](const std::shared_ptr<TablePartition>& table) {
+    return shard_.Find(table->name(), table->instance(), table->space()).value_or(table);
+  };
+  for (Saved::Entry& entry : saved.writers) {
+    for (auto& [name, table] : entry.writer.definition.tables) table = now(table);
+    for (RankGroup::Saved& group : entry.writer.groups) {
+      std::ranges::transform(group.changed, group.changed.begin(), now);
+    }
+  }
+  for (auto& [table, records] : std::exchange(saved.records, {})) {
+    saved.records[now(table)].merge(records);
+  }
+  for (const auto& [table, step] : std::exchange(saved.accepted_steps, {})) {
+    saved.accepted_steps[now(table)] = step;
+  }
+  std::optional<Pause> paused = pause();
+  Clear();
+  SetPause(std::move(paused));
+  return Load(std::move(saved));
 }
 
 absl::Status WriterRegistry::Load(Saved saved) {

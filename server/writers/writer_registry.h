@@ -100,6 +100,7 @@ class WriterRegistry {
   struct Cut {
     bool done = true;
     Positions positions;
+    Positions undecided;  // How far the groups that have staged an update are once that is decided.
     std::string behind;
     std::map<std::string, TableRecord> tables;  // By name.
   };
@@ -141,6 +142,8 @@ class WriterRegistry {
   // and the second forgets everything.
   void TurnAway();
   void Clear();
+  // After a resize, and with nothing staged: refers to the partitions that the shard has now.
+  absl::Status Rebind();
   std::optional<Pause> pause() const;
 
   // After Drain or TurnAway. What belongs to dropped tables is left out.

@@ -87,7 +87,9 @@ class History {
                           FillSteps(rows_ - rows_ * 9 / 10);
     }
     Timing timing;
-    ES_ASSIGN_OR_RETURN(table_, shard_.Create({.name = "t", .dim = kDim, .keys = keys}, 1, timing));
+    ES_ASSIGN_OR_RETURN(const auto held,
+                        shard_.Create({.name = "t", .dim = kDim, .keys = keys}, 1, timing));
+    table_ = held->first();
     ES_ASSIGN_OR_RETURN(gradient_, RandomMatrix(shard_, kFillIds, kDim, 1, memory_));
     // Here it is the counts that fill, and the rows are written.
     while (which_ == Case::kAdmission && next_id_ < rows_ * 9 / 10) {

@@ -17,7 +17,8 @@ from workloads import WORKLOADS
 def train(task):
     addresses, workload, args, writer = task
     fleet = es.connect(addresses, share_memory=False, wire_dtype=args.wire_dtype)
-    problem = Problem(workload, create_tables(fleet, workload), args.device, writer["rank"])
+    tables = create_tables(fleet, workload, sharding=args.sharding)
+    problem = Problem(workload, tables, args.device, writer["rank"])
     times = []
     with es.Writer(fleet, problem.tables, **writer) as steps:
         for number in range(SETS + args.steps):
@@ -37,6 +38,7 @@ def main():
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rows", type=float, default=1.0, help="a factor")
     parser.add_argument("--batch", type=float, default=1.0, help="a factor")
+    parser.add_argument("--sharding", choices=["auto", "rows"], default="auto")
     parser.add_argument("--wire_dtype", choices=["bfloat16", "float16"])
     args = parser.parse_args()
     workload = scaled(WORKLOADS[args.workload], args.rows, args.batch)

@@ -84,7 +84,8 @@ absl::StatusOr<Tables> CreateTables(Shard& shard, const Case& one, bool keyed) {
                                .optimizer = one.optimizer};
     if (keyed) definition.keys = {shape.rows, WhenFull::kEvictLeastRecent};
     Timing timing;
-    ES_ASSIGN_OR_RETURN(tables.emplace_back(), shard.Create(definition, 1, timing));
+    ES_ASSIGN_OR_RETURN(const auto held, shard.Create(definition, 1, timing));
+    tables.push_back(held->first());
     if (keyed) ES_RETURN_IF_ERROR(Fill(shard, tables.back(), 0, shape.rows));
   }
   return tables;

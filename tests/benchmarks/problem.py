@@ -7,6 +7,7 @@ import functools
 import embedshard as es
 import embedshard.torch
 import torch
+from sizing import is_large
 from workloads import ids
 
 SETS = 4  # Of ids, which take turns.
@@ -23,11 +24,16 @@ def scaled(workload, rows=1.0, batch=1.0):
     return dataclasses.replace(workload, tables=tables, batch=max(int(workload.batch * batch), 1))
 
 
-def create_tables(fleet, workload, gpu_share=None):
-    """`gpu_share` gives each table a GPU budget of that share of its float32 weights."""
+def create_tables(fleet, workload, gpu_share=None, sharding="auto"):
+    """`gpu_share` gives each table a GPU budget of that share of its float32 weights.
+
+    `sharding` is for the large tables.
+    """
     tables = []
     for index, table in enumerate(workload.tables):
         options = {"optimizer": es.RowwiseAdagrad(), "dtype": workload.dtype}
+        if is_large(workload, table):
+            options["sharding"] = sharding
         if gpu_share is not None:
             options["gpu_budget_bytes"] = int(gpu_share * table.rows * table.dim * 4)
         tables.append(fleet.table(f"t{index}", rows=table.rows, dim=table.dim, **options))

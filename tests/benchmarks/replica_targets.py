@@ -5,35 +5,20 @@ fault. The servers have their default settings. A fill is timed from when its pr
 """
 
 import argparse
-import itertools
 import json
 import signal
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import embedshard as es
+from disturbances import steps_during
 from floors import median_ms
 from packed_step import make_step
 from problem import SETS, create_tables, scaled
 from targets import rounded, target
 from workloads import WORKLOADS
 
-STEPS_AFTER = 10
 SIGNALS = {"kill": signal.SIGKILL, "hang": signal.SIGSTOP, "sigterm": signal.SIGTERM}
-
-
-def steps_during(event, step, device):
-    """Returns the time of each step, until some have followed the event, and the event's result."""
-    times = []
-    with ThreadPoolExecutor(1) as pool:
-        happening = pool.submit(event)
-        for number in itertools.count():
-            times.append(median_ms(lambda _, number=number: step(number), device, 1))
-            if happening.done():
-                break
-    times += [median_ms(step, device, 1) for _ in range(STEPS_AFTER)]
-    return times, happening.result()
 
 
 def faults(fleet, step, args):

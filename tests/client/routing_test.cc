@@ -19,7 +19,7 @@ int64_t Id(int32_t shard, int64_t row) { return kernels::Placement{3}.IdOf(shard
 TableState ThreeShards(Sharding sharding) {
   const TableDefinition definition{
       .name = "t", .rows = 30, .dim = 1, .padding_id = Id(0, 9), .sharding = sharding};
-  return {.definition = definition, .layout = TableLayout::Of(definition, 3), .shard_count = 3};
+  return {.definition = definition};
 }
 
 Ids Values(IndexView view) {
@@ -32,9 +32,10 @@ class SplitTest : public testing::Test {
  public:
   Split Divided(Sharding sharding, const kernels::Feature& feature) {
     const TableState table = ThreeShards(sharding);
+    const auto layout = std::make_shared<TableLayout>(TableLayout::Of(table.definition, 3));
     Split split;
     wire::Work work(pools_);
-    EXPECT_OK(Divide(std::array{Divisible{&table, feature, &split}}, work, memory_));
+    EXPECT_OK(Divide(std::array{Divisible{&table, layout, feature, &split}}, work, memory_));
     return split;
   }
 
@@ -79,12 +80,12 @@ TEST_F(SplitTest, AWholeTableSendsEverythingToItsOwner) {
   const Split split = Divided(
       Sharding::kTable,
       {.pooling = Pooling::kSum, .ids = ids, .offsets = offsets, .id_weights = weights.data()});
-  const int owner = kernels::OwnerOfTable("t", 3);
+  EXPECT_THAT(split.layout->owners, ElementsAre(kernels::OwnerOfTable("t", 3)));
+  ASSERT_EQ(split.shares.size(), 1);
   EXPECT_FALSE(split.partial_sums());
-  EXPECT_EQ(Values(split.shares[owner].feature.ids), ids);
-  EXPECT_EQ(split.shares[owner].feature.id_weights, weights.data());
-  EXPECT_THAT(Values(split.shares[owner].feature.offsets), ElementsAre(0, 0, 3));
-  EXPECT_THAT(Values(split.shares[(owner + 1) % 3].feature.ids), IsEmpty());
+  EXPECT_EQ(Values(split.shares[0].feature.ids), ids);
+  EXPECT_EQ(split.shares[0].feature.id_weights, weights.data());
+  EXPECT_THAT(Values(split.shares[0].feature.offsets), ElementsAre(0, 0, 3));
 }
 
 TEST(CheckFleetTest, WantsEachShardOfOneFleetExactlyOnce) {

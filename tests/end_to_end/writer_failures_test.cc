@@ -5,7 +5,7 @@
 #include <csignal>
 #include <thread>
 
-#include "client/session/session.h"
+#include "client/session/connection.h"
 #include "embedshard/v1/shard.pb.h"
 #include "tests/end_to_end/trainers.h"
 
@@ -136,7 +136,7 @@ TEST_F(WriterFailureTest, HalfAStepIsAnErrorAtEveryLaunchUntilItIsAccepted) {
 
   // Rank 1 dies between the shards: its part reaches only the first. Closing it on the second
   // spares the wait for the timeout.
-  client::Transport& transport = table.state().session->transport();
+  client::Transport& transport = table.state().connection->session()->transport();
   using Requests = std::array<const google::protobuf::MessageLite*, 2>;
   v1::PartRequest part;
   part.set_writer(id);
@@ -167,8 +167,8 @@ TEST_F(WriterFailureTest, AnUpdateThatOneShardRefusesIsAppliedOnNone) {
   const Backward part = me.Uniform(Iota(10), 1);
   v1::DropTableRequest drop;
   drop.mutable_table()->set_name("t");
-  ASSERT_OK(
-      table.state().session->Call<v1::DropTableResponse>("Shard/DropTable", {nullptr, &drop})[1]);
+  ASSERT_OK(table.state().connection->session()->Call<v1::DropTableResponse>("Shard/DropTable",
+                                                                             {nullptr, &drop})[1]);
   const absl::Status status = me.Step(part).status();
   EXPECT_FAILS(status, kNotFound, "no such table; no shard applied the update");
   EXPECT_OK(me.writer.Skip());

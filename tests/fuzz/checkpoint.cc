@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/manifest.h"
+#include "server/checkpoint/restore_plan.h"
 #include "tests/durability/disk.h"
 #include "tests/fuzz/mutation.h"
 #include "tests/fuzz/targets.h"
@@ -78,7 +79,13 @@ bool Run(std::string_view input) {
   server::Shard shard({0, 1 + choice / kChoices % 3}, *kernels::OpenBackend("cpu", 1), {},
                       [](const absl::Status& failure) { Require(false, failure.ToString()); });
   server::ShardState state(shard);
-  server::Loader loader(*manifest, {}, state, store);
+  v1::VerifyRequest request;
+  for (int i = 0; choice % 2 == 0 && i < shard.id().count; ++i) {
+    request.add_rooms()->set_total_bytes(shard.usage().total_bytes);
+  }
+  const auto tables = server::PlanTables(*manifest, request, shard);
+  if (!tables.ok()) return false;
+  server::Loader loader(*manifest, *tables, state, store);
   server::Pacer pacer;
   if (!loader.Verify(pacer).ok()) return false;
   const absl::Status loaded = loader.Load(pacer);

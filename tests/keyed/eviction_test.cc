@@ -106,7 +106,7 @@ class EvictionTest : public testing::TestWithParam<const char*> {
     if (table_) {
       ASSERT_OK(shard_->Drop("t", 0, false, timing_));
     }
-    table_ = ValueOf(shard_->Create({.name = "t", .dim = 1, .keys = keys}, 1, timing_));
+    table_ = ValueOf(shard_->Create({.name = "t", .dim = 1, .keys = keys}, 1, timing_))->first();
     model_.emplace(keys);
   }
 

@@ -49,7 +49,7 @@ class HostTierTest : public testing::TestWithParam<bool> {
   }
 
   std::shared_ptr<TablePartition> Create(const TableDefinition& definition) {
-    return ValueOf(shard_->Create(definition, 1, timing_));
+    return ValueOf(shard_->Create(definition, 1, timing_))->first();
   }
 
   RowsOp Rows(const std::shared_ptr<TablePartition>& table, const Ids& ids) {

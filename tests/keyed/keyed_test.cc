@@ -95,7 +95,7 @@ TEST_P(KeyedTest, AFullTableRefusesAnUpdateForEveryTableAndShard) {
   const TableLayout layout = TableLayout::Of(table.definition(), GetParam().shards);
   Ids ids = Iota(300);
   for (int64_t id = -1; ids.size() < 500; --id) {
-    if (layout.ShardOf(id) == layout.first_shard) ids.push_back(id);
+    if (layout.ShardOf(id) == layout.owners[0]) ids.push_back(id);
   }
   const Ids few = Iota(9);
   const Floats ones(ids.size(), 1);

@@ -55,7 +55,7 @@ class ShortageTest : public testing::Test, public DeferredShard {
   Ids NewIds(size_t count) {
     Ids ids;
     for (; ids.size() < count; ++next_id_) {
-      if (table().layout().ShardOf(next_id_) == 0) ids.push_back(next_id_);
+      if (table().placement().PartitionOf(next_id_) == 0) ids.push_back(next_id_);
     }
     return ids;
   }

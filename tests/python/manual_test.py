@@ -35,6 +35,14 @@ def test_a_killed_primary_loses_no_update():
     assert (names["rows"] == 2).all()
 
 
+def test_a_fleet_grows():
+    (sample,) = samples("docs/resizing.md")
+    names = {}
+    exec(sample, names)
+    assert (names["before"] == names["after"]).all()
+    assert {shard for (shard,) in names["shards"].values()} == {0, 1, 2}
+
+
 def test_a_save_is_begun(saving_fleet, monkeypatch):
     monkeypatch.setenv("EMBEDSHARD_ADDRESSES", saving_fleet.addresses)
     (sample,) = samples("docs/checkpoints.md")

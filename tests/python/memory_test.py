@@ -22,13 +22,13 @@ def keyed(fleet, name="t", capacity=1_000_000, dim=DIM, **options):
 
 
 def test_a_table_that_will_not_fit_is_created_with_a_warning(fleet):
-    sizes = r"shard 0 .* 'huge' takes 16\.4 TB .* room for only [\d.]+ [MGT]B"
+    sizes = r"shard 0 .* 'huge' takes 14\.9 TiB .* room for only [\d.]+ [MGT]iB"
     with pytest.warns(es.EmbedshardWarning, match=sizes) as caught:
         table = keyed(fleet, "huge", 2_000_000_000, 4096, **EVICTING)
     assert [warning.filename for warning in caught] == [__file__]
-    assert "'huge' takes 16.4 TB" in "".join(fleet.logs())
+    assert "'huge' takes 14.9 TiB" in "".join(fleet.logs())
     table.update([7], np.ones((1, 4096), np.float32))
-    with pytest.warns(es.EmbedshardWarning, match=r"'small' takes 1\.1 MB .* tables 16\.4 TB"):
+    with pytest.warns(es.EmbedshardWarning, match=r"'small' takes 1\.0 MiB .* tables 14\.9 TiB"):
         keyed(fleet, "small", 2000, **EVICTING)
     fleet.drop("huge")
     with warnings.catch_warnings(action="error"):

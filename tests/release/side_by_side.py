@@ -184,3 +184,23 @@ def test_what_the_release_would_ignore_is_refused(builds, tmp_path, shards):
             with pytest.raises(es.Error, match=rf"shard {shards.index(OLD)}.*upgrade it"):
                 fleet._create(es.TableDefinition("t", 10, 2, rule), step)
             assert not fleet.tables()
+
+
+def test_the_release_is_told_to_upgrade_for_a_layout_that_it_cannot_follow(builds, tmp_path):
+    [release] = builds(OLD)
+
+    def export(name):
+        words = "export", name, tmp_path / f"{name}.safetensors", f"--addresses={fleet.addresses}"
+        return release.run("embedshard", *words)
+
+    with es.local_fleet(2, "cpu") as fleet:
+        rule = {"dim": 64, "optimizer": es.SGD(1)}
+        fleet.table("planned", rows=300_000, **rule)
+        fleet.table("small", rows=9, **rule)
+        fleet.table("spread", rows=9, sharding="rows", **rule)
+        assert "upgrade the client" in export("planned").stderr
+        assert export("small").returncode == export("spread").returncode == 0
+
+        fleet.resize(shards=1)
+        assert "upgrade the client" in export("spread").stderr
+        assert export("small").returncode == export("planned").returncode == 0

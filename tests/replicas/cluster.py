@@ -1,5 +1,6 @@
 """Shards with replicas as real processes, and the faults that can befall them."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -57,19 +58,45 @@ class Cluster:
         self.shards, self.replicas, self._folder = shards, replicas, folder
         self.volume = volume or folder
         self.directory = self.volume / "saved"
-        self.names = list(itertools.product(range(shards), range(replicas)))
         self.network = Network() if proxied else None
-        self._ports = {name: reserve_port() for name in self.names}
+        self._ports = collections.defaultdict(reserve_port)
         self._routes = {}
         self._flags = {"checkpoint_dir": self.directory, "failover_timeout": "1s"} | flags
         self.processes, self._metrics = {}, {}
-        self.addresses = ",".join(self._copies("client", shard) for shard in range(shards))
+
+    @property
+    def names(self):
+        return list(itertools.product(range(self.shards), range(self.replicas)))
+
+    @property
+    def addresses(self):
+        return self.addresses_of(self.shards)
+
+    def addresses_of(self, shards):
+        return ",".join(self._copies("client", shard) for shard in range(shards))
+
+    def grow(self, shards):
+        """Starts the servers that a fleet of so many shards lacks. Returns its addresses."""
+        first, self.shards = self.shards, max(self.shards, shards)
+        if new := [name for name in self.names if name[0] >= first]:
+            self.start(*new)
+        return self.addresses_of(shards)
+
+    def shrink(self, shards):
+        """Stops all but so many."""
+        self.stop(*(name for name in self.names if name[0] >= shards and self.running(name)))
+        self.shards = shards
+
+    def resize(self, fleet, shards, **options):
+        resized = fleet.resize(addresses=self.grow(shards), **options)
+        self.shrink(shards)
+        return resized
 
     def address(self, name):
         return address_of(self._ports[name])
 
     def _copies(self, caller, shard):
-        own = [name for name in self.names if name[0] == shard]
+        own = [(shard, replica) for replica in range(self.replicas)]
         for name in own:
             if self.network and (caller, name) not in self._routes:
                 self._routes[caller, name] = self.network.route(caller, name, self.address(name))
@@ -87,9 +114,9 @@ class Cluster:
                 "parent_pid": os.getpid(),
                 "shard_index": name[0],
                 "shard_count": self.shards,
-                "replica_index": name[1],
-                "peers": self._copies(name, name[0]),
             }
+            if self.replicas > 1:
+                own |= {"replica_index": name[1], "peers": self._copies(name, name[0])}
             words = [f"--{flag}={value}" for flag, value in (own | self._flags | flags).items()]
             with self._log_path(name).open("a") as log:
                 self.processes[name] = subprocess.Popen(
@@ -158,6 +185,9 @@ class Cluster:
         return subprocess.run(
             command, capture_output=True, text=True, timeout=PATIENCE, check=False
         )
+
+    def has_record(self, shard):
+        return any(path.name.isdigit() for path in self.directory.glob(f"arbiter/{shard}/*"))
 
     def record(self, shard):
         """The latest in the checkpoint directory."""

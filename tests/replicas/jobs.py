@@ -32,7 +32,7 @@ def model_tables(fleet):
 
 def contents(fleet):
     """Every bit of the model's tables."""
-    found = {name: status.steps for name, status in fleet.status().items() if name in RULES}
+    found = {name: set(status.steps) for name, status in fleet.status().items() if name in RULES}
     for table in model_tables(fleet):
         ids = table.ids() if table.keyed else np.arange(ROWS)
         found[table.name, "ids"] = ids.tobytes()
@@ -76,6 +76,8 @@ class Jobs:
     def __init__(self, connect, steps=None, rest=0.002):
         """With `steps`, it runs only the model, and for just that long."""
         self._connect, self._rest = connect, rest
+        with connect() as fleet:
+            self._shards = fleet.shard_count  # Which has decided the partitions.
         self._ids = es.new_writer_id(), es.new_writer_id()
         self._stopping = False
         self._last = steps
@@ -113,7 +115,7 @@ class Jobs:
         self.finish()
         assert counts(counter(fleet, "asynchronous")) == {sum(self.steps[RANKS:-1])}
         assert counts(counter(fleet, "alone")) == {self.steps[-1]}
-        with es.local_fleet(fleet.shard_count, DEVICE, cpu_threads=1) as calm:
+        with es.local_fleet(self._shards, DEVICE, cpu_threads=1) as calm:
             options = {"share_memory": False, "cpu_threads": 1}
             Jobs(lambda: es.connect(calm.addresses, **options), self.steps[0], rest=0).finish()
             own, wanted = contents(fleet), contents(calm)

@@ -28,6 +28,7 @@ class Soak:
         self._saver = ThreadPoolExecutor(1)
         self._saves = []
         self._frozen = []
+        self._sizes = range(max(cluster.shards - 1, 1), cluster.shards + 2)
         self._strikes = [self.kill] * 4 + [self.freeze, self.cut, self.cut_one_way] * 2
         self._strikes += [self.terminate, self.lose_arbiter] + [self.fill_volume] * has_volume
 
@@ -51,16 +52,24 @@ class Soak:
         return {"steps": jobs.steps, "faults": dict(self.faults)}
 
     def _round(self):
-        """One fault, and often another during a failover, a fill or a save."""
+        """One fault, and often another during a failover, a fill, a save or a resize."""
         cluster, chance = self._cluster, self._random
-        during = chance.choice([None, "failover", "fill", "save"])
+        during = chance.choice([None, "failover", "fill", "save", "resize"])
+        if during == "resize":
+            shards = chance.choice([n for n in self._sizes if n != cluster.shards])
+            addresses = cluster.grow(shards)
+            # A new shard has a record, and a spare, before anything strikes it.
+            until(lambda: all(map(self._has_spare, range(cluster.shards))))
+            resizing = self._saver.submit(self._fleet.resize, addresses=addresses)
+            self.faults["resize"] += 1
+            time.sleep(chance.uniform(0, 0.06))
         shard = chance.randrange(cluster.shards)
         if during == "save":
             self._saves.append(
                 self._saver.submit(self._fleet.save, f"s-{len(self._saves)}", keep=2)
             )
             time.sleep(chance.uniform(0, 0.03))
-        self._strike(shard, during if during == "save" else None)
+        self._strike(shard, during if during in ("save", "resize") else None)
         if during == "failover":
             time.sleep(chance.choice([0.05, 1.5 * self._timeout]) * chance.random())
             self._strike(shard, during)
@@ -74,6 +83,18 @@ class Soak:
         if during == "save":
             failure = self._saves[-1].exception(PATIENCE)
             assert failure is None or failure.code in ("RESOURCE_EXHAUSTED", "ABORTED"), failure
+        if during == "resize":
+            if failure := resizing.exception(PATIENCE):
+                assert failure.code not in ("DATA_LOSS", "INVALID_ARGUMENT", "INTERNAL"), failure
+                self.faults["failed resize"] += 1
+                self._fleet.wait_until_replicated(PATIENCE)
+                self._fleet.resize(addresses=addresses)
+            cluster.shrink(shards)
+
+    def _has_spare(self, shard):
+        cluster = self._cluster
+        own = [name for name in cluster.names if name[0] == shard]
+        return any(cluster.metric(name, "replica_backups") == len(own) - 1 for name in own)
 
     def _await_fill(self, shard):
         until(

@@ -24,7 +24,7 @@ class MailboxTest : public testing::Test {
   MailboxTest() {
     const auto transport = ValueOf(client::OpenTransport(
         {.addresses = servers_.addresses(), .credentials = {.token_file = all_}}, /*wait=*/true));
-    client::AskShards(*transport, std::chrono::seconds(10), {}, &offers_);
+    client::AskShards(*transport, std::chrono::seconds(10), {}, &infos_);
   }
 
   std::string TokenFile(const std::string& token) const {
@@ -41,8 +41,8 @@ class MailboxTest : public testing::Test {
   }
 
   std::optional<wire::Mailbox> Open(uint64_t key_error = 0) const {
-    wire::Mailbox mailbox{wire::ConnectForSharing(offers_.at(0).mailbox_socket)};
-    Knock(mailbox, offers_[0].local_key ^ key_error, 0);
+    wire::Mailbox mailbox{wire::ConnectForSharing(infos_.at(0).mailbox_socket())};
+    Knock(mailbox, infos_[0].local_key() ^ key_error, 0);
     const std::optional<wire::Packet> packet = wire::ReceivePacket(mailbox.socket);
     if (!packet) return std::nullopt;
     mailbox.memory = ValueOf(wire::MapSealedMemory(packet->memory, wire::kMailboxBytes));
@@ -71,7 +71,7 @@ class MailboxTest : public testing::Test {
       1,
       "cpu",
       {"--share_memory", "--token_file=" + all_, "--read_only_token_file=" + TokenFile(reader_)}};
-  std::vector<client::SharingOffer> offers_;
+  client::Infos infos_;
 };
 
 TEST_F(MailboxTest, ItTakesTheKeyThatOnlyGrpcGivesAndATokenAtEachCall) {

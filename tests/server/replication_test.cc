@@ -23,7 +23,8 @@ struct Copy {
   Copy() {
     const TableDefinition definition{
         .name = "t", .rows = 4, .dim = 1, .init = Initializer::Constant(0)};
-    table = ValueOf(state.Apply(change::CreateTable{kDefaultNamespace, definition, 1})).table;
+    table =
+        ValueOf(state.Apply(change::CreateTable{kDefaultNamespace, definition, 1})).table->first();
   }
 
   // The arguments must outlive the result.

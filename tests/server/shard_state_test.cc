@@ -55,7 +55,7 @@ class Follower {
   void Rebind(change::OpenRank& change) { Rebind(change.definition); }
   void Rebind(change::AddPart& change) {
     RebindOp(change.part.op);
-    RebindOp(change.part.write);
+    for (RowsOp& write : change.part.writes) RebindOp(write);
   }
   void Rebind(change::ResumeRun& change) {
     Rebind(change.writers.records);
@@ -65,7 +65,7 @@ class Follower {
       for (RankGroup::Saved& group : writer.groups) {
         for (auto& table : group.changed) Rebind(table);
         if (group.staged) RebindOp(*group.staged);
-        if (group.write) RebindOp(*group.write);
+        for (RowsOp& write : group.writes) RebindOp(write);
       }
     }
   }
@@ -240,8 +240,9 @@ TEST_F(ShardStateTest, AShardThatIsGivenAnothersChangesEndsUpTheSame) {
   Reset();
   EXPECT_OK(follower_->shard->CheckCurrent(9));
   StopAndCompare();
-  const size_t only_in_fills = 3;  // tests/replicas has those.
-  EXPECT_EQ(kinds_.size() + only_in_fills, std::variant_size_v<Change>)
+  const size_t only_in_fills = 3;    // tests/replicas has those.
+  const size_t only_in_resizes = 5;  // And tests/resizing these.
+  EXPECT_EQ(kinds_.size() + only_in_fills + only_in_resizes, std::variant_size_v<Change>)
       << "a kind of change is not tested here";
 }
 

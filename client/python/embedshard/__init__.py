@@ -20,6 +20,7 @@ from embedshard._definition import (
 )
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._fleet import Fleet, Prefetched, connect
+from embedshard._layout import PartitionStatus, Resized, TablePlacement
 from embedshard._local_fleet import LocalFleet, local_fleet
 from embedshard._reports import Checkpoint, CopyStatus, Progress, Statistics, TableStatus
 from embedshard._saving import Saving
@@ -45,10 +46,12 @@ __all__ = [
     "LocalFleet",
     "Normal",
     "Optimizer",
+    "PartitionStatus",
     "Pooling",
     "Prefetched",
     "Progress",
     "Reduction",
+    "Resized",
     "RowwiseAdagrad",
     "SavedFeature",
     "Saving",
@@ -56,6 +59,7 @@ __all__ = [
     "StepResult",
     "Table",
     "TableDefinition",
+    "TablePlacement",
     "TableStatus",
     "Uniform",
     "Writer",

@@ -21,6 +21,7 @@ from embedshard._definition import (
     WhenFull,
 )
 from embedshard._errors import Error, InvalidArgumentError
+from embedshard._layout import Resized, TablePlacement, placements
 from embedshard._paths import text_of
 from embedshard._reports import Checkpoint, CopyStatus, Progress, Statistics, TableStatus
 from embedshard._saving import Saving
@@ -42,18 +43,29 @@ class Prefetched:
         return self._handle.finish(self._outputs)
 
 
+def check_shards(shards: object) -> int:
+    if not isinstance(shards, int) or not 1 <= shards <= 1 << 16:
+        raise InvalidArgumentError(
+            f"shards is {shards!r}, want an integer of at least 1 and at most 65536"
+        )
+    return shards
+
+
+def _joined(addresses: str | Sequence[str] | None) -> str:
+    if isinstance(addresses, Sequence) and not isinstance(addresses, str):
+        addresses = ",".join(map(str, addresses))
+        if not addresses:
+            raise InvalidArgumentError("got an empty list of addresses, want one for each shard")
+    return addresses or ""
+
+
 def _finish_saves(client: _core.Fleet) -> None:
     with contextlib.suppress(Error):  # It has been printed.
         client.await_saves()
 
 
 class Fleet:
-    """Connections to all the shards of one fleet, from `connect`. Any thread may call it.
-
-    Attributes:
-        addresses: The shards' host:port in their order, with commas between, as `connect` takes.
-        shard_count: How many they are.
-    """
+    """Connections to all the shards of one fleet, from `connect`. Any thread may call it."""
 
     def __init__(self, client: _core.Fleet) -> None:
         self._open_client: _core.Fleet | None = client
@@ -62,8 +74,22 @@ class Fleet:
         self._callbacks: weakref.WeakSet[Any] = weakref.WeakSet()  # Of trainers, that restore it.
         self._steps_when_restored: dict[str, list[int]] = {}
         self._finish_saves: weakref.finalize[[_core.Fleet], Fleet] | None = None
-        self.addresses = ",".join(client.addresses())
-        self.shard_count = len(client.addresses())
+        self._last_addresses = client.addresses()
+
+    def _addresses(self) -> list[str]:
+        if (client := self._open_client) is not None:
+            self._last_addresses = client.addresses()
+        return self._last_addresses
+
+    @property
+    def addresses(self) -> str:
+        """The shards' host:port in their order, with commas between, as of the last call."""
+        return ",".join(self._addresses())
+
+    @property
+    def shard_count(self) -> int:
+        """How many they are."""
+        return len(self._addresses())
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.addresses!r})"
@@ -83,6 +109,7 @@ class Fleet:
 
         Waits for a save that has been begun, and raises its failure unless another call has.
         """
+        self._addresses()
         self._open_client = None
         self._deferred.close()
         if self._finish_saves is not None and (pending := self._finish_saves.detach()):
@@ -289,6 +316,35 @@ class Fleet:
         self._deferred.settle()
         self._client.reset()
 
+    def layout(self) -> dict[str, TablePlacement]:
+        """Returns each table's partitions, with their shards and bytes, by name."""
+        return placements(self._client.layout())
+
+    def resize(
+        self,
+        *,
+        shards: int | None = None,
+        addresses: str | Sequence[str] | None = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> Resized:
+        """Moves the tables to more shards or fewer while they train. All clients follow.
+
+        With neither `shards` nor `addresses`, it evens out the load of the present shards. A
+        failure leaves the old layout or the new, and the call may be repeated.
+
+        Args:
+            shards: How many there are to be. Growing needs their addresses, or a pattern with
+                "{i}" here or in `connect`. The last shards are those that leave.
+            addresses: All of the new fleet's, as for `connect`.
+            dry_run: Only returns the plan.
+        """
+        count = 0 if shards is None else check_shards(shards)
+        given, tables, moved = self._client.resize(
+            _joined(addresses), count, bool(dry_run), progress
+        )
+        return Resized(",".join(given), placements(tables), moved)
+
     def copies(self) -> list[list[CopyStatus]]:
         """Returns the copies of each shard, or none for one without replicas."""
         return [
@@ -344,17 +400,13 @@ def connect(
         lanes: Sends rows and gradients over plain sockets where that works, and not by gRPC.
         cpu_threads: The threads that gather and pool rows. 0 means one for each core.
     """
-    if isinstance(addresses, Sequence) and not isinstance(addresses, str):
-        addresses = ",".join(map(str, addresses))
-        if not addresses:
-            raise InvalidArgumentError("got an empty list of addresses, want one for each shard")
     if not isinstance(credentials, Credentials | None):
         raise InvalidArgumentError(
             f"got {type(credentials).__name__} for credentials, want an embedshard.Credentials"
         )
     files = {} if credentials is None else vars(credentials)
     options: dict[str, object] = {
-        "addresses": addresses or "",
+        "addresses": _joined(addresses),
         "timeout": timeout,
         "connect_timeout": connect_timeout,
         "retry_timeout": retry_timeout,

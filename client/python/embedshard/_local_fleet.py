@@ -1,8 +1,6 @@
 """A fleet whose servers this process starts, and stops."""
 
 import contextlib
-import itertools
-import os
 import subprocess
 import time
 import weakref
@@ -11,31 +9,13 @@ from typing import Any
 
 from embedshard._credentials import Credentials
 from embedshard._errors import Error, InvalidArgumentError
-from embedshard._fleet import Fleet, connect
-from embedshard._local_servers import AnyServer, Copies, InProcessServer, Server
+from embedshard._fleet import Fleet, check_shards, connect
+from embedshard._layout import Resized
+from embedshard._local_servers import SECONDS_TO_SAVE_AND_STOP, SECONDS_TO_STOP, Server, Servers
 from embedshard._paths import Path, text_of
+from embedshard._reports import Progress
 
-_SECONDS_TO_STOP = 10
-_SECONDS_TO_SAVE_AND_STOP = 1800
 _SECONDS_TO_FAIL_OVER = 30
-
-
-def _stop(servers: Sequence[AnyServer], copies: Copies | None, owner: int) -> None:
-    if os.getpid() != owner:  # A forked child leaves its parent's servers alone.
-        return
-    # Each shard's first copy stops last, so that a fleet with any number of copies finds the state.
-    first = servers[:: copies.replicas if copies else 1]
-    for group in ([server for server in servers if server not in first], first):
-        for server in group:
-            server.begin_stop()
-        for server in group:
-            server.reap()
-    if copies is not None:
-        copies.close()
-
-
-def _metrics_url(ready: dict[str, str]) -> str:
-    return f"http://{ready['metrics_listen']}/metrics"
 
 
 class LocalFleet(Fleet):
@@ -47,32 +27,52 @@ class LocalFleet(Fleet):
             process has none.
     """
 
-    def __init__(
-        self,
-        servers: Sequence[AnyServer],
-        copies: Copies | None,
-        options: dict[str, Any],
-    ) -> None:
-        ready = [server.await_ready() for server in servers]
-        replicas = copies.replicas if copies else 1
-        listen = [fields["listen"] for fields in ready]
-        addresses = ",".join(
-            "|".join(listen[at : at + replicas]) for at in range(0, len(listen), replicas)
-        )
-        super().__init__(connect(addresses, **options)._client)
-        self.metrics_urls = list(map(_metrics_url, ready))
-        self.processes = [server.process for server in servers if isinstance(server, Server)]
+    def __init__(self, servers: Servers, options: dict[str, Any]) -> None:
+        super().__init__(connect(servers.addresses(servers.shards), **options)._client)
         self._servers = servers
-        self._replicas = replicas
-        self._stop = weakref.finalize(self, _stop, servers, copies, os.getpid())
+        self._replicas = servers.replicas
+        self._stop = weakref.finalize(self, servers.close)
+        self.metrics_urls: list[str] = []
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._list_servers()
+
+    def _list_servers(self) -> None:
+        ready, servers = self._servers.ready, self._servers.all
+        self.metrics_urls[:] = [f"http://{fields['metrics_listen']}/metrics" for fields in ready]
+        self.processes[:] = [server.process for server in servers if isinstance(server, Server)]
+
+    def resize(
+        self,
+        *,
+        shards: int | None = None,
+        addresses: str | Sequence[str] | None = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> Resized:
+        """As `Fleet.resize`, but `shards` alone starts and stops the processes."""
+        _ = self._client  # Raises once the fleet is closed.
+        try:
+            if shards is not None and addresses is None and check_shards(shards) > self.shard_count:
+                self._servers.grow(shards)
+                addresses = self._servers.addresses(shards)
+            return super().resize(
+                shards=shards, addresses=addresses, dry_run=dry_run, progress=progress
+            )
+        finally:
+            # A failure may have come after the commit, so only the shards can say who has left.
+            with contextlib.suppress(Error):
+                self.layout()
+                self._servers.shrink(self.shard_count)
+            self._list_servers()
 
     def primary(self, shard: int) -> subprocess.Popen[bytes]:
         """Returns the process that serves this shard, and waits for one to take over if need be."""
         if not isinstance(shard, int) or not 0 <= shard < self.shard_count:
             raise InvalidArgumentError(f"got shard {shard!r}, want 0 to {self.shard_count - 1}")
-        if not self.processes:
-            raise Error("a shard in this process has no process of its own")
-        own = self.processes[shard * self._replicas :][: self._replicas]
+        servers = self._servers.all[shard * self._replicas :][: self._replicas]
+        own = [server.process for server in servers if isinstance(server, Server)]
+        if not own:
+            raise Error(f"shard {shard} is in this process, or has no process of this fleet's own")
         if self._replicas == 1:
             return own[0]
         deadline = time.monotonic() + _SECONDS_TO_FAIL_OVER
@@ -89,21 +89,21 @@ class LocalFleet(Fleet):
         if self._replicas == 1:
             raise InvalidArgumentError("respawn needs a fleet with replicas=2 or 3")
         roles = [copy.role for shard in self.copies() for copy in shard]
-        for place, server in enumerate(self._servers):
+        for place, (server, role) in enumerate(zip(self._servers.all, roles, strict=False)):
             assert isinstance(server, Server)
             # One that has been killed takes a while to end if it has to free a GPU.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                server.process.wait(_SECONDS_TO_STOP if roles[place] == "down" else 0)
+                server.process.wait(SECONDS_TO_STOP if role == "down" else 0)
             if server.process.poll() is not None:
-                server.restart()
-                self.processes[place] = server.process
-                self.metrics_urls[place] = _metrics_url(server.await_ready())
+                server.restart(self.shard_count)
+                self._servers.ready[place] = server.await_ready()
+        self._list_servers()
 
     def logs(self) -> list[str]:
         """Returns what each server has logged so far."""
         if not self._stop.alive:
             raise Error("the fleet has been closed, and its logs deleted")
-        return [server.log() for server in self._servers]
+        return [server.log() for server in self._servers.all]
 
     def close(self) -> None:
         """Stops the servers, which loses their tables unless they have a `checkpoint_dir`."""
@@ -153,8 +153,7 @@ def local_fleet(
         server_flags: More arguments for `embedshard-server`.
         options: Any others of `connect`.
     """
-    if not isinstance(shards, int) or shards < 1:
-        raise InvalidArgumentError(f"shards is {shards!r}, want an integer of at least 1")
+    check_shards(shards)
     kind, colon, index = str(device).partition(":")
     if not (kind == "cuda" and index.isdigit() if colon else kind in ("auto", "cpu", "cuda")):
         raise InvalidArgumentError(f"device is {device!r}, want 'auto', 'cpu' or 'cuda:N'")
@@ -166,28 +165,20 @@ def local_fleet(
     if replicas > 1 and isinstance(retry_timeout, int | float) and retry_timeout >= 0:
         retry_timeout += _SECONDS_TO_FAIL_OVER
     flags = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--share_memory"]
-    flags += [f"--shard_count={shards}", f"--device={device}", f"--cpu_threads={cpu_threads}"]
-    seconds_to_stop = _SECONDS_TO_STOP
+    flags += ["--follow_resizes=false", f"--device={device}", f"--cpu_threads={cpu_threads}"]
     if checkpoint_dir is not None:
         flags.append(f"--checkpoint_dir={text_of(checkpoint_dir, 'checkpoint_dir')}")
-        seconds_to_stop = _SECONDS_TO_SAVE_AND_STOP
     options.setdefault("credentials", Credentials())  # The environment's are another fleet's.
     options |= {"retry_timeout": retry_timeout, "cpu_threads": cpu_threads}
     if replicas > 1 and checkpoint_dir is not None:  # A copy loads its state once it is running.
-        options.setdefault("connect_timeout", _SECONDS_TO_SAVE_AND_STOP)
-    copies = Copies(shards, replicas) if replicas > 1 else None
-    servers: list[AnyServer] = []
+        options.setdefault("connect_timeout", SECONDS_TO_SAVE_AND_STOP)
+    servers = Servers(flags, server_flags, replicas, checkpoint_dir is not None)
     try:
-        for shard, replica in itertools.product(range(shards), range(replicas)):
-            own = copies.flags(shard, replica, checkpoint_dir is not None) if copies else []
-            own = [*flags, *own, *server_flags]
-            servers.append(
-                InProcessServer(own) if in_process else Server(shard, own, seconds_to_stop)
-            )
-        fleet = LocalFleet(servers, copies, options)
-        if copies is not None and not _needs_restore(fleet):
+        servers.grow(shards, in_process)
+        fleet = LocalFleet(servers, options)
+        if replicas > 1 and not _needs_restore(fleet):
             fleet.wait_until_replicated(options.get("connect_timeout", 60))
     except BaseException:
-        _stop(servers, copies, os.getpid())
+        servers.close()
         raise
     return fleet

@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "embedshard/client/checkpoint.h"
+#include "embedshard/client/layout.h"
 #include "embedshard/client/options.h"
 #include "embedshard/client/packing.h"
 #include "embedshard/client/shard_status.h"
@@ -24,7 +25,7 @@ namespace client {
 class Prefetch;
 struct BegunSave;
 struct Route;
-class Session;
+class Connection;
 }  // namespace client
 
 struct Feature {
@@ -60,10 +61,11 @@ class Saving {
  private:
   friend class Fleet;
 
-  Saving(std::shared_ptr<client::Session> session, std::shared_ptr<const client::BegunSave> save)
-      : session_(std::move(session)), save_(std::move(save)) {}
+  Saving(std::shared_ptr<client::Connection> connection,
+         std::shared_ptr<const client::BegunSave> save)
+      : connection_(std::move(connection)), save_(std::move(save)) {}
 
-  std::shared_ptr<client::Session> session_;
+  std::shared_ptr<client::Connection> connection_;
   std::shared_ptr<const client::BegunSave> save_;
 };
 
@@ -97,6 +99,7 @@ class Fleet {
   // Fails unless the addresses name each shard of one fleet exactly once.
   static absl::StatusOr<Fleet> Connect(const FleetOptions& options = {});
 
+  // These two are as of the last call to the shards.
   int shard_count() const;
   std::vector<std::string> addresses() const;  // In the order of the shards.
   std::vector<ShardStatus> Shards() const;     // Likewise.
@@ -196,15 +199,23 @@ class Fleet {
   // Returns once every copy of every shard is in step. DEADLINE_EXCEEDED names one that is not.
   absl::Status WaitUntilReplicated(std::chrono::milliseconds timeout) const;
 
+  // Where each table's partitions are, and why. Sorted by name.
+  absl::StatusOr<std::vector<TablePlacement>> Layout() const;
+  // Moves the tables to a fleet with more shards or fewer, or evens out the load of this one, while
+  // it trains. All clients follow by themselves. A failure leaves the old layout or the new.
+  // RESOURCE_EXHAUSTED gives the sizes, before anything has changed.
+  absl::StatusOr<Resized> Resize(const ResizeOptions& options = {}) const;
+
   Statistics statistics() const;
 
  private:
   friend class Table;
   friend class Writer;
 
-  explicit Fleet(std::shared_ptr<client::Session> session) : session_(std::move(session)) {}
+  explicit Fleet(std::shared_ptr<client::Connection> connection)
+      : connection_(std::move(connection)) {}
 
-  std::shared_ptr<client::Session> session_;
+  std::shared_ptr<client::Connection> connection_;
 };
 
 // Given the result of an update: false if it is certain that no shard applied it. If true, sending

@@ -1,0 +1,12 @@
+// Leads the shards through a resize. docs/resizing.md gives the steps.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "client/session/connection.h"
+#include "embedshard/client/layout.h"
+
+namespace embedshard::client {
+
+absl::StatusOr<Resized> Resize(Connection& connection, const ResizeOptions& options);
+
+}  // namespace embedshard::client

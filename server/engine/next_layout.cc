@@ -1,0 +1,106 @@
+// A Shard's part in a resize: it keeps the tables of the next layout beside the present ones.
+
+#include <algorithm>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "server/engine/shard.h"
+
+namespace embedshard::server {
+
+absl::Status Shard::BeginLayout(std::span<const SharedTable> next, bool joins, Timing& timing) {
+  TableMap tables;
+  std::vector<std::shared_ptr<TablePartition>> fresh;
+  for (const SharedTable& table : next) {
+    tables[{table->first()->space(), table->first()->name()}] = table;
+    for (const std::shared_ptr<TablePartition>& partition : table->partitions) {
+      if (!Keeps(*partition)) fresh.push_back(partition);
+    }
+  }
+  // One at a time, so that steps go on in between.
+  for (const std::shared_ptr<TablePartition>& partition : fresh) {
+    partition->set_arriving(true);
+    // Such a one queues no work, and its memory may take seconds to get.
+    if (!partition->keyed() && !partition->cached() &&
+        partition->Allocate(*backend_, /*initialize=*/false).ok()) {
+      partition->Publish();
+      continue;
+    }
+    const absl::Status status = Hold({}, timing, [&](wire::Work& /*work*/) {
+      return Allocate(*partition, /*initialize=*/false);
+    });
+    if (status.ok()) continue;
+    FreeLater(fresh);
+    return status;
+  }
+  MeasureUsage();
+  const MutexLock lock(mutex_);
+  if (joins) tables_ = tables;
+  next_tables_ = std::move(tables);
+  return absl::OkStatus();
+}
+
+absl::Status Shard::CommitLayout(const v1::Membership& membership, Timing& timing) {
+  std::vector<std::shared_ptr<TablePartition>> left = Tables();
+  ES_RETURN_IF_ERROR(Hold({}, timing, [&](wire::Work& /*work*/) -> absl::Status {
+    ES_RETURN_IF_ERROR(tally_.Collect());
+    for (const SharedTable& next : HeldTables(/*next=*/true)) {
+      const TablePartition& first = *next->first();
+      ES_ASSIGN_OR_RETURN(const SharedTable now,
+                          FindHeld(first.name(), first.instance(), first.space()));
+      const int64_t step = now->first()->counters().step;
+      const bool changed = now->changed();
+      for (const std::shared_ptr<TablePartition>& partition : next->partitions) {
+        partition->counters().step = step;
+        partition->counters().changed = changed;
+        partition->set_arriving(false);
+        partition->set_alone(membership.shard_count() == 1);
+        partition->RestartTraffic();
+      }
+    }
+    SetMembership(membership);
+    const MutexLock lock(mutex_);
+    tables_ = std::exchange(next_tables_, {});
+    ++drops_;
+    for (auto& [space, standing] : standings_) ++standing.epoch;
+    return absl::OkStatus();
+  }));
+  std::erase_if(left, [&](const auto& partition) { return Keeps(*partition); });
+  FreeLater(std::move(left));
+  return absl::OkStatus();
+}
+
+absl::Status Shard::DropLayout(Timing& timing) {
+  std::vector<std::shared_ptr<TablePartition>> unwanted;
+  ES_RETURN_IF_ERROR(Hold({}, timing, [&](wire::Work& /*work*/) {
+    const MutexLock lock(mutex_);
+    for (const auto& [key, table] : std::exchange(next_tables_, {})) {
+      for (const std::shared_ptr<TablePartition>& partition : table->partitions) {
+        if (partition->arriving()) unwanted.push_back(partition);
+      }
+      if (const auto own = tables_.find(key); own != tables_.end() && own->second == table) {
+        tables_.erase(own);
+      }
+    }
+    return absl::OkStatus();
+  }));
+  FreeLater(std::move(unwanted));
+  return absl::OkStatus();
+}
+
+// Giving gigabytes back to a GPU takes a while, which is not to lengthen a pause.
+void Shard::FreeLater(std::vector<std::shared_ptr<TablePartition>> partitions) {
+  follower_.Post([this, partitions = std::move(partitions)] {
+    for (const std::shared_ptr<TablePartition>& partition : partitions) {
+      std::unique_ptr<Storage> storage;
+      Timing ignored;
+      Hold({}, ignored, [&](wire::Work& /*work*/) {
+        storage = partition->Free();
+        return absl::OkStatus();
+      }).IgnoreError();
+    }
+    MeasureUsage();
+  });
+}
+
+}  // namespace embedshard::server

@@ -1,0 +1,125 @@
+#include "server/state/transition.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "wire/table_codec.h"
+
+namespace embedshard::server {
+
+v1::Inheritance StepsOf(const Shard& shard) {
+  v1::Inheritance inheritance;
+  for (const SharedTable& table : shard.HeldTables()) {
+    v1::Inheritance::Table& own = *inheritance.add_tables();
+    own.set_step(table->first()->counters().step);
+    own.set_changed(table->changed());
+  }
+  return inheritance;
+}
+
+std::shared_ptr<const v1::ResizePlan> Transition::plan() const {
+  const MutexLock lock(mutex_);
+  return plan_;
+}
+
+absl::Status Transition::CheckCurrent(const v1::ResizePlan& plan) const {
+  if (shard_.id().index >= plan.shard_count()) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(shard_.CheckCurrent(0));
+  const auto same = [](const SharedTable& own, const v1::ResizePlan::Table& planned) {
+    return own->first()->name() == planned.definition().name() &&
+           own->first()->instance() == planned.instance();
+  };
+  if (shard_.id().count == plan.shard_count() && shard_.layout_version() < plan.next().version() &&
+      (shard_.id().index != 0 || shard_.epoch() == plan.epoch()) &&
+      std::ranges::equal(shard_.HeldTables(), plan.tables(), same) &&
+      std::ranges::all_of(shard_.HeldTables(/*next=*/true), [&](const SharedTable& next) {
+        return std::ranges::all_of(next->partitions, [&](auto& own) { return shard_.Keeps(*own); });
+      })) {
+    return absl::OkStatus();
+  }
+  return absl::AbortedError(
+      "a table has been created, dropped or restored since the plan was made");
+}
+
+absl::StatusOr<std::vector<SharedTable>> Transition::TablesOf(const v1::ResizePlan& plan) const {
+  const ShardId id{shard_.id().index, plan.next().shard_count()};
+  std::vector<SharedTable> tables;
+  for (const v1::ResizePlan::Table& table : plan.tables()) {
+    ES_ASSIGN_OR_RETURN(TableDefinition definition, wire::Decode(table.definition()));
+    const SharedTable now = shard_.FindHeld(definition.name, table.instance()).value_or(nullptr);
+    if (now != nullptr) definition = now->first()->definition();
+    ES_ASSIGN_OR_RETURN(TableLayout layout, wire::Decode(table.layout(), definition, id.count));
+    if (!id.is_member()) continue;
+    tables.push_back(HeldTable::Make(kDefaultNamespace, definition, table.instance(),
+                                     std::move(layout), id, !shard_.backend().is_host(),
+                                     now.get()));
+  }
+  return tables;
+}
+
+absl::Status Transition::Begin(const v1::ResizePlan& plan, Timing& timing) {
+  if (this->plan() != nullptr) return absl::AbortedError("another resize is under way");
+  const bool joins = shard_.id().index >= plan.shard_count();
+  if (joins && !shard_.HeldTables().empty()) {
+    return absl::AbortedError("it has been given a table meanwhile");
+  }
+  if (plan.tables_size() > shard_.limits().tables) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the fleet has %d tables, and the shard takes %d (--max_tables)",
+                        plan.tables_size(), shard_.limits().tables));
+  }
+  ES_ASSIGN_OR_RETURN(const std::vector<SharedTable> tables, TablesOf(plan));
+  joining_ = joins;
+  if (const absl::Status begun = shard_.BeginLayout(tables, joins, timing); !begun.ok()) {
+    joining_ = false;
+    return begun;
+  }
+  if (joins) {
+    writers_.Clear();
+    shard_.ChangeStanding([&](Standing& own) { own = {plan.epoch(), plan.restored()}; });
+  }
+  const MutexLock lock(mutex_);
+  plan_ = std::make_shared<v1::ResizePlan>(plan);
+  return absl::OkStatus();
+}
+
+absl::Status Transition::Prepare(const v1::Inheritance& inheritance) {
+  if (plan() == nullptr) return absl::AbortedError("the resize has been given up");
+  if (joining_) {
+    const std::vector<SharedTable> tables = shard_.HeldTables();
+    if (std::ssize(tables) != inheritance.tables_size()) {
+      return absl::InvalidArgumentError("want a step for each table of the plan");
+    }
+    for (int i = 0; i < inheritance.tables_size(); ++i) {
+      tables[i]->first()->counters().step = inheritance.tables(i).step();
+      tables[i]->first()->counters().changed = inheritance.tables(i).changed();
+    }
+  }
+  writers_.TurnAway();
+  prepared_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Transition::End(bool commit, Timing& timing) {
+  const std::shared_ptr<const v1::ResizePlan> own = plan();
+  if (own == nullptr) return absl::OkStatus();
+  if (commit && !prepared_) return absl::FailedPreconditionError("the shard has not been prepared");
+  ES_RETURN_IF_ERROR(commit ? shard_.CommitLayout(own->next(), timing) : shard_.DropLayout(timing));
+  if (commit ? !shard_.id().is_member() : joining_.load()) {
+    writers_.Clear();
+  } else if (commit) {
+    ES_RETURN_IF_ERROR(writers_.Rebind());
+  }
+  // A client of the fleet must not take it for the shard that it was to be.
+  if (!commit && joining_) {
+    shard_.ChangeStanding([&](Standing& standing) { standing = {own->next().resize()}; });
+  }
+  prepared_ = joining_ = false;
+  const MutexLock lock(mutex_);
+  plan_.reset();
+  return absl::OkStatus();
+}
+
+}  // namespace embedshard::server

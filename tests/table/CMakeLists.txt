@@ -1,0 +1,1 @@
+embedshard_test(planner_test SOURCES planner_test.cc LIBRARIES embedshard_table)
