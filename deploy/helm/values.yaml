@@ -1,5 +1,7 @@
-# To change this for a fleet that holds tables, see "Resharding" in docs/deployment.md.
+# How many shards the fleet starts with. Leave it as it is once the fleet holds tables.
 shards: 2
+# How many shards have pods, if not that many. See "Growing and shrinking" in docs/deployment.md.
+servers: 0
 # Copies of each shard, 1 to 3, each on a different node. To change it, see "Replicas" there.
 replicas: 1
 

@@ -167,7 +167,7 @@ tests:
           - exp_labels: {severity: warning, job: embedshard, instance: a}
             exp_annotations:
               summary: a has 2% of its device's memory free.
-              action: Drop a table, give one a GPU budget, or restore onto more shards.
+              action: Drop a table, give one a GPU budget, or resize the fleet.
 
   - name: a table that fills fires, unless it evicts
     interval: 1m

@@ -94,7 +94,7 @@ def test_a_killed_shard_is_live_but_unready_until_the_scheduled_checkpoint_is_re
     assert count(client, 1) == "4"
 
 
-def test_resharding_works_as_documented(cluster, network):
+def test_a_checkpoint_is_restored_on_a_release_with_more_shards(cluster, network):
     release = cluster.install(ON_CPU)
     kubelet = Kubelet(release, network)
     shards = kubelet.start_fleet(2)
@@ -110,6 +110,46 @@ def test_resharding_works_as_documented(cluster, network):
     for shard in shards:
         shard.await_ready()
     assert count(shards[0].host, 1) == "4"
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_fleet_grows_and_shrinks_as_documented(cluster, network, replicas):
+    def pods(shards):
+        found = release.pods("shard", shards * replicas)
+        return {pod["metadata"]["name"]: pod for pod in found}
+
+    def start(definitions):
+        started = [kubelet.start(pod) for pod in definitions]
+        for pod in started:
+            pod.await_ready()
+        return started
+
+    values = ON_CPU | {"shards": 1, "replicas": replicas}
+    release = cluster.install(values)
+    kubelet = Kubelet(release, network)
+    before = pods(1)
+    first = start(before.values())
+    client = kubelet.prepare(release.checkpoint_pod())
+    trainer = client.start(*CLIENT)
+    assert trainer.ask(1) == "1"
+
+    release.upgrade(values | {"servers": 2})
+    after = pods(2)
+    assert all(after[name]["metadata"]["uid"] == before[name]["metadata"]["uid"] for name in before)
+    new = start(pod for name, pod in after.items() if name not in before)
+    assert "for a fleet of 2" in client.run("embedshard", "resize", "--shards=2")
+    assert trainer.ask(1) == "2"
+    for pod in (first[0], new[0]):  # Each comes back as a shard of the resized fleet.
+        pod.process.terminate()
+        pod.process = start([pod.definition])[0].process
+        client.run("embedshard", "status")
+    assert trainer.ask(1) == "3"
+
+    client.run("embedshard", "resize", "--shards=1")
+    release.upgrade(values | {"servers": 1})
+    for pod in new:
+        pod.process.terminate()
+    assert trainer.ask(1) == "4"
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,8 @@ class Network:
         )
         configure(enter, f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up")
         self._addresses |= dict.fromkeys([*names, hostname], address)
-        lines = [f"{address} {name}\n" for name, address in self._addresses.items()]
+        # Without an answer for IPv6 too, each lookup would wait 3 s for a name server.
+        lines = [f"{own} {name}\n::ffff:{own} {name}\n" for name, own in self._addresses.items()]
         (self.folder / "hosts").write_text("".join(lines))
         return Host(self, enter, hostname, address)
 

@@ -31,6 +31,7 @@ groups:
             unless
             count_values by (job) ("shard_count",
               count by (job) (group by (job, shard_index) (embedshard_shard_info{job="embedshard"})))
+            unless on (job) embedshard_resizing{job="embedshard"} == 1
           )
           or absent(embedshard_shard_info{job="embedshard"})
         for: 5m
@@ -101,7 +102,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its device's memory free."
-          action: Drop a table, give one a GPU budget, or restore onto more shards.
+          action: Drop a table, give one a GPU budget, or resize the fleet.
 
       # A table that has evicted for room is meant to be full.
       - alert: EmbedshardTableNearlyFull

@@ -15,9 +15,10 @@ pod at a time and knows nothing of other sets, so a shard's copies must be in th
 {{- define "embedshard.sets" -}}
 {{- $name := include "embedshard.name" . -}}
 {{- $selector := include "embedshard.selector" (list . "shard") -}}
+{{- $servers := .Values.servers | default .Values.shards -}}
 sets:
 {{- if include "embedshard.replicated" . }}
-{{- range until (int .Values.shards) }}
+{{- range until (int $servers) }}
   - name: {{ $name }}-{{ . }}
     shard: "{{ . }}"
     pods: {{ $.Values.replicas }}
@@ -27,7 +28,7 @@ sets:
 {{- end }}
 {{- else }}
   - name: {{ $name }}
-    pods: {{ .Values.shards }}
+    pods: {{ $servers }}
     selector: {{- $selector | nindent 6 }}
 {{- end }}
 {{- end -}}
@@ -58,9 +59,6 @@ sets:
 - {{ printf "--peers=%s" (include "embedshard.addresses" .) | quote }}
 {{- with (.Values.replication).failoverTimeout }}
 - --failover_timeout={{ . }}
-{{- end }}
-{{- if .Values.tls.enabled }}
-- --peer_tls_ca_file=/run/embedshard/tls/ca.crt
 {{- end }}
 {{- if include "embedshard.hasPeerToken" . }}
 - --peer_token_file=/run/embedshard/tokens/peer-token

@@ -22,7 +22,7 @@ spec:
     - ports: [{port: 9470}]
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
-  # For the CLI in a shard's pod, and for copies, which call each other as clients do.
+  # For the CLI in a shard's pod, and for copies and shards, which call each other as clients do.
   egress:
     - ports: [{port: 7470}]
       to:

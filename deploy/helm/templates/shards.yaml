@@ -47,6 +47,7 @@ spec:
             - --metrics_listen=0.0.0.0:9470
             - --shard_index={{ $set.shard | default "$(SHARD_INDEX)" }}
             - --shard_count={{ .Values.shards }}
+            - --may_join
             - --device={{ ternary "cuda:0" "cpu" .Values.gpu.enabled }}
             - --cpu_threads={{ $server.cpuThreads }}
             - --checkpoint_dir=/var/lib/embedshard
@@ -54,6 +55,7 @@ spec:
             {{- if .Values.tls.enabled }}
             - --tls_cert_file=/run/embedshard/tls/tls.crt
             - --tls_key_file=/run/embedshard/tls/tls.key
+            - --peer_tls_ca_file=/run/embedshard/tls/ca.crt
             {{- end }}
             {{- if .Values.tls.mutual }}
             - --tls_client_ca_file=/run/embedshard/tls/ca.crt
