@@ -36,8 +36,8 @@ include(cmake/Sanitizers.cmake)
 find_package(absl REQUIRED)
 find_package(Threads REQUIRED)
 
-foreach(folder IN ITEMS base kernels table proto wire wire/lanes client/include client/transport server client
-    examples)
+foreach(folder IN ITEMS base kernels table proto wire wire/lanes wire/stored client/include
+    client/transport server client examples)
   add_subdirectory(${folder})
 endforeach()
 if(NOT SKBUILD)

@@ -47,24 +47,35 @@ absl::Status WholeFile::Open() {
   if (struct stat status{}; stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
     return absl::InvalidArgumentError(path_ + " is a folder, a pipe or a device; want a file");
   }
-  file_ = Descriptor(open((FolderOf(path_) + ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));
+  file_ = Descriptor(open((FolderOf(path_) + ".").c_str(), O_RDWR | O_TMPFILE | O_CLOEXEC, 0666));
   return file_ && access(LinkTo(file_).c_str(), F_OK) == 0 ? absl::OkStatus() : OpenNamed();
 }
 
 absl::Status WholeFile::OpenNamed() {
-  Descriptor file(open(unfinished_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  Descriptor file(open(unfinished_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) return FileError("write", path_);
   file_ = std::move(file);
   named_ = true;
   return absl::OkStatus();
 }
 
-absl::Status WholeFile::Append(const void* data, size_t bytes) {
-  for (const auto* at = static_cast<const char*>(data); bytes > 0;) {
-    const ssize_t written = TEMP_FAILURE_RETRY(write(file_.get(), at, bytes));
-    if (written < 0) return FileError("write", path_);
-    at += written;
-    bytes -= written;
+absl::Status WholeFile::WriteAt(int64_t offset, const void* data, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t more = TEMP_FAILURE_RETRY(
+        pwrite(file_.get(), static_cast<const char*>(data) + done, bytes - done, offset + done));
+    if (more < 0) return FileError("write", path_);
+    done += more;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WholeFile::ReadAt(int64_t offset, void* data, size_t bytes) const {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t more = TEMP_FAILURE_RETRY(
+        pread(file_.get(), static_cast<char*>(data) + done, bytes - done, offset + done));
+    if (more < 0) return FileError("read", path_);
+    if (more == 0) return absl::DataLossError(path_ + " has been cut short while it was written");
+    done += more;
   }
   return absl::OkStatus();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "absl/status/status.h"
@@ -24,7 +25,9 @@ class WholeFile {
   // What Open falls back on.
   absl::Status OpenNamed();
 
-  absl::Status Append(const void* data, size_t bytes);
+  absl::Status WriteAt(int64_t offset, const void* data, size_t bytes);
+  absl::Status ReadAt(int64_t offset, void* data, size_t bytes) const;
+  int descriptor() const { return file_.get(); }
   absl::Status Commit();
 
  private:

@@ -11,8 +11,8 @@ install(TARGETS embedshard embedshard-server)
 
 set_target_properties(embedshard_client PROPERTIES EXPORT_NAME client)
 target_compile_features(embedshard_client INTERFACE cxx_std_20)
-set(rooms base kernels table proto wire wire_lanes client client_admin client_include
-  client_routing client_session client_transport client_update)
+set(rooms base kernels table proto wire wire_lanes wire_stored client client_admin client_files
+  client_include client_routing client_session client_transport client_update)
 list(TRANSFORM rooms PREPEND embedshard_)
 install(TARGETS ${rooms}
   EXPORT embedshard-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

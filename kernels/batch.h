@@ -20,19 +20,14 @@ inline constexpr int64_t kMaxDim = 4096;
 struct StateShape {
   int arrays = 0;
   int64_t width = 0;
+  bool accumulates = false;  // The first starts at `initial_accumulator`. All else starts at 0.
 };
 
 EMBEDSHARD_HOST_DEVICE StateShape StateShapeOf(Optimizer::Kind kind, int64_t dim) {
-  switch (kind) {
-    case Optimizer::Kind::kRowwiseAdagrad:
-      return {1, 1};
-    case Optimizer::Kind::kAdagrad:
-      return {1, dim};
-    case Optimizer::Kind::kAdam:
-      return {2, dim};
-    case Optimizer::Kind::kSgd:
-      break;
-  }
+  if (kind == Optimizer::Kind::kRowwiseAdagrad) return {1, 1, true};
+  if (kind == Optimizer::Kind::kAdagrad) return {1, dim, true};
+  if (kind == Optimizer::Kind::kAdam) return {2, dim};
+  if (kind == Optimizer::Kind::kFtrl) return {2, dim, true};
   return {};
 }
 

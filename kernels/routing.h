@@ -86,15 +86,17 @@ struct Partitioning {
 // Gives the slots that are listed, or else all of the table's, their initial values.
 struct Initialization {
   EMBEDSHARD_HOST_DEVICE int64_t count() const {
-    return slots.data() != nullptr ? slots.size() : table.weights.rows;
+    return slots.data() != nullptr ? slots.size() : table.weights.rows - first;
   }
   EMBEDSHARD_HOST_DEVICE int64_t Slot(int64_t i) const {
-    return slots.data() != nullptr ? slots[i] : i;
+    return slots.data() != nullptr ? slots[i] : first + i;
   }
 
   TableView table;
   Initializer init;
   IndexView slots;
+  int64_t first = 0;  // Without `slots`, it is of the rows from this one on.
+  bool keeps_weights = false;
 };
 
 }  // namespace embedshard::kernels

@@ -41,6 +41,11 @@ struct UpdateRule {
     if (optimizer.weight_decay_mode == Optimizer::Decay::kDecoupled) {
       kept = 1 - lr * optimizer.weight_decay;
     }
+    if (kind == Optimizer::Kind::kFtrl) {
+      eps = optimizer.beta;
+      l1 = optimizer.l1;
+      l2 = optimizer.l2;
+    }
     if (kind == Optimizer::Kind::kAdam) {
       const auto t = static_cast<double>(step.number);
       lr = static_cast<float>(lr * std::sqrt(1 - std::pow(beta2, t)) / (1 - std::pow(beta1, t)));
@@ -53,8 +58,9 @@ struct UpdateRule {
   }
 
   Optimizer::Kind kind = Optimizer::Kind::kSgd;
-  float lr = 0;  // For Adam, with the bias correction.
-  float eps = 0;
+  float lr = 0;   // For Adam, with the bias correction.
+  float eps = 0;  // For FTRL, its beta.
+  float l1 = 0;
   float l2 = 0;
   float kept = 1;  // The share of a weight that decoupled decay leaves.
   float max_norm = 0;
@@ -123,6 +129,28 @@ EMBEDSHARD_HOST_DEVICE void StepSgd(const UpdateRule& rule, Row& row) {
   row.Map([=](float w, float g) { return MultiplyAdd(-step, g, kept * w); });
 }
 
+// Algorithm 1 of McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013), for one
+// column. `n` is the sum of its squared gradients.
+struct FtrlStep {
+  EMBEDSHARD_HOST_DEVICE float operator()(float w, float g, float& n, float& z) const {
+    if (lr == 0) return w;
+    g *= scale;
+    const float before = sqrtf(n);
+    n += g * g;
+    const float root = sqrtf(n);
+    // The difference of the two roots, which would cancel if it were taken as one.
+    const float rise = root > 0 ? g * g / (root + before) : 0.0F;
+    z += g - rise / lr * w;
+    return fabsf(z) <= l1 ? 0.0F : (copysignf(l1, z) - z) / ((beta + root) / lr + l2);
+  }
+
+  float scale;
+  float lr;
+  float beta;
+  float l1;
+  float l2;
+};
+
 template <typename Row>
 EMBEDSHARD_HOST_DEVICE void StepRow(const UpdateRule& rule, Row& row) {
   if (rule.kind == Optimizer::Kind::kRowwiseAdagrad) {
@@ -142,6 +170,8 @@ EMBEDSHARD_HOST_DEVICE void StepRow(const UpdateRule& rule, Row& row) {
       s += g * g;
       return kept * w - lr * g / (sqrtf(s) + eps);
     });
+  } else if (rule.kind == Optimizer::Kind::kFtrl) {
+    row.MapWithMoments(FtrlStep{scale, lr, eps, rule.l1, l2});
   } else {
     const float beta1 = rule.beta1;
     const float beta2 = rule.beta2;

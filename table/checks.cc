@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "kernels/batch.h"
+#include "table/optimizers.h"
 #include "table/row_field.h"
 
 namespace embedshard {
@@ -32,16 +33,21 @@ absl::Status RequireNotNegative(const char* field, float value) {
   return Require(std::isfinite(value) && value >= 0, field, value, "a finite value of at least 0");
 }
 
-absl::Status CheckOptimizer(const Optimizer& o) {
-  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.lr", o.lr));
-  ES_RETURN_IF_ERROR(
-      Require(std::isnormal(o.eps) && o.eps > 0, "optimizer.eps", o.eps, "a positive value"));
-  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.initial_accumulator", o.initial_accumulator));
-  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.weight_decay", o.weight_decay));
-  ES_RETURN_IF_ERROR(RequireNotNegative("optimizer.max_norm", o.max_norm));
-  ES_RETURN_IF_ERROR(
-      Require(o.beta1 >= 0 && o.beta1 < 1, "optimizer.beta1", o.beta1, "a value in [0, 1)"));
-  return Require(o.beta2 >= 0 && o.beta2 < 1, "optimizer.beta2", o.beta2, "a value in [0, 1)");
+absl::Status CheckOptimizer(const Optimizer& optimizer) {
+  using enum OptimizerSetting::Range;
+  ES_RETURN_IF_ERROR(Require(static_cast<size_t>(optimizer.kind) < OptimizerKinds().size(),
+                             "optimizer.kind", static_cast<int>(optimizer.kind),
+                             "one of Optimizer::Kind"));
+  for (const auto& [name, member, range] : kOptimizerSettings) {
+    const std::string field = absl::StrCat("optimizer.", name);
+    const float value = optimizer.*member;
+    ES_RETURN_IF_ERROR(Require(range != kPositive || (std::isnormal(value) && value > 0),
+                               field.c_str(), value, "a positive value"));
+    ES_RETURN_IF_ERROR(Require(range != kBelowOne || (value >= 0 && value < 1), field.c_str(),
+                               value, "a value in [0, 1)"));
+    ES_RETURN_IF_ERROR(RequireNotNegative(field.c_str(), value));
+  }
+  return absl::OkStatus();
 }
 
 std::string TextOf(float value) { return absl::StrFormat("%.9g", value == 0 ? 0.0F : value); }
@@ -101,30 +107,29 @@ absl::Status CheckFields(const TableDefinition& d) {
 }
 
 // Each field's name and value. Two values have the same text only if they are equal.
-std::vector<std::pair<const char*, std::string>> Described(const TableDefinition& d) {
+std::vector<std::pair<std::string, std::string>> Described(const TableDefinition& d) {
   const Optimizer& o = d.optimizer;
   const Keys keys = d.keys.value_or(Keys());
-  return {{"capacity", d.keys ? absl::StrCat(keys.capacity) : "none"},
-          {"when_full", NameOf(keys.when_full)},
-          {"admit_after", absl::StrCat(keys.admit_after)},
-          {"time_to_live", absl::StrCat(keys.time_to_live)},
-          {"gpu_budget_bytes", d.gpu_budget_bytes ? absl::StrCat(*d.gpu_budget_bytes) : "none"},
-          {"rows", absl::StrCat(d.rows)},
-          {"dim", absl::StrCat(d.dim)},
-          {"dtype", NameOf(d.dtype)},
-          {"padding_id", d.padding_id ? absl::StrCat(*d.padding_id) : "none"},
-          {"sharding", NameOf(d.sharding)},
-          {"init", TextOf(d.init)},
-          {"seed", absl::StrCat(d.seed)},
-          {"optimizer.kind", NameOf(o.kind)},
-          {"optimizer.lr", TextOf(o.lr)},
-          {"optimizer.eps", TextOf(o.eps)},
-          {"optimizer.initial_accumulator", TextOf(o.initial_accumulator)},
-          {"optimizer.weight_decay", TextOf(o.weight_decay)},
-          {"optimizer.weight_decay_mode", TextOf(o.weight_decay_mode)},
-          {"optimizer.max_norm", TextOf(o.max_norm)},
-          {"optimizer.beta1", TextOf(o.beta1)},
-          {"optimizer.beta2", TextOf(o.beta2)}};
+  std::vector<std::pair<std::string, std::string>> fields = {
+      {"capacity", d.keys ? absl::StrCat(keys.capacity) : "none"},
+      {"when_full", NameOf(keys.when_full)},
+      {"admit_after", absl::StrCat(keys.admit_after)},
+      {"time_to_live", absl::StrCat(keys.time_to_live)},
+      {"unknown_as_zeros", keys.unknown_as_zeros ? "true" : "false"},
+      {"gpu_budget_bytes", d.gpu_budget_bytes ? absl::StrCat(*d.gpu_budget_bytes) : "none"},
+      {"rows", absl::StrCat(d.rows)},
+      {"dim", absl::StrCat(d.dim)},
+      {"dtype", NameOf(d.dtype)},
+      {"padding_id", d.padding_id ? absl::StrCat(*d.padding_id) : "none"},
+      {"sharding", NameOf(d.sharding)},
+      {"init", TextOf(d.init)},
+      {"seed", absl::StrCat(d.seed)},
+      {"optimizer.kind", NameOf(o.kind)}};
+  for (const OptimizerSetting& setting : kOptimizerSettings) {
+    fields.emplace_back(absl::StrCat("optimizer.", setting.name), TextOf(o.*setting.value));
+  }
+  fields.emplace_back("optimizer.weight_decay_mode", TextOf(o.weight_decay_mode));
+  return fields;
 }
 
 }  // namespace
@@ -169,13 +174,72 @@ absl::Status CheckSameDefinition(const TableDefinition& existing, const TableDef
   TableDefinition resolved = wanted;
   if (resolved.sharding == Sharding::kAuto) resolved.sharding = existing.sharding;
   resolved.optimizer.lr = existing.optimizer.lr;  // Each update may bring its own.
-  const auto has = Described(existing);
-  const auto wants = Described(resolved);
-  const auto [old_field, new_field] = std::ranges::mismatch(has, wants);
-  if (old_field == has.end()) return absl::OkStatus();
-  return InTable(existing.name, absl::AlreadyExistsError(absl::StrFormat(
-                                    "exists with %s %s, not %s; drop it, or use another name",
-                                    old_field->first, old_field->second, new_field->second)));
+  const std::vector<Difference> differences = DifferencesOf(existing, resolved);
+  if (differences.empty()) return absl::OkStatus();
+  const auto& [field, has, wants] = differences[0];
+  return InTable(existing.name,
+                 absl::AlreadyExistsError(absl::StrFormat(
+                     "exists with %s %s, not %s; %sdrop it, or use another name", field, has, wants,
+                     CheckAlteration(existing, resolved).ok() ? "alter it, " : "")));
+}
+
+std::vector<Difference> DifferencesOf(const TableDefinition& before, const TableDefinition& after) {
+  const auto first = Described(before);
+  const auto second = Described(after);
+  std::vector<Difference> differences;
+  for (size_t i = 0; i < first.size(); ++i) {
+    if (first[i] != second[i])
+      differences.push_back({first[i].first, first[i].second, second[i].second});
+  }
+  return differences;
+}
+
+absl::Status CheckAlteration(const TableDefinition& before, const TableDefinition& after) {
+  TableDefinition allowed = before;
+  allowed.optimizer = after.optimizer;
+  allowed.gpu_budget_bytes = after.gpu_budget_bytes;
+  if (!before.keys) allowed.rows = std::max(before.rows, after.rows);
+  if (before.keys && after.keys) {
+    allowed.keys = after.keys;
+    allowed.keys->admit_after = before.keys->admit_after;
+  }
+  const std::vector<Difference> differences = DifferencesOf(allowed, after);
+  if (differences.empty()) return CheckDefinition(after);
+  const auto& [field, has, wants] = differences[0];
+  return InTable(before.name, absl::InvalidArgumentError(absl::StrFormat(
+                                  "its %s cannot be altered from %s to %s%s", field, has, wants,
+                                  field == "rows" ? ": they can only grow" : "")));
+}
+
+absl::StatusOr<TableDefinition> Altered(const TableDefinition& before, const Alteration& change) {
+  const auto refuse = [&](const char* why) {
+    return InTable(before.name, absl::InvalidArgumentError(why));
+  };
+  const bool of_keys =
+      change.capacity || change.when_full || change.time_to_live || change.unknown_as_zeros;
+  if (!of_keys && !change.rows && !change.optimizer && !change.gpu_budget_bytes && !change.step) {
+    return refuse("got nothing to alter");
+  }
+  if (before.keys && change.rows) return refuse("it is keyed, so alter its capacity, not its rows");
+  if (!before.keys && of_keys) {
+    return refuse(
+        "it has rows, and capacity, when_full, time_to_live and unknown_as_zeros are for keyed "
+        "tables");
+  }
+  ES_RETURN_IF_ERROR(InTable(before.name, CheckFirstStep(change.step.value_or(0))));
+  TableDefinition after = before;
+  after.rows = change.rows.value_or(before.rows);
+  after.optimizer = change.optimizer.value_or(before.optimizer);
+  after.gpu_budget_bytes = change.gpu_budget_bytes.value_or(before.gpu_budget_bytes);
+  if (std::optional<Keys>& keys = after.keys) {
+    keys->capacity = change.capacity.value_or(keys->capacity);
+    keys->when_full = change.when_full.value_or(keys->when_full);
+    keys->time_to_live = change.time_to_live.value_or(keys->time_to_live);
+    keys->unknown_as_zeros = change.unknown_as_zeros.value_or(keys->unknown_as_zeros);
+  }
+  ES_RETURN_IF_ERROR(CheckDefinition(after));
+  ES_RETURN_IF_ERROR(CheckAlteration(before, after));
+  return after;
 }
 
 }  // namespace embedshard

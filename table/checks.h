@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "table/definition.h"
 
 namespace embedshard {
@@ -27,5 +29,18 @@ absl::Status CheckGradientScale(float scale);
 
 // ALREADY_EXISTS, naming the first field that differs. A wanted kAuto matches either sharding.
 absl::Status CheckSameDefinition(const TableDefinition& existing, const TableDefinition& wanted);
+
+// A field's name, and its two values as text.
+struct Difference {
+  std::string field;
+  std::string before;
+  std::string after;
+};
+
+std::vector<Difference> DifferencesOf(const TableDefinition& before, const TableDefinition& after);
+
+// Each is INVALID_ARGUMENT, naming the field, unless a table can be changed so in place.
+absl::Status CheckAlteration(const TableDefinition& before, const TableDefinition& after);
+absl::StatusOr<TableDefinition> Altered(const TableDefinition& before, const Alteration& change);
 
 }  // namespace embedshard

@@ -17,18 +17,4 @@ const char* NameOf(WhenFull when_full) {
   return when_full == WhenFull::kEvictLeastRecent ? "evict_least_recent" : "evict_least_frequent";
 }
 
-const char* NameOf(Optimizer::Kind kind) {
-  switch (kind) {
-    case Optimizer::Kind::kRowwiseAdagrad:
-      return "rowwise_adagrad";
-    case Optimizer::Kind::kAdagrad:
-      return "adagrad";
-    case Optimizer::Kind::kSgd:
-      return "sgd";
-    case Optimizer::Kind::kAdam:
-      break;
-  }
-  return "adam";
-}
-
 }  // namespace embedshard

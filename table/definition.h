@@ -30,8 +30,9 @@ struct Keys {
 
   int64_t capacity = 0;  // In rows.
   WhenFull when_full = WhenFull::kRefuse;
-  int64_t admit_after = 1;   // An id gets its row in the update that is this many to name it.
-  int64_t time_to_live = 0;  // A row goes after this many updates without it. 0 means never.
+  int64_t admit_after = 1;        // An id gets its row in the update that is this many to name it.
+  int64_t time_to_live = 0;       // A row goes after this many updates without it. 0 means never.
+  bool unknown_as_zeros = false;  // An id without a row reads as zeros, as it does in serving.
 };
 
 struct TableDefinition {
@@ -53,6 +54,18 @@ struct TableDefinition {
   int64_t most_rows() const { return keys ? keys->capacity : rows; }
   // True if an update could fit one shard and not another.
   bool may_refuse() const { return keys && keys->when_full == WhenFull::kRefuse; }
+};
+
+// What Table::Alter changes. All that is left unset stays.
+struct Alteration {
+  std::optional<int64_t> rows;  // At least as many as now.
+  std::optional<int64_t> capacity;
+  std::optional<Optimizer> optimizer;  // The state of another kind starts afresh.
+  std::optional<WhenFull> when_full;
+  std::optional<int64_t> time_to_live;
+  std::optional<bool> unknown_as_zeros;
+  std::optional<std::optional<int64_t>> gpu_budget_bytes;  // Set to nothing, it lifts the budget.
+  std::optional<int64_t> step;  // The updates that the table counts as having had: Adam's t.
 };
 
 // The names that messages and the command line use, such as "bfloat16" and "rowwise_adagrad".

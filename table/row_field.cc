@@ -10,11 +10,12 @@
 #include "base/status_macros.h"
 #include "kernels/check.h"
 #include "kernels/half.h"
+#include "table/optimizers.h"
 
 namespace embedshard {
 
 const char* NameOf(RowField field) {
-  constexpr std::array kNames = {"weights", "accumulator", "exp_avg", "exp_avg_sq"};
+  constexpr std::array kNames = {"weights", "accumulator", "exp_avg", "exp_avg_sq", "linear"};
   return kNames.at(static_cast<size_t>(field));
 }
 
@@ -27,7 +28,7 @@ float LargestValue(DType dtype) {
 absl::StatusOr<FieldShape> ShapeOf(RowField field, const TableDefinition& definition) {
   if (field == RowField::kWeights) return FieldShape{definition.dtype, definition.dim};
   const StateShape state = StateShapeOf(definition.optimizer.kind, definition.dim);
-  if (state.arrays != (field == RowField::kAccumulator ? 1 : 2)) {
+  if (std::ranges::count(KindOf(definition.optimizer.kind).state, field) == 0) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "optimizer %s keeps no %s", NameOf(definition.optimizer.kind), NameOf(field)));
   }
@@ -35,10 +36,9 @@ absl::StatusOr<FieldShape> ShapeOf(RowField field, const TableDefinition& defini
 }
 
 std::vector<RowField> FieldsOf(const TableDefinition& definition) {
-  const int arrays = StateShapeOf(definition.optimizer.kind, definition.dim).arrays;
-  if (arrays == 0) return {RowField::kWeights};
-  if (arrays == 1) return {RowField::kWeights, RowField::kAccumulator};
-  return {RowField::kWeights, RowField::kExpAvg, RowField::kExpAvgSq};
+  std::vector<RowField> fields = KindOf(definition.optimizer.kind).state;
+  fields.insert(fields.begin(), RowField::kWeights);
+  return fields;
 }
 
 absl::Status CheckValues(RowField field, const ConstMatrixView& values, DType stored) {

@@ -12,10 +12,11 @@
 
 namespace embedshard {
 
-enum class RowField : uint8_t { kWeights, kAccumulator, kExpAvg, kExpAvgSq };
+enum class RowField : uint8_t { kWeights, kAccumulator, kExpAvg, kExpAvgSq, kLinear };
 
 inline constexpr std::array kRowFields = {RowField::kWeights, RowField::kAccumulator,
-                                          RowField::kExpAvg, RowField::kExpAvgSq};
+                                          RowField::kExpAvg, RowField::kExpAvgSq,
+                                          RowField::kLinear};
 
 // How a table stores a field.
 struct FieldShape {
@@ -23,6 +24,12 @@ struct FieldShape {
 
   DType dtype = DType::kFloat32;
   int64_t width = 0;
+};
+
+// One field of some rows.
+struct FieldValues {
+  RowField field = RowField::kWeights;
+  MatrixView values;
 };
 
 const char* NameOf(RowField field);

@@ -95,8 +95,10 @@ std::optional<DType> FloatType(std::string_view name) {
   return std::nullopt;
 }
 
-std::string MakeHeader(std::vector<Entry>& entries) {
+std::string MakeHeader(std::vector<Entry>& entries,
+                       const std::map<std::string, std::string>& metadata) {
   json object = json::object();
+  if (!metadata.empty()) object["__metadata__"] = metadata;
   int64_t end = 0;
   for (Entry& entry : entries) {
     entry.offset = end;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -33,7 +34,8 @@ std::optional<DType> FloatType(std::string_view name);
 
 // Lays the tensors out in their order, which must be widest type first, and sets their offsets and
 // sizes. Returns the bytes that come before the first, a multiple of 128.
-std::string MakeHeader(std::vector<Entry>& entries);
+std::string MakeHeader(std::vector<Entry>& entries,
+                       const std::map<std::string, std::string>& metadata = {});
 
 // How many bytes the header has in all, given at least the file's first 8. Failures are
 // INVALID_ARGUMENT, and the caller adds the file's name.

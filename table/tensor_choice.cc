@@ -115,12 +115,26 @@ absl::StatusOr<const Entry*> ChooseMatrix(std::span<const Entry> entries, const 
       LargestFirst(matrices)));
 }
 
-absl::StatusOr<const Entry*> ChooseIds(std::span<const Entry> entries, const Entry& matrix,
-                                       std::string_view file) {
-  if (const auto ids = std::ranges::find(entries, "ids", &Entry::name); ids != entries.end()) {
+absl::StatusOr<const Entry*> IdsNamed(std::span<const Entry> entries, const Entry& matrix,
+                                      const std::string& name) {
+  const auto ids = std::ranges::find(entries, name, &Entry::name);
+  if (ids != entries.end()) {
     if (!HasIntegerForEachRow(*ids, matrix)) return NotIds(*ids, matrix);
     return &*ids;
   }
+  std::vector<std::string> fitting;
+  for (const Entry& entry : entries) {
+    if (HasIntegerForEachRow(entry, matrix) && fitting.size() < kMostListed)
+      fitting.push_back(Quoted(entry.name));
+  }
+  return absl::InvalidArgumentError(absl::StrCat("it has no ids named ", Quoted(name),
+                                                 fitting.empty() ? "" : "; they could be ",
+                                                 absl::StrJoin(fitting, " or ")));
+}
+
+absl::StatusOr<const Entry*> ChooseIds(std::span<const Entry> entries, const Entry& matrix,
+                                       std::string_view file) {
+  if (std::ranges::count(entries, "ids", &Entry::name) > 0) return IdsNamed(entries, matrix, "ids");
   const bool only_matrix = std::ranges::count_if(entries, IsMatrix) == 1;
   Entries certain, possible;
   for (const Entry& entry : entries) {
@@ -150,7 +164,7 @@ absl::StatusOr<const Entry*> ChooseIds(std::span<const Entry> entries, const Ent
   std::string names = Quoted(doubts[0]->name);
   if (doubts.size() > 1) absl::StrAppend(&names, " or ", Quoted(doubts[1]->name));
   return absl::InvalidArgumentError(absl::StrFormat(
-      "%s may hold the ids of the rows of %s; save the file again with the ids named 'ids', or "
+      "%s may hold the ids of the rows of %s; name them with --ids or ids=, or save the file again "
       "with only the matrix if its rows are in order",
       names, Quoted(matrix.name)));
 }

@@ -22,4 +22,9 @@ absl::StatusOr<const safetensors::Entry*> ChooseIds(std::span<const safetensors:
                                                     const safetensors::Entry& matrix,
                                                     std::string_view file);
 
+// The same where the user has named it.
+absl::StatusOr<const safetensors::Entry*> IdsNamed(std::span<const safetensors::Entry> entries,
+                                                   const safetensors::Entry& matrix,
+                                                   const std::string& name);
+
 }  // namespace embedshard

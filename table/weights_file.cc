@@ -36,7 +36,12 @@ std::string ValueOf(const std::string& header, const std::string& key, const cha
 
 const char* WhatItIsInstead(std::string_view bytes) {
   if (bytes.starts_with("PK")) {
-    return "it is a zip archive, as .npz and torch.save make; want a safetensors or .npy file";
+    return "it is a zip archive, as .npz and torch.save make; want a safetensors or .npy file, or "
+           "read it with Python's table.import_";
+  }
+  if (bytes.starts_with("PAR1")) return "it is a Parquet file; read it with Python's table.import_";
+  if (bytes.starts_with('\x80')) {
+    return "it is a pickle; if torch.save has made it, read it with Python's table.import_";
   }
   if (bytes.starts_with("\x1f\x8b")) return "it is compressed; run gunzip on it";
   if (bytes.starts_with("version https://git-lfs")) {
@@ -85,7 +90,8 @@ absl::Status WeightsFile::ParseNpy(std::string_view bytes) {
   return absl::InvalidArgumentError("it has bytes after its array; has it been copied as text?");
 }
 
-absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::string& tensor) {
+absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::string& tensor,
+                                           const std::optional<std::string>& ids_name) {
   ES_ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries,
                       safetensors::ParseHeader(bytes, std::ssize(bytes)));
   ES_ASSIGN_OR_RETURN(const safetensors::Entry* matrix, ChooseMatrix(entries, tensor));
@@ -94,27 +100,41 @@ absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::st
   rows_ = matrix->shape[0];
   cols_ = matrix->shape[1];
 
-  ES_ASSIGN_OR_RETURN(const safetensors::Entry* ids, ChooseIds(entries, *matrix, bytes));
+  if (!ids_name) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(const safetensors::Entry* ids, ids_name->empty()
+                                                         ? ChooseIds(entries, *matrix, bytes)
+                                                         : IdsNamed(entries, *matrix, *ids_name));
   if (ids != nullptr) ids_ = *ids;
   bytes_ = bytes;
   return absl::OkStatus();
 }
 
-absl::StatusOr<WeightsFile> WeightsFile::Parse(std::string_view bytes, const std::string& tensor) {
+absl::StatusOr<WeightsFile> WeightsFile::Parse(std::string_view bytes, const std::string& tensor,
+                                               const std::optional<std::string>& ids) {
   WeightsFile file;
   if (bytes.starts_with(kNpyMagic)) {
-    if (!tensor.empty()) return absl::InvalidArgumentError("a .npy file has no names for tensors");
+    if (!tensor.empty() || !ids.value_or("").empty())
+      return absl::InvalidArgumentError("a .npy file has no names for tensors");
     ES_RETURN_IF_ERROR(file.ParseNpy(bytes));
   } else if (!safetensors::HeaderBytes(bytes, std::ssize(bytes)).ok()) {
     return absl::InvalidArgumentError(WhatItIsInstead(bytes));
   } else {
-    ES_RETURN_IF_ERROR(file.ParseSafetensors(bytes, tensor));
+    ES_RETURN_IF_ERROR(file.ParseSafetensors(bytes, tensor, ids));
   }
   return file;
 }
 
+absl::Status WeightsFile::SetIds(IndexView ids) {
+  given_ids_ = ids;
+  if (ids.size() == rows_) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("got ", ids.size(), " ids, want one for each of its ", rows_, " rows"));
+}
+
 void WeightsFile::ReadIds(int64_t first, std::span<int64_t> to) const {
-  if (ids_) {
+  if (given_ids_) {
+    for (int64_t& id : to) id = (*given_ids_)[first++];
+  } else if (ids_) {
     safetensors::ReadIntegers(*ids_, bytes_, first, to);
   } else {
     std::iota(to.begin(), to.end(), first);

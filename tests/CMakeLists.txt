@@ -57,6 +57,7 @@ add_subdirectory(python)
 add_subdirectory(recovery)
 add_subdirectory(replicas)
 add_subdirectory(resizing)
+add_subdirectory(lifecycle)
 add_subdirectory(deploy)
 add_subdirectory(release)
 

@@ -36,6 +36,7 @@ struct RoundTrip {
   int64_t reply_bytes = 0;
   bool lends = false;                 // An attempt has a Shortcut with the caller's memory in it.
   std::function<bool()> interrupted;  // Asked on the calling thread during long transfers.
+  std::string_view space;             // The namespace.
 };
 
 // What a round trip has cost. statistics.h says more.

@@ -20,12 +20,20 @@ inline bool IsPlainName(absl::string_view name) {
          });
 }
 
-inline absl::Status CheckCheckpointName(const std::string& name) {
+inline absl::Status CheckPlainName(const char* what, const std::string& name) {
   if (IsPlainName(name)) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "got the checkpoint name '", absl::CHexEscape(name.substr(0, kLongestPlainName + 1)),
-      "', want 1 to ", kLongestPlainName,
-      " letters, digits, '.', '_' and '-', beginning with a letter or a digit"));
+  return absl::InvalidArgumentError(
+      absl::StrCat("got the ", what, " '", absl::CHexEscape(name.substr(0, kLongestPlainName + 1)),
+                   "', want 1 to ", kLongestPlainName,
+                   " letters, digits, '.', '_' and '-', beginning with a letter or a digit"));
+}
+
+inline absl::Status CheckCheckpointName(const std::string& name) {
+  return CheckPlainName("checkpoint name", name);
+}
+
+inline absl::Status CheckNamespace(const std::string& space) {
+  return space.empty() ? absl::OkStatus() : CheckPlainName("namespace", space);
 }
 
 }  // namespace embedshard

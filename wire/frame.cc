@@ -9,6 +9,7 @@ namespace {
 
 enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
 
+constexpr uint64_t kSpaceTag = 97 << 3 | kDelimited;
 constexpr uint64_t kEpochTag = 99 << 3 | kFixed64;
 constexpr uint64_t kEnvelopeTag = 100 << 3 | kDelimited;
 constexpr uint64_t kPayloadTag = 101 << 3 | kDelimited;
@@ -98,6 +99,12 @@ absl::StatusOr<Frame> SplitFrame(std::span<const std::string_view> pieces) {
     if (!ReadField(reader, frame)) return absl::InvalidArgumentError("the message is not protobuf");
   }
   return frame;
+}
+
+void AppendSpace(std::string_view space, std::string& message) {
+  AppendVarint(kSpaceTag, message);
+  AppendVarint(space.size(), message);
+  message.append(space);
 }
 
 void AppendEpoch(uint64_t epoch, std::string& message) {

@@ -24,6 +24,7 @@ struct Frame {
 absl::StatusOr<Frame> SplitFrame(std::span<const std::string_view> pieces);
 
 // Each appends a field to a serialized message. The payload's own bytes must follow its header.
+void AppendSpace(std::string_view space, std::string& message);
 void AppendEpoch(uint64_t epoch, std::string& message);
 void AppendEnvelope(std::string_view envelope, std::string& message);
 void AppendPayloadHeader(int64_t size, std::string& message);

@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "table/checks.h"
+#include "table/optimizers.h"
 #include "wire/tensor_codec.h"
 
 namespace embedshard::wire {
@@ -18,7 +19,8 @@ constexpr bool Same(Ours ours, Theirs theirs) {
 static_assert(Same(Optimizer::Kind::kRowwiseAdagrad, v1::Optimizer::ROWWISE_ADAGRAD) &&
               Same(Optimizer::Kind::kAdagrad, v1::Optimizer::ADAGRAD) &&
               Same(Optimizer::Kind::kSgd, v1::Optimizer::SGD) &&
-              Same(Optimizer::Kind::kAdam, v1::Optimizer::ADAM));
+              Same(Optimizer::Kind::kAdam, v1::Optimizer::ADAM) &&
+              Same(Optimizer::Kind::kFtrl, v1::Optimizer::FTRL));
 static_assert(Same(Optimizer::Decay::kNone, v1::Optimizer::NONE) &&
               Same(Optimizer::Decay::kL2, v1::Optimizer::L2) &&
               Same(Optimizer::Decay::kDecoupled, v1::Optimizer::DECOUPLED));
@@ -30,7 +32,8 @@ static_assert(Same(WhenFull::kRefuse, v1::Keys::REFUSE) &&
               Same(WhenFull::kEvictLeastFrequent, v1::Keys::EVICT_LEAST_FREQUENT));
 static_assert(Same(RowField::kWeights, v1::WEIGHTS) &&
               Same(RowField::kAccumulator, v1::ACCUMULATOR) &&
-              Same(RowField::kExpAvg, v1::EXP_AVG) && Same(RowField::kExpAvgSq, v1::EXP_AVG_SQ));
+              Same(RowField::kExpAvg, v1::EXP_AVG) && Same(RowField::kExpAvgSq, v1::EXP_AVG_SQ) &&
+              Same(RowField::kLinear, v1::LINEAR));
 
 template <typename Enum>
 absl::StatusOr<Enum> DecodeEnum(int value, int last, const char* what) {
@@ -48,26 +51,26 @@ void EncodeOptimizer(const Optimizer& optimizer, v1::Optimizer& message) {
   message.set_max_norm(optimizer.max_norm);
   message.set_beta1(optimizer.beta1);
   message.set_beta2(optimizer.beta2);
-}
-
-Optimizer DefaultsOf(Optimizer::Kind kind) {
-  if (kind == Optimizer::Kind::kAdagrad) return Optimizer::Adagrad();
-  if (kind == Optimizer::Kind::kSgd) return Optimizer::Sgd();
-  return kind == Optimizer::Kind::kAdam ? Optimizer::Adam() : Optimizer::RowwiseAdagrad();
+  message.set_l1(optimizer.l1);
+  message.set_l2(optimizer.l2);
+  if (optimizer.beta != KindOf(optimizer.kind).defaults.beta) message.set_beta(optimizer.beta);
 }
 
 absl::StatusOr<Optimizer> DecodeOptimizer(const v1::Optimizer& message) {
   ES_ASSIGN_OR_RETURN(
       const auto kind,
       DecodeEnum<Optimizer::Kind>(message.kind(), v1::Optimizer::Kind_MAX, "optimizer.kind"));
-  Optimizer optimizer = DefaultsOf(kind);
+  Optimizer optimizer = KindOf(kind).defaults;
   if (message.has_lr()) optimizer.lr = message.lr();
   if (message.has_eps()) optimizer.eps = message.eps();
   if (message.has_beta1()) optimizer.beta1 = message.beta1();
   if (message.has_beta2()) optimizer.beta2 = message.beta2();
+  if (message.has_beta()) optimizer.beta = message.beta();
   optimizer.initial_accumulator = message.initial_accumulator();
   optimizer.weight_decay = message.weight_decay();
   optimizer.max_norm = message.max_norm();
+  optimizer.l1 = message.l1();
+  optimizer.l2 = message.l2();
   ES_ASSIGN_OR_RETURN(
       optimizer.weight_decay_mode,
       DecodeEnum<Optimizer::Decay>(message.weight_decay_mode(), v1::Optimizer::Decay_MAX,
@@ -109,7 +112,7 @@ absl::Status DecodeEnums(const v1::TableDefinition& message, TableDefinition& de
   ES_ASSIGN_OR_RETURN(const auto when_full,
                       DecodeEnum<WhenFull>(keys.when_full(), v1::Keys::WhenFull_MAX, "when_full"));
   definition.keys = {keys.capacity(), when_full, keys.admit_after() != 0 ? keys.admit_after() : 1,
-                     keys.time_to_live()};
+                     keys.time_to_live(), keys.unknown_as_zeros()};
   return absl::OkStatus();
 }
 
@@ -133,6 +136,7 @@ v1::TableDefinition Encode(const TableDefinition& definition) {
     keys.set_when_full(static_cast<v1::Keys::WhenFull>(definition.keys->when_full));
     keys.set_admit_after(definition.keys->admit_after);
     keys.set_time_to_live(definition.keys->time_to_live);
+    keys.set_unknown_as_zeros(definition.keys->unknown_as_zeros);
   }
   return message;
 }

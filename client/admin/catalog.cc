@@ -82,9 +82,10 @@ absl::StatusOr<Survey> TakeSurvey(const Session& session, const std::string& nam
 
 absl::StatusOr<Table> HandleOf(const std::shared_ptr<Connection>& connection,
                                const v1::TableInfo& info, std::optional<float> lr = std::nullopt) {
-  ES_ASSIGN_OR_RETURN(TableDefinition definition, wire::Decode(info.definition()));
-  if (lr) definition.optimizer.lr = *lr;  // Updates through the handle take it from there.
-  return Table(std::make_shared<TableState>(TableState{connection, definition, info.instance()}));
+  ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(info.definition()));
+  const auto state = std::make_shared<TableState>(connection, definition, info.instance(), lr);
+  connection->context().Track(state);
+  return Table(state);
 }
 
 absl::StatusOr<TableLayout> Plan(const Session& session, const TableDefinition& definition) {
@@ -103,7 +104,9 @@ bool IsHonoured(const v1::CreateTableRequest& request, const v1::TableInfo& made
   const v1::Optimizer& optimizer = request.definition().optimizer();
   const bool decays =
       optimizer.weight_decay() > 0 && optimizer.weight_decay_mode() != v1::Optimizer::NONE;
-  return (!decays || made.always_decays() || optimizer.kind() == v1::Optimizer::ROWWISE_ADAGRAD) &&
+  return made.definition().keys().unknown_as_zeros() ==
+             request.definition().keys().unknown_as_zeros() &&
+         (!decays || made.always_decays() || optimizer.kind() == v1::Optimizer::ROWWISE_ADAGRAD) &&
          (made.step() >= request.step() || made.changed());
 }
 
@@ -131,8 +134,8 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
     return InTable(info.definition().name(),
                    absl::FailedPreconditionError(absl::StrCat(
                        session.transport().label(shard),
-                       " is too old for this optimizer's weight decay, or for a table that starts "
-                       "at a step; upgrade it")));
+                       " is too old for this optimizer's weight decay, for unknown_as_zeros, or "
+                       "for a table that starts at a step; upgrade it")));
   }
   for (int shard = 0; shard < session.shard_count(); ++shard) {
     if (!replies[shard].ok() || replies[shard]->warning().empty()) continue;
@@ -148,6 +151,11 @@ absl::StatusOr<v1::TableInfo> FindOrCreate(Session& session, const TableDefiniti
   ES_RETURN_IF_ERROR(session.CheckWhole());
   ES_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(session, definition.name));
 
+  if (session.version() == 0 && definition.optimizer.kind == Optimizer::Kind::kFtrl) {
+    return InTable(definition.name,
+                   absl::FailedPreconditionError(
+                       "a shard is of release 0.1.0, which has no FTRL; upgrade it"));
+  }
   auto request = session.NewRequest<v1::CreateTableRequest>();
   if (survey.info) {
     ES_ASSIGN_OR_RETURN(TableDefinition existing, wire::Decode(survey.info->definition()));

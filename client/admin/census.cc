@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "embedshard/v1/shard.pb.h"
+#include "table/namespace.h"
 #include "wire/room_codec.h"
 #include "wire/table_codec.h"
 
@@ -17,6 +18,7 @@ absl::Status AddTable(const v1::TableInfo& info, int shards, Census& census) {
   ES_ASSIGN_OR_RETURN(table.layout, wire::Decode(info.layout(), table.definition, shards));
   table.traffic.resize(table.layout.partitions());
   census.instances.push_back(info.instance());
+  census.spaces.push_back(info.space());
   std::vector<PartitionStatus>& partitions = census.partitions.emplace_back();
   for (const int32_t shard : table.layout.owners) partitions.push_back({shard});
   return absl::OkStatus();
@@ -62,8 +64,13 @@ absl::StatusOr<Census> TakeCensus(const Session& session, bool only_layouts) {
 
 std::vector<Room> RoomsOf(const Infos& infos) {
   std::vector<Room> rooms;
-  for (const v1::ShardInfo& info : infos)
-    rooms.push_back(wire::RoomOf(info, info.device() != "cpu"));
+  for (const v1::ShardInfo& info : infos) {
+    Room& room = rooms.emplace_back(wire::RoomOf(info, info.device() != "cpu"));
+    for (const v1::NamespaceInfo& other : info.namespaces()) {
+      if (Covers(info.space(), other.space())) continue;
+      room.total = room.total - Bytes{other.table_bytes(), other.host_table_bytes()};
+    }
+  }
   return rooms;
 }
 

@@ -15,7 +15,8 @@ namespace embedshard::client {
 
 struct Census {
   std::vector<PlacedTable> tables;  // Sorted by name.
-  std::vector<uint64_t> instances;  // This and the next have one for each of those.
+  std::vector<uint64_t> instances;  // This and the next two have one for each of those.
+  std::vector<std::string> spaces;
   std::vector<std::vector<PartitionStatus>> partitions;
 };
 
@@ -23,6 +24,7 @@ struct Census {
 // it is ABORTED unless all shards have the same tables.
 absl::StatusOr<Census> TakeCensus(const Session& session, bool only_layouts = false);
 
+// What other namespaces have is left out of their memory.
 std::vector<Room> RoomsOf(const Infos& infos);
 absl::StatusOr<Infos> AskInfos(Transport& transport, const FleetOptions& options);
 

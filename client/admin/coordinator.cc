@@ -15,10 +15,14 @@
 #include "client/admin/lease.h"
 #include "client/admin/long_calls.h"
 #include "client/session/session.h"
+#include "client/transport/discovery.h"
+#include "client/transport/warning.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
+#include "table/checks.h"
 #include "wire/checkpoint_name.h"
 #include "wire/room_codec.h"
+#include "wire/table_codec.h"
 
 namespace embedshard::client {
 namespace {
@@ -28,14 +32,53 @@ absl::StatusOr<v1::ListCheckpointsResponse> List(Session& session) {
                                                       v1::ListCheckpointsRequest());
 }
 
+// The tables that a restore leaves alone must be whole, and at one step.
+absl::Status TakeForSomeTables(Session& session, Lease& lease) {
+  if (session.version() == 0) {
+    return absl::FailedPreconditionError(
+        "a shard is of release 0.1.0, which restores only all tables; upgrade it");
+  }
+  ES_ASSIGN_OR_RETURN(const Infos infos, AskInfos(session.transport(), session.options()));
+  // Such a shard refuses, unless this is the restore that it has not finished.
+  const auto lost = [](const v1::ShardInfo& info) { return !info.needs_restore().empty(); };
+  if (std::ranges::any_of(infos, lost)) return lease.Take().status();
+  ES_RETURN_IF_ERROR(lease.TakeAtOneStep("nothing was restored"));
+  ES_RETURN_IF_ERROR(session.Refresh(/*restores=*/false));
+
+  return session.CheckWhole();
+}
+
+void WarnOfChanges(const Session& session, const v1::VerifyRequest& before) {
+  const auto now =
+      session.CallOne<v1::ListTablesResponse>(0, "Shard/ListTables", v1::ListTablesRequest());
+  if (!now.ok()) return;
+  std::map<std::string, const v1::TableInfo*> earlier;
+  for (const v1::TableInfo& info : before.current()) earlier[info.definition().name()] = &info;
+  for (const v1::TableInfo& info : now->tables()) {
+    const std::string& name = info.definition().name();
+    if (!earlier.contains(name)) continue;
+    const absl::StatusOr<TableDefinition> old = wire::Decode(earlier[name]->definition());
+    const absl::StatusOr<TableDefinition> saved = wire::Decode(info.definition());
+    if (!old.ok() || !saved.ok() || *old == *saved) continue;
+    const auto text = [](std::string* out, const Difference& own) {
+      absl::StrAppend(out, own.field, " from ", own.before, " to ", own.after);
+    };
+    Warn(absl::StrCat("table '", name, "': the restore has changed its ",
+                      absl::StrJoin(DifferencesOf(*old, *saved), ", ", text),
+                      CheckAlteration(*saved, *old).ok() ? "; alter it to go back" : ""));
+  }
+}
+
 // An empty name restores no tables.
-absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const std::string& name,
+absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const Restoring& what,
                                        const Progress& progress) {
   Lease lease(session);
-  ES_RETURN_IF_ERROR(lease.Take().status());
+  ES_RETURN_IF_ERROR(what.tables.empty() ? lease.Take().status()
+                                         : TakeForSomeTables(session, lease));
   v1::VerifyRequest verify;
   verify.set_lease(lease.id());
-  verify.set_name(name);
+  verify.set_name(what.name);
+  verify.mutable_tables()->Add(what.tables.begin(), what.tables.end());
   ES_ASSIGN_OR_RETURN(const Infos infos, AskInfos(session.transport(), session.options()));
   std::vector<Room> rooms = RoomsOf(infos);
   std::set<std::string> known;
@@ -47,7 +90,12 @@ absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const std::string& name
     ES_RETURN_IF_ERROR(reply.status());
     for (const v1::TableInfo& info : reply->tables()) {
       if (known.insert(info.definition().name()).second) *verify.add_current() = info;
-      rooms[shard].free = rooms[shard].free + Bytes{info.memory_bytes(), info.host_memory_bytes()};
+      const Bytes bytes{info.memory_bytes(), info.host_memory_bytes()};
+      if (what.tables.empty() || std::ranges::count(what.tables, info.definition().name()) > 0) {
+        rooms[shard].free = rooms[shard].free + bytes;
+      } else {
+        rooms[shard].total = rooms[shard].total - bytes;
+      }
     }
   }
   for (const Room& room : rooms) {
@@ -78,17 +126,18 @@ absl::StatusOr<Checkpoint> RestoreOnce(Session& session, const std::string& name
       Pursue<v1::Progress>(session, "Checkpoints/Load", load, report_from(1)).status());
   ES_RETURN_IF_ERROR(session.Refresh(/*restores=*/true));
   ES_RETURN_IF_ERROR(session.Refresh(/*restores=*/false));  // Which names a new fleet.
+  WarnOfChanges(session, verify);
   return CheckpointOf(verified[0]->checkpoint());
 }
 
 // What becomes of a step that is under way no longer matters, but its failure is still returned.
-absl::StatusOr<Checkpoint> Replace(Session& session, const std::string& name,
+absl::StatusOr<Checkpoint> Replace(Session& session, const Restoring& what,
                                    const Progress& progress) {
   ES_RETURN_IF_ERROR(
       session.context().pipeline().AwaitAll(Pipeline::Kind::kStep, session.options().interrupted));
   return WhileLeasesEnd([&]() -> absl::StatusOr<Checkpoint> {
     if (session.transport().outdated()) return Outdated();
-    return RestoreOnce(session, name, progress);
+    return RestoreOnce(session, what, progress);
   });
 }
 
@@ -123,17 +172,18 @@ absl::Status WithAnAlternative(Session& session, const absl::Status& failure,
 
 }  // namespace
 
-absl::StatusOr<Checkpoint> Restore(Session& session, const std::string& name,
+absl::StatusOr<Checkpoint> Restore(Session& session, const Restoring& what,
                                    const Progress& progress) {
-  const absl::StatusOr<std::string> chosen = name.empty() ? NameOfLatest(session) : name;
+  for (const std::string& table : what.tables) ES_RETURN_IF_ERROR(CheckName(table));
+  const absl::StatusOr<std::string> chosen = what.name.empty() ? NameOfLatest(session) : what.name;
   if (!chosen.ok()) return WithAnAlternative(session, chosen.status(), "");
   ES_RETURN_IF_ERROR(CheckCheckpointName(*chosen));
-  absl::StatusOr<Checkpoint> restored = Replace(session, *chosen, progress);
+  absl::StatusOr<Checkpoint> restored = Replace(session, {*chosen, what.tables}, progress);
   if (!restored.ok()) return WithAnAlternative(session, restored.status(), *chosen);
   return restored;
 }
 
-absl::Status Reset(Session& session) { return Replace(session, "", nullptr).status(); }
+absl::Status Reset(Session& session) { return Replace(session, {}, nullptr).status(); }
 
 absl::StatusOr<std::vector<Checkpoint>> ListCheckpoints(Session& session) {
   ES_ASSIGN_OR_RETURN(const v1::ListCheckpointsResponse reply, List(session));

@@ -2,6 +2,7 @@
 // say more.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,12 @@
 
 namespace embedshard::client {
 
-absl::StatusOr<Checkpoint> Restore(Session& session, const std::string& name,
+struct Restoring {
+  std::string name;
+  std::span<const std::string> tables;  // Empty means all.
+};
+
+absl::StatusOr<Checkpoint> Restore(Session& session, const Restoring& what,
                                    const Progress& progress);
 absl::Status Reset(Session& session);
 absl::StatusOr<std::vector<Checkpoint>> ListCheckpoints(Session& session);

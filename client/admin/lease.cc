@@ -17,6 +17,11 @@ namespace {
 constexpr std::chrono::milliseconds kRecheck(20);
 constexpr std::chrono::seconds kWorthSaying(1);
 
+// A token that may only look up cannot heal.
+absl::Status IfAllowed(const absl::Status& healed) {
+  return absl::IsPermissionDenied(healed) ? absl::OkStatus() : healed;
+}
+
 }  // namespace
 
 absl::Status CheckNoHalfStep(const Replies<v1::PauseResponse>& paused, const char* undone) {
@@ -33,7 +38,8 @@ absl::Status CheckNoHalfStep(const Replies<v1::PauseResponse>& paused, const cha
 v1::PauseRequest Lease::NewRequest() const {
   auto request = session_.NewRequest<v1::PauseRequest>();
   request.set_lease(id_);
-  request.set_for_resize(for_resize_);
+  request.set_for_resize(purpose_ == Purpose::kResize);
+  request.set_for_export(purpose_ == Purpose::kExport);
   return request;
 }
 
@@ -64,9 +70,8 @@ absl::StatusOr<bool> Lease::AwaitOtherLease() {
     if (!AnyIsPaused(shards)) return waited;
     if (Clock::now() - start >= kWorthSaying && !std::exchange(said, true)) {
       Notice(
-          "waiting for another client's save, restore or resize; if that client has died, its "
-          "lease "
-          "ends within 15 s");
+          "waiting for another client's save, restore, export or resize; if that client has died, "
+          "its lease ends within 15 s");
     }
     std::this_thread::sleep_for(kRecheck);
   }
@@ -100,6 +105,19 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::CatchUp(Replies<v1::PauseRespo
   return paused;
 }
 
+absl::Status Lease::TakeAtOneStep(const char* undone) {
+  ES_RETURN_IF_ERROR(IfAllowed(Heal(session_)));
+  ES_ASSIGN_OR_RETURN(Replies<v1::PauseResponse> paused, Take());
+  ES_ASSIGN_OR_RETURN(paused, CatchUp(std::move(paused)));
+  for (int shard = 0; shard < session_.shard_count(); ++shard) {
+    if (paused[shard]->behind().empty()) continue;
+    return absl::DeadlineExceededError(absl::StrCat(
+        session_.transport().label(shard), " still lacks ", paused[shard]->behind(),
+        " that other shards have, so ", undone, "; try again, or run `embedshard heal`"));
+  }
+  return CheckNoHalfStep(paused, undone);
+}
+
 absl::StatusOr<Replies<v1::PauseResponse>> Lease::Pause(const v1::PauseRequest& request,
                                                         Clock::time_point until) {
   while (!interrupted_()) {
@@ -107,7 +125,7 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::Pause(const v1::PauseRequest& 
     ES_RETURN_IF_ERROR(FirstError(replies));
     const auto done = [](const auto& reply) { return reply->done(); };
     if (std::ranges::all_of(replies, done) || Clock::now() >= until) return replies;
-    if (!request.catch_up().empty()) ES_RETURN_IF_ERROR(HealUnderLease(session_));
+    if (!request.catch_up().empty()) ES_RETURN_IF_ERROR(IfAllowed(HealUnderLease(session_)));
   }
   return Interrupted();
 }

@@ -15,7 +15,8 @@ namespace embedshard::client {
 // agree.
 absl::Status CheckNoHalfStep(const Replies<v1::PauseResponse>& paused, const char* undone);
 
-// Pauses the fleet, from Take on, for as long as it lives. ABORTED means that a shard has lost it.
+// Pauses the namespace, from Take on, for as long as it lives. ABORTED means that a shard has lost
+// it.
 class Lease {
  public:
   // A shard that restarts loses the lease, and a rolling restart may do that again and again.
@@ -23,9 +24,11 @@ class Lease {
   // An update that has reached one shard reaches the rest in far less, unless its trainer has died.
   static constexpr std::chrono::seconds kCatchUp{10};
 
-  // `for_resize` is as in PauseRequest.
-  explicit Lease(Session& session, bool for_resize = false)
-      : session_(session), interrupted_(session.options().interrupted), for_resize_(for_resize) {}
+  // The last two are as in PauseRequest.
+  enum class Purpose : uint8_t { kCheckpoint, kResize, kExport };
+
+  explicit Lease(Session& session, Purpose purpose = Purpose::kCheckpoint)
+      : session_(session), interrupted_(session.options().interrupted), purpose_(purpose) {}
   ~Lease() { Release(); }
 
   uint64_t id() const { return id_; }
@@ -44,6 +47,10 @@ class Lease {
   absl::StatusOr<Replies<v1::PauseResponse>> CatchUp(Replies<v1::PauseResponse> paused,
                                                      std::chrono::milliseconds patience = kCatchUp);
 
+  // For work that does not wait for a late update: heals, takes the lease, and lets all shards
+  // catch up. `undone` is as for CheckNoHalfStep.
+  absl::Status TakeAtOneStep(const char* undone);
+
  private:
   v1::PauseRequest NewRequest() const;
   // Returns whether there was one.
@@ -54,7 +61,7 @@ class Lease {
 
   Session& session_;
   Interruption interrupted_;
-  const bool for_resize_;
+  const Purpose purpose_;
   const uint64_t id_ = NewRandomName();
   bool committed_ = false;
   bool released_ = false;

@@ -108,7 +108,7 @@ class Resizing {
   // Returns what some shard still lacks, and then holds no lease.
   absl::StatusOr<std::string> TryToPause(milliseconds patience) {
     ES_ASSIGN_OR_RETURN(Replies<v1::PauseResponse> paused,
-                        lease_.emplace(session_, /*for_resize=*/true).Take());
+                        lease_.emplace(session_, Lease::Purpose::kResize).Take());
     const absl::StatusOr<Replies<v1::PauseResponse>> level =
         lease_->CatchUp(std::move(paused), patience);
     ES_RETURN_IF_ERROR(level.status());
@@ -117,7 +117,7 @@ class Resizing {
       lease_.reset();
       return absl::StrCat(everyone_.label(shard), " lacks ", (*level)[shard]->behind());
     }
-    ES_RETURN_IF_ERROR(CheckNoHalfStep(*level, "the fleet was not resized"));
+    ES_RETURN_IF_ERROR(CheckNoHalfStep(*level, "nothing was changed"));
     return "";
   }
 
@@ -134,7 +134,7 @@ class Resizing {
       if (lack.empty()) return absl::OkStatus();
       if (last) {
         return absl::DeadlineExceededError(
-            absl::StrCat("the fleet was not resized, as a step stays unfinished: ", lack));
+            absl::StrCat("nothing was changed, as a step stays unfinished: ", lack));
       }
       if (!holds) {
         ES_ASSIGN_OR_RETURN(holds, ListHolds(session_));
@@ -171,9 +171,10 @@ class Resizing {
     const absl::StatusOr<v1::EndResizeResponse> decision =
         std::move(everyone_.Ask<v1::EndResizeResponse>(options, To(0, 1, request))[0]);
     if (so_far.ok() && !decision.ok()) {
-      return {decision.status().code(),
-              absl::StrCat(decision.status().message(),
-                           "; the fleet has either its old layout or the new, so resize it again")};
+      return {
+          decision.status().code(),
+          absl::StrCat(decision.status().message(),
+                       "; the change has been made on all shards or on none, so ask for it again")};
     }
     const bool committed = so_far.ok() && decision->resize() == name_;
     request.set_commit(committed);
@@ -205,29 +206,61 @@ absl::Status AwaitOtherResize(const Session& session) {
     ES_ASSIGN_OR_RETURN(const Infos infos, AskInfos(session.transport(), session.options()));
     if (std::ranges::none_of(infos, &v1::ShardInfo::resizing)) return absl::OkStatus();
     if (round == seconds(1) / kRecheck) {
-      Notice("waiting for another client's resize; if that client has died, it ends within 10 s");
+      Notice(
+          "waiting for another client's resize or alter; if that client has died, it ends within "
+          "10 s");
     }
     ES_RETURN_IF_ERROR(session.context().CheckNotInterrupted());
     std::this_thread::sleep_for(kRecheck);
   }
 }
 
-}  // namespace
-
-absl::StatusOr<Resized> Resize(Connection& connection, const ResizeOptions& options) {
-  ES_RETURN_IF_ERROR(connection.session()->CatchUp());
+// Plans and runs, again if the plan has gone out of date.
+absl::StatusOr<PlannedResize> Lead(Connection& connection,
+                                   absl::FunctionRef<absl::StatusOr<PlannedResize>(Session&)> plan,
+                                   const ResizeOptions& options) {
   int attempts = 0;
-  return WhileLeasesEnd([&]() -> absl::StatusOr<Resized> {
+  return WhileLeasesEnd([&]() -> absl::StatusOr<PlannedResize> {
     std::this_thread::sleep_for(kRecheck * attempts * attempts);
     ++attempts;
     ES_ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, connection.Current());
     if (!options.dry_run) ES_RETURN_IF_ERROR(AwaitOtherResize(*session));
-    ES_ASSIGN_OR_RETURN(PlannedResize planned, PlanResize(*session, options));
-    if (options.dry_run || !planned.changes) return std::move(planned.result);
-    ES_RETURN_IF_ERROR(Resizing(*session, planned, options.progress).Run());
-    connection.Current().IgnoreError();  // If a shard has failed since, the next call says so.
-    return std::move(planned.result);
+    ES_ASSIGN_OR_RETURN(PlannedResize planned, plan(*session));
+    planned.changes &= !options.dry_run;
+    if (planned.changes) ES_RETURN_IF_ERROR(Resizing(*session, planned, options.progress).Run());
+    return planned;
   });
+}
+
+}  // namespace
+
+absl::StatusOr<Resized> Resize(Connection& connection, const ResizeOptions& options) {
+  const std::shared_ptr<Session> before = connection.session();
+  ES_RETURN_IF_ERROR(before->CatchUp());
+  ES_RETURN_IF_ERROR(CheckCanBeResized(*before));
+  ES_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> all, connection.OpenOnEveryNamespace());
+  const std::shared_ptr<Session> last = connection.session();
+  const auto plan = [&](Session& session) { return PlanResize(session, options); };
+  ES_ASSIGN_OR_RETURN(PlannedResize planned, Lead(*all, plan, options));
+  if (planned.changes && last->version() < planned.plan.next().version())
+    last->transport().MarkOutdated();
+  connection.Current().IgnoreError();  // If a shard has failed since, the next call says so.
+  for (TablePlacement& table : planned.result.tables) {
+    if (const std::string own = connection.context().options().space + "/";
+        table.name.starts_with(own))
+      table.name.erase(0, own.size());
+  }
+  std::ranges::stable_sort(planned.result.tables, {}, &TablePlacement::name);
+  return std::move(planned.result);
+}
+
+absl::Status Alter(const TableState& table, const Alteration& change) {
+  Connection& connection = *table.connection;
+  ES_RETURN_IF_ERROR(connection.session()->CatchUp());
+  const auto plan = [&](Session& session) { return PlanAlter(session, table, change); };
+  ES_RETURN_IF_ERROR(Lead(connection, plan, {}).status());
+  connection.Current().IgnoreError();  // As above.
+  return absl::OkStatus();
 }
 
 }  // namespace embedshard::client

@@ -1,4 +1,4 @@
-// Leads the shards through a resize. docs/resizing.md gives the steps.
+// Leads the shards through a resize or an alter. docs/resizing.md gives the steps.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -8,5 +8,6 @@
 namespace embedshard::client {
 
 absl::StatusOr<Resized> Resize(Connection& connection, const ResizeOptions& options);
+absl::Status Alter(const TableState& table, const Alteration& change);
 
 }  // namespace embedshard::client

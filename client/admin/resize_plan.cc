@@ -14,6 +14,8 @@
 #include "client/admin/census.h"
 #include "client/transport/addresses.h"
 #include "table/balancer.h"
+#include "table/checks.h"
+#include "table/namespace.h"
 #include "wire/table_codec.h"
 
 namespace embedshard::client {
@@ -21,12 +23,6 @@ namespace {
 
 constexpr int64_t kChunkBytes = int64_t{16} << 20;
 constexpr int64_t kLeastChunkBytes = int64_t{64} << 10;
-
-absl::Status CheckCanBeResized(const Session& session) {
-  if (session.version() != 0) return session.CheckWhole();
-  return absl::FailedPreconditionError(
-      "a shard is of release 0.1.0, which has no layouts; upgrade it");
-}
 
 absl::StatusOr<std::vector<std::string>> WantedAddresses(const Session& session,
                                                          const ResizeOptions& options) {
@@ -148,7 +144,96 @@ void AddToResult(const PlacedTable& table, std::vector<PartitionStatus> partitio
       {table.definition.name, std::move(partitions), ReasonOf(table.definition, layout)});
 }
 
+// As CheckHoldsAllUpdates, for the restores of every namespace.
+absl::Status CheckRestoresAgree(const Infos& infos) {
+  const auto restores_of = [](const v1::ShardInfo& info) {
+    std::map<std::string, uint64_t> epochs;
+    for (const v1::NamespaceInfo& own : info.namespaces()) {
+      if (own.restored()) epochs[own.space()] = own.epoch();
+    }
+    return epochs;
+  };
+  for (const v1::ShardInfo& info : infos) {
+    if (restores_of(info) == restores_of(infos[0]) || info.paused() || infos[0].paused()) continue;
+    return absl::DataLossError(
+        absl::StrFormat("shards 0 and %d do not hold rows from the same restores; run `embedshard "
+                        "status` in each namespace",
+                        info.shard_index()));
+  }
+  return absl::OkStatus();
+}
+
+// Without its tables. `own` is what the shards say now, and `next` what those at `addresses` do.
+absl::StatusOr<PlannedResize> BeginPlan(const Session& session, std::vector<std::string> addresses,
+                                        const Infos& own, const Infos& next) {
+  PlannedResize planned{.result = {addresses}, .changes = addresses.size() != own.size()};
+  v1::ResizePlan& plan = planned.plan;
+  *plan.mutable_next() = NextMembership(own[0].membership(), addresses, next);
+  plan.mutable_next()->set_resizes(own[0].membership().resizes() +
+                                   (own[0].space() == kEveryNamespace ? 1 : 0));
+  plan.set_shard_count(session.shard_count());
+  plan.set_fleet(own[0].fleet());
+  plan.set_epoch(own[0].epoch());
+  int64_t chunk = std::min(kChunkBytes, session.max_message_bytes() / 2);
+  for (const v1::ShardInfo& info : next) chunk = std::min(chunk, info.max_message_bytes() / 2);
+  plan.set_chunk_bytes(std::max(chunk, kLeastChunkBytes));
+
+  for (int i = std::ssize(addresses); i < session.shard_count(); ++i)
+    addresses.push_back(session.transport().address(i));
+  ES_ASSIGN_OR_RETURN(planned.everyone, Transport::Open(addresses, session.options()));
+  std::vector<int> indices(addresses.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  planned.everyone->Reorder(indices);
+  return planned;
+}
+
+v1::ResizePlan::Table& AddToPlan(const Census& census, size_t place, const TableLayout& layout,
+                                 v1::ResizePlan& plan) {
+  v1::ResizePlan::Table& next = *plan.add_tables();
+  *next.mutable_definition() = wire::Encode(census.tables[place].definition);
+  next.set_instance(census.instances[place]);
+  next.set_space(census.spaces[place]);
+  *next.mutable_layout() = wire::Encode(layout);
+  return next;
+}
+
 }  // namespace
+
+absl::Status CheckCanBeResized(const Session& session) {
+  if (session.version() != 0) return session.CheckWhole();
+  return absl::FailedPreconditionError(
+      "a shard is of release 0.1.0, which has no layouts and cannot alter a table; upgrade it");
+}
+
+absl::StatusOr<PlannedResize> PlanAlter(Session& session, const TableState& table,
+                                        const Alteration& change) {
+  ES_RETURN_IF_ERROR(session.Refresh(/*restores=*/false));
+  ES_RETURN_IF_ERROR(CheckCanBeResized(session));
+  ES_ASSIGN_OR_RETURN(const Infos own, AskInfos(session.transport(), session.options()));
+  ES_ASSIGN_OR_RETURN(const Census census, TakeCensus(session));
+
+  std::vector<std::string> addresses;
+  addresses.reserve(session.shard_count());
+  for (int i = 0; i < session.shard_count(); ++i)
+    addresses.push_back(session.transport().address(i));
+  ES_ASSIGN_OR_RETURN(PlannedResize planned, BeginPlan(session, addresses, own, own));
+
+  const std::string& name = table.definition().name;
+  bool found = false;
+  for (size_t i = 0; i < census.tables.size(); ++i) {
+    const TableDefinition& now = census.tables[i].definition;
+    v1::ResizePlan::Table& next = AddToPlan(census, i, census.tables[i].layout, planned.plan);
+    if (now.name != name || census.instances[i] != table.instance) continue;
+    ES_ASSIGN_OR_RETURN(const TableDefinition altered, Altered(now, change));
+    *next.mutable_definition() = wire::Encode(altered);
+    next.set_alter(true);
+    if (change.step) next.set_step(*change.step);
+    planned.changes = altered != now || change.step;
+    found = true;
+  }
+  if (!found) return InTable(name, absl::NotFoundError("it has been dropped"));
+  return planned;
+}
 
 absl::StatusOr<PlannedResize> PlanResize(Session& session, const ResizeOptions& options) {
   ES_RETURN_IF_ERROR(session.Refresh(/*restores=*/false));
@@ -158,39 +243,21 @@ absl::StatusOr<PlannedResize> PlanResize(Session& session, const ResizeOptions& 
   const absl::StatusOr<Infos> infos = MeetNewFleet(addresses, own, session.options());
   if (session.transport().LookForResize()) return Outdated();
   ES_RETURN_IF_ERROR(infos.status());
-
-  PlannedResize planned{.result = {addresses}, .changes = addresses.size() != own.size()};
-  v1::ResizePlan& plan = planned.plan;
-  *plan.mutable_next() = NextMembership(own[0].membership(), addresses, *infos);
-  plan.set_shard_count(session.shard_count());
-  plan.set_fleet(own[0].fleet());
-  plan.set_epoch(own[0].epoch());
-  plan.set_restored(own[0].restored());
-  int64_t chunk = std::min(kChunkBytes, session.max_message_bytes() / 2);
-  for (const v1::ShardInfo& info : *infos) chunk = std::min(chunk, info.max_message_bytes() / 2);
-  plan.set_chunk_bytes(std::max(chunk, kLeastChunkBytes));
-
-  for (int i = std::ssize(addresses); i < session.shard_count(); ++i)
-    addresses.push_back(session.transport().address(i));
-  ES_ASSIGN_OR_RETURN(planned.everyone, Transport::Open(addresses, session.options()));
-  std::vector<int> indices(addresses.size());
-  std::iota(indices.begin(), indices.end(), 0);
-  planned.everyone->Reorder(indices);
+  ES_RETURN_IF_ERROR(CheckRestoresAgree(own));
+  ES_ASSIGN_OR_RETURN(PlannedResize planned, BeginPlan(session, addresses, own, *infos));
   ES_RETURN_IF_ERROR(CheckOneDirectory(*planned.everyone, session.options()));
 
   ES_ASSIGN_OR_RETURN(const Census census, TakeCensus(session));
   // A resize that is run again must not undo what the traffic before it has asked for.
-  const bool even_out = planned.changes || session.version() == 1;
+  const bool even_out = planned.changes || own[0].membership().resizes() == 0;
   ES_ASSIGN_OR_RETURN(const std::vector<TableLayout> layouts,
                       embedshard::PlanResize(census.tables, RoomsOf(*infos), even_out));
   for (size_t i = 0; i < layouts.size(); ++i) {
     const PlacedTable& table = census.tables[i];
-    v1::ResizePlan::Table& next = *plan.add_tables();
-    *next.mutable_definition() = wire::Encode(table.definition);
-    next.set_instance(census.instances[i]);
-    *next.mutable_layout() = wire::Encode(layouts[i]);
+    AddToPlan(census, i, layouts[i], planned.plan);
     planned.changes |= layouts[i].owners != table.layout.owners;
     AddToResult(table, census.partitions[i], layouts[i], planned.result);
+    planned.result.tables.back().name.insert(0, census.spaces[i] + "/");
   }
   return planned;
 }

@@ -1,4 +1,4 @@
-// Works out a resize, and changes nothing.
+// Works out a resize or an alter, and changes nothing.
 #pragma once
 
 #include <memory>
@@ -18,8 +18,14 @@ struct PlannedResize {
   bool changes = false;
 };
 
+absl::Status CheckCanBeResized(const Session& session);
+
+// The session is on every namespace, and the result has each table's before its name, with a slash.
 // INVALID_ARGUMENT unless the addresses are of servers that can make the new fleet.
 absl::StatusOr<PlannedResize> PlanResize(Session& session, const ResizeOptions& options);
+
+absl::StatusOr<PlannedResize> PlanAlter(Session& session, const TableState& table,
+                                        const Alteration& change);
 
 // Fleet::Layout.
 absl::StatusOr<std::vector<TablePlacement>> DescribeLayout(const Session& session);

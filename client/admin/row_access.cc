@@ -40,7 +40,8 @@ template <typename View>
 absl::StatusOr<std::vector<Field<View>>> GivenFields(const TableDefinition& table, IndexView ids,
                                                      const BasicRows<View>& rows) {
   if (!table.keys) ES_RETURN_IF_ERROR(kernels::CheckIds(ids, table.rows));
-  const std::array given = {rows.weights, rows.accumulator, rows.exp_avg, rows.exp_avg_sq};
+  const std::array given = {rows.weights, rows.accumulator, rows.exp_avg, rows.exp_avg_sq,
+                            rows.linear};
   std::vector<Field<View>> fields;
   for (const RowField field : kRowFields) {
     const std::optional<View>& values = given[static_cast<size_t>(field)];
@@ -261,7 +262,7 @@ absl::Status MakeRoomForPiece(const Piece& piece, std::map<int32_t, int64_t>& ne
 }
 
 absl::Status MakeRoomInPieces(const TableState& table, IndexView ids, int64_t piece_rows) {
-  if (!MayGrow(table.definition)) return absl::OkStatus();
+  if (!MayGrow(table.definition())) return absl::OkStatus();
   // The room that has been made does not move in a resize, so the write may have to make more.
   std::map<int64_t, std::map<int32_t, int64_t>> new_ids;  // By layout version.
   return InPieces<MatrixView>(
@@ -296,8 +297,9 @@ absl::Status AddIds(const Session& session, const TableState& table, std::vector
 }  // namespace
 
 absl::Status Read(const TableState& table, IndexView ids, const Rows& rows) {
-  const std::string& name = table.definition.name;
-  const auto fields = GivenFields(table.definition, ids, rows);
+  const std::string& name = table.definition().name;
+  const auto fields =
+      table.connection->Rechecking([&] { return GivenFields(table.definition(), ids, rows); });
   ES_RETURN_IF_ERROR(InTable(name, fields.status()));
   for (const auto& field : *fields) ES_RETURN_IF_ERROR(InTable(name, CheckNoOverlap(field)));
   return InPieces(table, ids, *fields, RowsInAPiece(*table.connection->session(), *fields),
@@ -310,8 +312,9 @@ absl::Status Read(const TableState& table, IndexView ids, const Rows& rows) {
 }
 
 absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows) {
-  const std::string& name = table.definition.name;
-  const auto fields = GivenFields(table.definition, ids, rows);
+  const std::string& name = table.definition().name;
+  const auto fields =
+      table.connection->Rechecking([&] { return GivenFields(table.definition(), ids, rows); });
   ES_RETURN_IF_ERROR(InTable(name, fields.status()));
   ES_RETURN_IF_ERROR(InTable(name, CheckDistinct(ids)));
   for (const auto& [field, shape, values] : *fields) {
@@ -328,7 +331,7 @@ absl::Status Write(const TableState& table, IndexView ids, const ConstRows& rows
 }
 
 absl::Status MakeRoom(const TableState& table, IndexView ids) {
-  ES_ASSIGN_OR_RETURN(const FieldShape shape, ShapeOf(RowField::kWeights, table.definition));
+  ES_ASSIGN_OR_RETURN(const FieldShape shape, ShapeOf(RowField::kWeights, table.definition()));
   const std::vector<Field<MatrixView>> weights = {{RowField::kWeights, shape}};
   return MakeRoomInPieces(table, ids, RowsInAPiece(*table.connection->session(), weights));
 }

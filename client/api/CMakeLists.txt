@@ -1,2 +1,2 @@
 # Defines what client/include declares. Programs link this one.
-embedshard_room(NAME embedshard_client USES client/admin PRIVATE absl::cleanup)
+embedshard_room(NAME embedshard_client USES client/files PRIVATE absl::cleanup)

@@ -76,6 +76,12 @@ std::vector<DType> TypesOf(std::span<const MatrixView> outputs) {
   return dtypes;
 }
 
+auto BeginLookup(client::Connection& connection, std::span<const Feature> features,
+                 std::span<const DType> dtypes, Device device, bool save) {
+  return connection.Rechecking(
+      [&] { return client::Lookup::Begin(connection, features, dtypes, device, save); });
+}
+
 absl::Status Complete(const Session& session, client::PendingLookup& lookup,
                       std::span<const MatrixView> outputs, std::vector<SavedFeature>* saved,
                       uintptr_t stream) {
@@ -166,17 +172,15 @@ absl::StatusOr<std::vector<TableStatus>> Fleet::ListTables() const {
 absl::Status Fleet::Lookup(std::span<const Feature> features, std::span<const MatrixView> outputs,
                            std::vector<SavedFeature>* saved, Device device) const {
   if (saved != nullptr) saved->clear();
-  ES_ASSIGN_OR_RETURN(
-      const auto lookup,
-      client::Lookup::Begin(*connection_, features, TypesOf(outputs), device, saved != nullptr));
+  ES_ASSIGN_OR_RETURN(const auto lookup, BeginLookup(*connection_, features, TypesOf(outputs),
+                                                     device, saved != nullptr));
   return Complete(*connection_->session(), *lookup, outputs, saved, device.stream);
 }
 
 absl::StatusOr<Prefetched> Fleet::Prefetch(std::span<const Feature> features,
                                            std::span<const DType> dtypes, Device device) const {
   ES_RETURN_IF_ERROR(connection_->session()->CheckWhole());
-  ES_ASSIGN_OR_RETURN(auto lookup,
-                      client::Lookup::Begin(*connection_, features, dtypes, device, true));
+  ES_ASSIGN_OR_RETURN(auto lookup, BeginLookup(*connection_, features, dtypes, device, true));
   return Prefetched(client::Prefetch::Start(connection_, std::move(lookup), /*exact=*/false));
 }
 
@@ -184,8 +188,7 @@ absl::StatusOr<Prefetched> Fleet::PrefetchExact(std::span<const Feature> feature
                                                 std::span<const DType> dtypes,
                                                 Device device) const {
   ES_RETURN_IF_ERROR(connection_->session()->CheckWhole());
-  ES_ASSIGN_OR_RETURN(auto lookup,
-                      client::Lookup::Begin(*connection_, features, dtypes, device, true));
+  ES_ASSIGN_OR_RETURN(auto lookup, BeginLookup(*connection_, features, dtypes, device, true));
   return Prefetched(client::Prefetch::Start(connection_, std::move(lookup), /*exact=*/true));
 }
 
@@ -194,7 +197,8 @@ absl::StatusOr<PackedBatch> Fleet::Pack(const Packing& packing, const Jagged& ja
   if (&packing.state_->connection() != connection_.get()) {
     return absl::InvalidArgumentError("the packing's tables are from another Fleet");
   }
-  ES_ASSIGN_OR_RETURN(auto batch, client::CheckedBatch::Make(packing.state_, jagged, device));
+  const auto check = [&] { return client::CheckedBatch::Make(packing.state_, jagged, device); };
+  ES_ASSIGN_OR_RETURN(auto batch, connection_->Rechecking(check));
   return PackedBatch(std::move(batch));
 }
 
@@ -223,8 +227,8 @@ absl::Status Fleet::Update(std::span<const Feature> features,
                            std::span<const ConstMatrixView> gradients, const UpdateOptions& options,
                            Device device) const {
   ES_RETURN_IF_ERROR(connection_->session()->CatchUp());
-  ES_ASSIGN_OR_RETURN(const std::vector<SavedFeature> saved,
-                      client::PrepareUpdate(*connection_, features, device));
+  const auto prepare = [&] { return client::PrepareUpdate(*connection_, features, device); };
+  ES_ASSIGN_OR_RETURN(const std::vector<SavedFeature> saved, connection_->Rechecking(prepare));
   return Update(saved, gradients, {options.lr, {{device.gpu, device.stream}}});
 }
 
@@ -249,7 +253,7 @@ absl::Status Fleet::Update(std::span<const SavedFeature> features,
     client::SetValues(values.lr, values.scale, *part.message.mutable_update());
   }
   const bool may_refuse = std::ranges::any_of(
-      update.tables->tables(), [](const auto* table) { return table->definition.may_refuse(); });
+      update.tables->tables(), [](const auto* table) { return table->definition().may_refuse(); });
   return PartSender::SendAlone(*connection_, v1::PartRequest::APPLY, std::move(update.parts),
                                may_refuse || update.may_lack_room);
 }
@@ -294,7 +298,16 @@ absl::Status Fleet::Heal(bool accept_half_step) const {
 
 absl::StatusOr<Checkpoint> Fleet::Restore(const std::string& name, const Progress& progress) const {
   return connection_->Following(
-      [&](Session& session) { return client::Restore(session, name, progress); });
+      [&](Session& session) { return client::Restore(session, {name}, progress); });
+}
+
+absl::StatusOr<Checkpoint> Fleet::RestoreTables(const std::string& name,
+                                                std::span<const std::string> tables,
+                                                const Progress& progress) const {
+  if (tables.empty())
+    return absl::InvalidArgumentError("got no tables to restore, want at least one");
+  return connection_->Following(
+      [&](Session& session) { return client::Restore(session, {name, tables}, progress); });
 }
 
 absl::Status Fleet::Reset() const {
@@ -325,6 +338,8 @@ absl::StatusOr<std::vector<TablePlacement>> Fleet::Layout() const {
 absl::StatusOr<Resized> Fleet::Resize(const ResizeOptions& options) const {
   return client::Resize(*connection_, options);
 }
+
+int64_t Fleet::redefinitions() const { return connection_->context().redefinitions(); }
 
 Statistics Fleet::statistics() const { return connection_->session()->transport().statistics(); }
 

@@ -41,9 +41,8 @@ class Writer::State {
         sender_(std::move(sender)),
         ranks_(options.synchronous ? options.world_size : 1),
         lone_rank_(options.world_size == 1),
-        tables_(options.tables) {
-    for (const Table& table : options.tables) may_refuse_ |= table.definition().may_refuse();
-  }
+        tables_(options.tables),
+        handles_(options.tables) {}
 
   ~State() {
     const absl::Status status = begun_ ? Pipeline::Collect(*begun_, nullptr) : absl::OkStatus();
@@ -95,7 +94,7 @@ class Writer::State {
       part.message.set_may_stage(mode != Mode::kStage && sender_.may_stage());
     }
     const bool stage =
-        may_refuse_ || (update.may_lack_room && (ranks_ == 1 || sender_.may_stage()));
+        MayRefuse() || (update.may_lack_room && (ranks_ == 1 || sender_.may_stage()));
     if (mode == Mode::kStage) return Send(v1::PartRequest::STAGE, std::move(update.parts));
     update.parts.ride = context_.TakeRide();
     if (mode == Mode::kBeginStep) return Begin(std::move(update.parts), stage);
@@ -135,6 +134,14 @@ class Writer::State {
   }
 
  private:
+  bool MayRefuse() {
+    if (const int64_t now = context_.redefinitions(); std::exchange(redefinitions_, now) != now) {
+      may_refuse_ = std::ranges::any_of(
+          handles_, [](const Table& table) { return table.definition().may_refuse(); });
+    }
+    return may_refuse_;
+  }
+
   absl::Status AwaitPrefetches() {
     return context_.pipeline().AwaitAll(Pipeline::Kind::kLookup, context_.options().interrupted);
   }
@@ -197,8 +204,10 @@ class Writer::State {
   const int ranks_;  // Whose parts make one update.
   const bool lone_rank_;
   client::OwnTables tables_;
+  const std::vector<Table> handles_;
   bool may_refuse_ = false;
-  Pipeline::Handle begun_;  // While it runs, it alone uses the sender.
+  int64_t redefinitions_ = -1;  // As of that.
+  Pipeline::Handle begun_;      // While it runs, it alone uses the sender.
   StepResult last_;
   std::atomic<bool> staged_ = false;
   std::atomic<bool> busy_ = false;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -25,19 +27,38 @@ absl::Status SaveOnSchedule(const Fleet& fleet, const std::string& name,
 // Does that after each period, until a signal. Prints failures and goes on.
 absl::Status SaveEvery(const FleetOptions& fleet, const std::string& name,
                        const SaveOptions& options, absl::Duration period);
-absl::Status Restore(const Fleet& fleet, const std::string& name);
+// No `tables` means all.
+absl::Status Restore(const Fleet& fleet, const std::string& name,
+                     const std::vector<std::string>& tables);
 absl::Status Verify(const Fleet& fleet, const std::string& name);
 
-absl::Status Export(const Fleet& fleet, const std::string& table, const std::string& path);
+// A table's settings as they were typed, by name.
+using Settings = std::map<std::string, std::string>;
 
-struct ImportOptions {
+absl::Status Alter(const Fleet& fleet, const std::string& table, const Settings& settings);
+// `ids` has commas between them.
+absl::Status Inspect(const Fleet& fleet, const std::string& table, const std::string& ids);
+
+struct ExportFlags {
+  std::string dtype;
+  std::string checkpoint_dir;
+  std::string checkpoint;  // Without one, the rows are the fleet's.
+  std::string since;
+};
+
+absl::Status Export(const FleetOptions& fleet, const std::string& table, const std::string& path,
+                    const ExportFlags& flags);
+
+struct ImportFlags {
   std::string tensor;
+  std::string ids;
   // For a table that does not exist yet, which is otherwise an error.
   std::string optimizer;
   float lr = 0;
+  std::string capacity;
 };
 absl::Status Import(const Fleet& fleet, const std::string& table, const std::string& path,
-                    const ImportOptions& options);
+                    const ImportFlags& flags);
 
 struct BenchOptions {
   int64_t tables = 0;

@@ -2,25 +2,31 @@
 
 #include <cstdio>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/flags/flag.h"
+#include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/time.h"
 #include "base/command_line/command_line.h"
 #include "base/status_macros.h"
 #include "client/cli/commands.h"
 #include "client/cli/signals.h"
 #include "client/transport/discovery.h"
+#include "wire/checkpoint_name.h"
 
 ABSL_FLAG(std::string, addresses, "",
           "Every shard's host:port, with commas between, or one with {i} for the index. A shard's "
           "copies have | between them, or {r}. Empty means $EMBEDSHARD_ADDRESSES.");
+ABSL_FLAG(std::string, namespace, "",
+          "Scopes tables, checkpoints and restores. Empty means the default one.");
 ABSL_FLAG(absl::Duration, timeout, absl::Seconds(5), "How long to wait for a shard, as in 500ms.");
 ABSL_FLAG(std::string, tls_ca_file, "", "Turns TLS on: who signs the shards' certificates.");
 ABSL_FLAG(std::string, tls_cert_file, "", "This client's certificate chain.");
@@ -37,11 +43,28 @@ ABSL_FLAG(bool, accept_half_step, false, "heal: go on from a half step that cann
 ABSL_FLAG(std::string, to, "", "resize: the new fleet, as in --addresses. Empty means this one.");
 ABSL_FLAG(int32_t, shards, 0, "resize: how many shards, for a pattern or to shrink.");
 ABSL_FLAG(bool, dry_run, false, "resize: only show the plan.");
+ABSL_FLAG(std::vector<std::string>, only, {}, "restore: only these tables, with commas between.");
+ABSL_FLAG(std::string, capacity, "", "alter, import: a keyed table's most rows.");
+ABSL_FLAG(std::string, when_full, "", "alter: refuse, evict_least_recent or evict_least_frequent.");
+ABSL_FLAG(std::string, time_to_live, "", "alter: in updates. 0 means never.");
+ABSL_FLAG(bool, unknown_as_zeros, false, "alter: ids without rows read as zeros.");
+ABSL_FLAG(std::string, gpu_budget_bytes, "", "alter: a number, or none.");
+ABSL_FLAG(std::string, step, "", "alter: the updates that the table counts as having had.");
+ABSL_FLAG(std::vector<std::string>, settings, {},
+          "alter: more of the optimizer's, as in eps=1e-6,l1=0.1.");
+ABSL_FLAG(std::string, dtype, "",
+          "export: float32, float16, bfloat16 or int8. Empty means the table's.");
+ABSL_FLAG(std::string, checkpoint_dir, "", "export: the directory of the next two.");
+ABSL_FLAG(std::string, checkpoint, "", "export: from this checkpoint, and not from a fleet.");
+ABSL_FLAG(std::string, since, "", "export: only what has changed since this checkpoint.");
+ABSL_FLAG(std::string, ids, "",
+          "inspect: the rows to show, with commas between. import: which tensor has the ids.");
 ABSL_FLAG(std::string, tensor, "", "import: which of the file's matrices.");
-ABSL_FLAG(std::string, optimizer, "", "import: create the table if need be, with this optimizer.");
-ABSL_FLAG(float, lr, 0.01F, "import: and this learning rate.");
+ABSL_FLAG(std::string, optimizer, "",
+          "import: create the table if need be, with this optimizer. alter: the new one.");
+ABSL_FLAG(float, lr, 0.01F, "import, alter: and this learning rate.");
 ABSL_FLAG(int64_t, tables, 8, "bench: tables.");
-ABSL_FLAG(int64_t, rows, 100000, "bench: rows in each.");
+ABSL_FLAG(int64_t, rows, 100000, "bench: rows in each. alter: the new number.");
 ABSL_FLAG(int64_t, dim, 128, "bench: columns in each.");
 ABSL_FLAG(int64_t, batch, 4096, "bench: bags on each table in a step.");
 ABSL_FLAG(int64_t, bag, 4, "bench: ids in each bag.");
@@ -52,11 +75,14 @@ namespace {
 
 using absl::GetFlag;
 
-constexpr char kUsage[] = R"(usage: embedshard COMMAND [--addresses=HOST:PORT,...] [--timeout=5s]
+constexpr char kUsage[] =
+    R"(usage: embedshard COMMAND [--addresses=HOST:PORT,...] [--namespace=NAME] [--timeout=5s]
 
   status             Shows each shard, and fails unless the fleet is whole and healthy.
   health             Fails unless the process at the one address is alive.
   tables             Shows each table.
+  inspect TABLE      Shows the spread of its norms and accumulators, and the rows of --ids.
+  alter TABLE        Changes its size, eviction, GPU budget, optimizer or step, while it trains.
   layout             Shows where each table's partitions are, and why.
   resize             Moves the tables to the shards given by --to or --shards, or evens them out.
   save [NAME]        Saves a checkpoint.
@@ -79,7 +105,8 @@ bool IsCommand(const std::vector<std::string>& words) {
       {"status", {0, 0}},  {"health", {0, 0}},      {"tables", {0, 0}}, {"save", {0, 1}},
       {"restore", {0, 1}}, {"checkpoints", {0, 0}}, {"delete", {1, 1}}, {"reset", {0, 0}},
       {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}},  {"verify", {0, 1}},
-      {"heal", {0, 0}},    {"switchover", {1, 1}},  {"layout", {0, 0}}, {"resize", {0, 0}}};
+      {"heal", {0, 0}},    {"switchover", {1, 1}},  {"layout", {0, 0}}, {"resize", {0, 0}},
+      {"alter", {1, 1}},   {"inspect", {1, 1}}};
   const auto found = words.empty() ? commands.end() : commands.find(words[0]);
   return found != commands.end() && words.size() - 1 >= found->second.first &&
          words.size() - 1 <= found->second.second;
@@ -98,7 +125,36 @@ Credentials GivenCredentials() {
   return credentials;
 }
 
-absl::Status Run(const std::string& command, const std::string& name, const std::string& file) {
+// Some of alter's flags have defaults for other commands, so only those that were typed count.
+absl::StatusOr<Settings> TypedSettings(std::span<char* const> arguments) {
+  std::set<std::string> typed;
+  for (const std::string_view argument : arguments) {
+    if (!argument.starts_with('-')) continue;
+    const std::string_view flag = argument.substr(0, argument.find('='));
+    typed.emplace(flag.substr(std::min(flag.find_first_not_of('-'), flag.size())));
+  }
+  Settings settings;
+  for (const std::string name :
+       {"rows", "capacity", "when_full", "time_to_live", "unknown_as_zeros", "gpu_budget_bytes",
+        "step", "optimizer", "lr"}) {
+    if (typed.contains(name) || typed.contains("no" + name))
+      settings[name] = absl::FindCommandLineFlag(name)->CurrentValue();
+  }
+  for (const std::string& setting : GetFlag(FLAGS_settings)) {
+    if (!settings
+             .insert(std::pair<std::string, std::string>(
+                 absl::StrSplit(setting, absl::MaxSplits('=', 1))))
+             .second) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("'", setting, "' sets what has been set already"));
+    }
+  }
+  return settings;
+}
+
+absl::Status Run(const std::string& command, const std::string& name, const std::string& file,
+                 std::span<char* const> arguments) {
+  ES_RETURN_IF_ERROR(CheckNamespace(GetFlag(FLAGS_namespace)));
   const auto timeout = absl::ToChronoMilliseconds(GetFlag(FLAGS_timeout));
   if (timeout.count() < 1) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -108,7 +164,8 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
                        .credentials = GivenCredentials(),
                        .connect_timeout = timeout,
                        .timeout = timeout,
-                       .retry_timeout = timeout};
+                       .retry_timeout = timeout,
+                       .space = GetFlag(FLAGS_namespace)};
   if (command == "status") return PrintStatus(options, GetFlag(FLAGS_json));
   if (command == "health") return client::CheckHealth(options);
   // A shard that is there may take longer over real work.
@@ -132,12 +189,22 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
     std::fflush(stdout);
     EndIfSignalled();
   };
+  if (command == "export") {
+    return Export(options, name, file,
+                  {GetFlag(FLAGS_dtype), GetFlag(FLAGS_checkpoint_dir), GetFlag(FLAGS_checkpoint),
+                   GetFlag(FLAGS_since)});
+  }
   ES_ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Connect(options));
+  if (command == "inspect") return Inspect(fleet, name, GetFlag(FLAGS_ids));
+  if (command == "alter") {
+    ES_ASSIGN_OR_RETURN(const Settings settings, TypedSettings(arguments));
+    return Alter(fleet, name, settings);
+  }
   if (command == "tables") return PrintTables(fleet);
   if (command == "save") {
     return name.empty() ? SaveOnSchedule(fleet, "", saving) : Save(fleet, name, saving);
   }
-  if (command == "restore") return Restore(fleet, name);
+  if (command == "restore") return Restore(fleet, name, GetFlag(FLAGS_only));
   if (command == "checkpoints") return PrintCheckpoints(fleet);
   if (command == "verify") return Verify(fleet, name);
   if (command == "delete") return fleet.DeleteCheckpoint(name);
@@ -147,9 +214,10 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   if (command == "resize")
     return Resize(fleet, {GetFlag(FLAGS_to), GetFlag(FLAGS_shards), GetFlag(FLAGS_dry_run)});
   if (command == "reset") return fleet.Reset();
-  if (command == "export") return Export(fleet, name, file);
+
   return Import(fleet, name, file,
-                {GetFlag(FLAGS_tensor), GetFlag(FLAGS_optimizer), GetFlag(FLAGS_lr)});
+                {GetFlag(FLAGS_tensor), GetFlag(FLAGS_ids), GetFlag(FLAGS_optimizer),
+                 GetFlag(FLAGS_lr), GetFlag(FLAGS_capacity)});
 }
 
 int Report(const absl::Status& status) {
@@ -174,5 +242,6 @@ int main(int argc, char** argv) {
     return 2;
   }
   words->resize(3);
-  return embedshard::cli::Report(embedshard::cli::Run((*words)[0], (*words)[1], (*words)[2]));
+  return embedshard::cli::Report(
+      embedshard::cli::Run((*words)[0], (*words)[1], (*words)[2], {argv, argv + argc}));
 }

@@ -1,4 +1,4 @@
-// Checkpoints, and files of one table's weights.
+// Checkpoints.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
@@ -14,14 +14,6 @@ namespace embedshard::python {
 namespace {
 
 namespace nb = nanobind;
-
-nb::tuple FromCheckpoint(const Checkpoint& checkpoint) {
-  const std::string& damage = checkpoint.damage;  // It may quote any bytes.
-  return nb::make_tuple(
-      checkpoint.name, checkpoint.time, checkpoint.shard_count, checkpoint.bytes,
-      checkpoint.written_bytes, checkpoint.increments, checkpoint.steps,
-      nb::steal(PyUnicode_DecodeUTF8(damage.data(), std::ssize(damage), "replace")));
-}
 
 nb::tuple Save(const Fleet& fleet, nb::handle object, bool incremental, nb::handle keep,
                nb::handle progress) {
@@ -61,10 +53,17 @@ void Verify(const Fleet& fleet, nb::handle object, nb::handle function) {
   Check(WithoutGil([&] { return fleet.Verify(name, progress); }));
 }
 
-nb::tuple Restore(const Fleet& fleet, nb::handle object, nb::handle function) {
+nb::tuple Restore(const Fleet& fleet, nb::handle object, nb::handle names, nb::handle function) {
   const std::string name = ToOptionalName(object, "a name, or None for the latest");
   const Progress progress = ToProgress(function);
-  return FromCheckpoint(ValueOf(ResultWithoutGil([&] { return fleet.Restore(name, progress); })));
+  if (names.is_none())
+    return FromCheckpoint(ValueWithWarnings([&] { return fleet.Restore(name, progress); }));
+  if (nb::isinstance<nb::str>(names)) throw Unwanted(names, "tables", "a list of names");
+  std::vector<std::string> tables;
+  for (const nb::object& table : ToItems(names, "tables"))
+    tables.push_back(ToString(table, "a table's name"));
+  return FromCheckpoint(
+      ValueWithWarnings([&] { return fleet.RestoreTables(name, tables, progress); }));
 }
 
 nb::list Checkpoints(const Fleet& fleet) {
@@ -88,21 +87,15 @@ void Reset(const Fleet& fleet) {
   Check(WithoutGil([&] { return fleet.Reset(); }));
 }
 
-void Export(const Fleet& /*fleet*/, const Table& table, nb::handle object, nb::handle function) {
-  const std::string path = ToString(object, "path");
-  const Progress progress = ToProgress(function);
-  Check(WithoutGil([&] { return table.Export(path, progress); }));
-}
-
-void Import(const Fleet& /*fleet*/, const Table& table, nb::handle object, nb::handle name,
-            nb::handle function) {
-  const std::string path = ToString(object, "path");
-  const std::string tensor = name.is_none() ? "" : ToString(name, "tensor");
-  const Progress progress = ToProgress(function);
-  Check(WithoutGil([&] { return table.Import(path, tensor, progress); }));
-}
-
 }  // namespace
+
+nb::tuple FromCheckpoint(const Checkpoint& checkpoint) {
+  const std::string& damage = checkpoint.damage;  // It may quote any bytes.
+  return nb::make_tuple(
+      checkpoint.name, checkpoint.time, checkpoint.shard_count, checkpoint.bytes,
+      checkpoint.written_bytes, checkpoint.increments, checkpoint.steps,
+      nb::steal(PyUnicode_DecodeUTF8(damage.data(), std::ssize(damage), "replace")));
+}
 
 Progress ToProgress(nb::handle function) {
   if (function.is_none()) return nullptr;
@@ -118,14 +111,12 @@ void BindFiles(nb::module_& module, nb::class_<Fleet>& fleet) {
       .def("begin_save", BeginSave, Any(), nb::arg(), Any())
       .def("await_saves", AwaitSaves)
       .def("heal", Heal)
-      .def("restore", Restore, Any(), Any())
+      .def("restore", Restore, Any(), Any(), Any())
       .def("verify", Verify, Any(), Any())
       .def("checkpoints", Checkpoints)
       .def("delete_checkpoint", DeleteCheckpoint, Any())
       .def("refresh", Refresh)
-      .def("reset", Reset)
-      .def("export_table", Export, nb::arg(), Any(), Any())
-      .def("import_table", Import, nb::arg(), Any(), Any(), Any());
+      .def("reset", Reset);
 }
 
 }  // namespace embedshard::python

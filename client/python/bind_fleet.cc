@@ -32,7 +32,8 @@ Fleet Connect(const nb::dict& given) {
                        .share_memory = nb::cast<bool>(get("share_memory")),
                        .cpu_threads = ToInteger<int>(get("cpu_threads"), "cpu_threads"),
                        .interrupted = Interrupted,
-                       .lanes = nb::cast<bool>(get("lanes"))};
+                       .lanes = nb::cast<bool>(get("lanes")),
+                       .space = text("namespace")};
   if (given.contains("token_file")) {
     options.credentials = {text("tls_ca_file"), text("tls_cert_file"), text("tls_key_file"),
                            text("tls_server_name"), text("token_file")};
@@ -115,9 +116,6 @@ void WaitUntilReplicated(const Fleet& fleet, nb::handle object) {
 }  // namespace
 
 void BindFleet(nb::module_& module) {
-  nb::class_<Table>(module, "Table", nb::is_final()).def("definition", [](const Table& table) {
-    return FromDefinition(table.definition());
-  });
   nb::class_<Fleet> fleet(module, "Fleet", nb::is_final());
   fleet.def("addresses", &Fleet::addresses)
       .def("create_table", CreateTable)
@@ -127,10 +125,12 @@ void BindFleet(nb::module_& module) {
       .def("copies", ListCopies)
       .def("switchover", Switchover, Any())
       .def("wait_until_replicated", WaitUntilReplicated, Any())
+      .def("redefinitions", &Fleet::redefinitions)
       .def("statistics", GetStatistics);
   BindRows(module, fleet);
   BindPacked(module, fleet);
   BindFiles(module, fleet);
+  BindTable(module, fleet);
   BindLayout(fleet);
   module.def("connect", Connect);
 }

@@ -111,7 +111,8 @@ void MoveRows(const Table& table, nb::handle id_array, const nb::dict& fields, M
   BasicRows<View> rows;
   try {
     ids = arrays.Indices(arrays.ImportIndices(id_array, "ids"), kHost);
-    rows = {field("weights"), field("accumulator"), field("exp_avg"), field("exp_avg_sq")};
+    rows = {field("weights"), field("accumulator"), field("exp_avg"), field("exp_avg_sq"),
+            field("linear")};
   } catch (const Failure& failure) {
     throw Failure(InTable(table.name(), failure.status));
   }

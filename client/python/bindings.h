@@ -15,7 +15,10 @@ void BindInProcess(nanobind::module_& module);
 void BindRows(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 void BindPacked(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 void BindFiles(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
+void BindTable(nanobind::module_& module, nanobind::class_<Fleet>& fleet);
 void BindLayout(nanobind::class_<Fleet>& fleet);
+
+nanobind::tuple FromCheckpoint(const Checkpoint& checkpoint);
 
 // For a function, or None. It must outlive the result.
 Progress ToProgress(nanobind::handle function);

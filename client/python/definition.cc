@@ -7,8 +7,10 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "client/python/arguments.h"
 #include "table/checks.h"
+#include "table/optimizers.h"
 
 namespace embedshard::python {
 namespace {
@@ -20,20 +22,8 @@ nb::object Class(const char* name) {
   return nb::module_::import_("embedshard._definition").attr(name);
 }
 
-constexpr std::array kOptimizers = {std::pair{"RowwiseAdagrad", Optimizer::Kind::kRowwiseAdagrad},
-                                    std::pair{"Adagrad", Optimizer::Kind::kAdagrad},
-                                    std::pair{"SGD", Optimizer::Kind::kSgd},
-                                    std::pair{"Adam", Optimizer::Kind::kAdam}};
-
-// Each Python class has those that its rule uses.
-constexpr std::array kOptimizerFields = {
-    std::pair{"lr", &Optimizer::lr},
-    std::pair{"eps", &Optimizer::eps},
-    std::pair{"initial_accumulator", &Optimizer::initial_accumulator},
-    std::pair{"weight_decay", &Optimizer::weight_decay},
-    std::pair{"max_norm", &Optimizer::max_norm},
-    std::pair{"beta1", &Optimizer::beta1},
-    std::pair{"beta2", &Optimizer::beta2}};
+// The classes, in the order of Optimizer::Kind. Each has the settings that its rule uses.
+constexpr std::array kOptimizers = {"RowwiseAdagrad", "Adagrad", "SGD", "Adam", "Ftrl"};
 
 float FloatField(nb::handle object, const char* owner, const char* field) {
   return ToFloat(nb::getattr(object, field), absl::StrCat(owner, ".", field));
@@ -55,30 +45,29 @@ bool HasNoDecayByDefault(const Optimizer& optimizer) {
 }
 
 Optimizer ToOptimizer(nb::handle object) {
-  for (const auto& [name, kind] : kOptimizers) {
-    if (!nb::isinstance(object, Class(name))) continue;
-    Optimizer optimizer{.kind = kind};
-    for (const auto& [field, member] : kOptimizerFields) {
+  for (size_t kind = 0; kind < kOptimizers.size(); ++kind) {
+    if (!nb::isinstance(object, Class(kOptimizers[kind]))) continue;
+    Optimizer optimizer{.kind = static_cast<Optimizer::Kind>(kind)};
+    for (const auto& [field, member, range] : kOptimizerSettings) {
       if (nb::hasattr(object, field)) optimizer.*member = FloatField(object, "optimizer", field);
     }
+    if (!nb::hasattr(object, "weight_decay_mode")) return optimizer;
     optimizer.weight_decay_mode = ToChoice<Decay>(
         nb::getattr(object, "weight_decay_mode"), "optimizer.weight_decay_mode",
         {{"none", Decay::kNone}, {"l2", Decay::kL2}, {"decoupled", Decay::kDecoupled}});
     if (HasNoDecayByDefault(optimizer)) optimizer.weight_decay_mode = Decay::kNone;
     return optimizer;
   }
-  throw Unwanted(object, "optimizer", "embedshard's RowwiseAdagrad, Adagrad, SGD or Adam");
+  throw Unwanted(object, "optimizer", "one of embedshard's " + absl::StrJoin(kOptimizers, ", "));
 }
 
 nb::object FromOptimizer(const Optimizer& optimizer) {
-  nb::object type;
-  for (const auto& [name, kind] : kOptimizers) {
-    if (kind == optimizer.kind) type = Class(name);
-  }
+  const nb::object type = Class(kOptimizers.at(static_cast<size_t>(optimizer.kind)));
   nb::dict fields;
-  for (const auto& [field, member] : kOptimizerFields) {
+  for (const auto& [field, member, range] : kOptimizerSettings) {
     if (nb::hasattr(type, field)) fields[field] = Widen(optimizer.*member);
   }
+  if (!nb::hasattr(type, "weight_decay_mode")) return type(**fields);
   if (optimizer.weight_decay_mode == Decay::kNone) {
     if (optimizer.weight_decay != 0) fields["weight_decay_mode"] = "none";
   } else {
@@ -112,6 +101,11 @@ WhenFull ToWhenFull(nb::handle value) {
                              choice(WhenFull::kEvictLeastFrequent)});
 }
 
+bool ToFlag(nb::handle value, const char* name) {
+  if (!nb::isinstance<nb::bool_>(value)) throw Unwanted(value, name, "True or False");
+  return nb::cast<bool>(value);
+}
+
 nb::object OrNone(std::optional<int64_t> value) { return value ? nb::cast(*value) : nb::none(); }
 
 }  // namespace
@@ -136,11 +130,14 @@ TableDefinition ToDefinition(nb::handle definition) {
         .capacity = get("capacity").is_none() ? 0 : ToInteger<int64_t>(get("capacity"), "capacity"),
         .when_full = ToWhenFull(get("when_full")),
         .admit_after = ToInteger<int64_t>(get("admit_after"), "admit_after"),
-        .time_to_live = ToInteger<int64_t>(get("time_to_live"), "time_to_live")};
+        .time_to_live = ToInteger<int64_t>(get("time_to_live"), "time_to_live"),
+        .unknown_as_zeros = ToFlag(get("unknown_as_zeros"), "unknown_as_zeros")};
     if (!get("capacity").is_none()) {
       result.keys = keys;
     } else if (keys != Keys()) {
-      throw BadInput("when_full, admit_after and time_to_live need a capacity in place of rows");
+      throw BadInput(
+          "when_full, admit_after, time_to_live and unknown_as_zeros need a capacity in place of "
+          "rows");
     }
     if (!get("gpu_budget_bytes").is_none()) {
       result.gpu_budget_bytes = ToInteger<int64_t>(get("gpu_budget_bytes"), "gpu_budget_bytes");
@@ -149,6 +146,25 @@ TableDefinition ToDefinition(nb::handle definition) {
     throw Failure(InTable(result.name, failure.status));
   }
   return result;
+}
+
+Alteration ToAlteration(const nb::dict& given) {
+  const auto count = [&](const char* name) -> std::optional<int64_t> {
+    const nb::object value = given.get(name, nb::none());
+    if (value.is_none()) return std::nullopt;
+    return ToInteger<int64_t>(value, name);
+  };
+  Alteration change{.rows = count("rows"),
+                    .capacity = count("capacity"),
+                    .time_to_live = count("time_to_live"),
+                    .step = count("step")};
+  if (given.contains("optimizer")) change.optimizer = ToOptimizer(given["optimizer"]);
+  if (given.contains("when_full")) change.when_full = ToWhenFull(given["when_full"]);
+  if (given.contains("unknown_as_zeros"))
+    change.unknown_as_zeros = ToFlag(given["unknown_as_zeros"], "unknown_as_zeros");
+  if (given.contains("gpu_budget_bytes"))
+    change.gpu_budget_bytes.emplace(count("gpu_budget_bytes"));
+  return change;
 }
 
 nb::object FromDefinition(const TableDefinition& definition) {
@@ -160,7 +176,7 @@ nb::object FromDefinition(const TableDefinition& definition) {
       FromOptimizer(definition.optimizer), NameOf(definition.dtype), OrNone(definition.padding_id),
       NameOf(definition.sharding), FromInitializer(definition.init), definition.seed,
       definition.keys ? most_rows : none, NameOf(keys.when_full), keys.admit_after,
-      keys.time_to_live, OrNone(definition.gpu_budget_bytes));
+      keys.time_to_live, OrNone(definition.gpu_budget_bytes), keys.unknown_as_zeros);
 }
 
 }  // namespace embedshard::python

@@ -8,6 +8,8 @@
 namespace embedshard::python {
 
 TableDefinition ToDefinition(nanobind::handle definition);
+// From the arguments of Table.alter that were given.
+Alteration ToAlteration(const nanobind::dict& given);
 nanobind::object FromDefinition(const TableDefinition& definition);
 
 }  // namespace embedshard::python

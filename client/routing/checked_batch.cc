@@ -41,6 +41,7 @@ absl::Status CheckShape(const PackingState& packing, const Jagged& jagged) {
 // Gives the batch its payload, and its check the places for the copies.
 absl::Status LayOut(const Session& session, const Jagged& jagged, CheckedBatch& batch) {
   const PackingState& packing = *batch.packing;
+  ES_ASSIGN_OR_RETURN(const PackingState::Limits limits, packing.LimitsOn(*batch.workspace));
   kernels::JaggedCheck& check = batch.check;
   check = {
       .ids = jagged.ids,
@@ -48,8 +49,8 @@ absl::Status LayOut(const Session& session, const Jagged& jagged, CheckedBatch& 
       .id_weights = jagged.per_sample_weights.empty() ? nullptr : jagged.per_sample_weights.data(),
       .keys = packing.keys,
       .bags = static_cast<int32_t>(std::max<int64_t>(jagged.offsets.size() - 1, 0) / packing.keys),
-      .ids_copy = {nullptr, jagged.ids.wide() && !packing.narrow}};
-  ES_ASSIGN_OR_RETURN(check.id_limits, packing.LimitsOn(*batch.workspace));
+      .ids_copy = {nullptr, jagged.ids.wide() && !limits.narrow}};
+  check.id_limits = limits.ids;
 
   v1::PackedFeatures& message = batch.message;
   message.set_packing(packing.name);

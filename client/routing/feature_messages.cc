@@ -21,7 +21,7 @@ absl::Status CheckCounts(size_t features, size_t matrices, const char* what) {
 }
 
 absl::StatusOr<uint32_t> TableList::Add(const Context& context, const TableState& table) {
-  const std::string& name = table.definition.name;
+  const std::string& name = table.definition().name;
   if (&table.connection->context() != &context) {
     return InTable(name, absl::InvalidArgumentError("its handle is from another Fleet"));
   }

@@ -21,7 +21,7 @@ absl::StatusOr<std::shared_ptr<const PackingState>> PackingState::Make(
   state->keys = keys;
   state->name = NewRandomName();
   state->pooled = features[0].pooling != Pooling::kNone;
-  state->limits_.assign(keys, kernels::kUnusedKey);
+  state->used_keys_.resize(keys);
   for (const PackedFeature& feature : features) {
     const size_t index = state->features.size();
     state->features.push_back(feature);
@@ -37,7 +37,7 @@ absl::StatusOr<std::shared_ptr<const PackingState>> PackingState::Make(
   // It is sent only while every table is whole on the one shard, which is the fixed layout.
   for (const TableState* table : state->tables.tables()) {
     v1::TableRef& ref = *state->message.add_tables();
-    ref.set_name(table->definition.name);
+    ref.set_name(table->definition().name);
     ref.set_instance(table->instance);
   }
   return state;
@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<const PackingState>> PackingState::Make(
 
 absl::Status PackingState::Add(const PackedFeature& feature) {
   const TableDefinition& table = feature.table.definition();
-  if (feature.key < 0 || feature.key >= keys || limits_[feature.key] != kernels::kUnusedKey) {
+  if (feature.key < 0 || feature.key >= keys || used_keys_[feature.key]) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "its key is %d, want one from 0 to %d that no other feature has", feature.key, keys - 1));
   }
@@ -61,9 +61,9 @@ absl::Status PackingState::Add(const PackedFeature& feature) {
   if (feature.pooling == Pooling::kMax && feature.scale_grad_by_freq) {
     return absl::InvalidArgumentError("scale_grad_by_freq does not work with max pooling");
   }
-  limits_[feature.key] = table.keys ? kernels::kAnyId : table.rows;
+  used_keys_[feature.key] = true;
   width = table.dim + (pooled ? width : 0);
-  narrow &= !table.keys && table.rows <= INT32_MAX;
+
   shard_can_pool &= feature.pooling != Pooling::kMax && !feature.scale_grad_by_freq;
   any_frozen |= feature.frozen;
   if (feature.pooling != Pooling::kSum && first_unweighted < 0) {
@@ -72,16 +72,24 @@ absl::Status PackingState::Add(const PackedFeature& feature) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<const int64_t*> PackingState::LimitsOn(Workspace& workspace) const {
+absl::StatusOr<PackingState::Limits> PackingState::LimitsOn(Workspace& workspace) const {
+  const int64_t redefinitions = connection().context().redefinitions();
   const MutexLock lock(mutex_);
-  kernels::Loan& copy = copies_[&workspace];
-  if (copy == nullptr) {
-    const auto bytes = static_cast<int64_t>(std::span(limits_).size_bytes());
-    ES_ASSIGN_OR_RETURN(kernels::Loan room, workspace.pools().device().Borrow(bytes));
-    ES_RETURN_IF_ERROR(workspace.pools().backend().CopyNow(limits_.data(), room->data(), bytes));
-    copy = std::move(room);
+  Copy& copy = copies_[&workspace];
+  if (copy.redefinitions == redefinitions) return copy.limits;
+  std::vector<int64_t> limits(keys, kernels::kUnusedKey);
+  bool narrow = true;
+  for (const PackedFeature& feature : features) {
+    const TableDefinition& table = feature.table.definition();
+    limits[feature.key] = table.keys ? kernels::kAnyId : table.rows;
+    narrow &= !table.keys && table.rows <= INT32_MAX;
   }
-  return copy->buffer.data<const int64_t>();
+  const auto bytes = static_cast<int64_t>(std::span(limits).size_bytes());
+  ES_ASSIGN_OR_RETURN(const kernels::Loan room, workspace.pools().device().Borrow(bytes));
+  ES_RETURN_IF_ERROR(workspace.pools().backend().CopyNow(limits.data(), room->data(), bytes));
+  copy.memory.push_back(room);
+  copy.redefinitions = redefinitions;
+  return copy.limits = {room->buffer.data<const int64_t>(), narrow};
 }
 
 }  // namespace embedshard::client

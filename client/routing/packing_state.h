@@ -23,15 +23,18 @@ class PackingState {
       std::span<const PackedFeature> features, int keys);
 
   Connection& connection() const { return *features[0].table.state().connection; }
-  // JaggedCheck::id_limits, in the workspace's memory.
-  absl::StatusOr<const int64_t*> LimitsOn(Workspace& workspace) const;
+  struct Limits {
+    const int64_t* ids = nullptr;  // JaggedCheck::id_limits, in a workspace's memory.
+    bool narrow = true;            // Every table's ids fit 32 bits.
+  };
+
+  absl::StatusOr<Limits> LimitsOn(Workspace& workspace) const;
 
   std::vector<PackedFeature> features;
   int keys = 0;
   TableList tables;
   int64_t width = 0;
   bool pooled = false;
-  bool narrow = true;          // Every table's ids fit 32 bits.
   bool shard_can_pool = true;  // No feature has to go by rows.
   bool any_frozen = false;
   int first_unweighted = -1;  // A feature that is not kSum, if there is one.
@@ -43,9 +46,15 @@ class PackingState {
  private:
   absl::Status Add(const PackedFeature& feature);
 
-  std::vector<int64_t> limits_;
+  struct Copy {
+    Limits limits;
+    int64_t redefinitions = -1;         // As of which they are.
+    std::vector<kernels::Loan> memory;  // Another thread may still read an earlier one.
+  };
+
+  std::vector<bool> used_keys_;
   mutable Mutex mutex_;
-  mutable std::map<Workspace*, kernels::Loan> copies_ ABSL_GUARDED_BY(mutex_);
+  mutable std::map<Workspace*, Copy> copies_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace embedshard::client

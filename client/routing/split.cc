@@ -36,7 +36,7 @@ absl::Status Divide(std::span<const Divisible> lists, wire::Work& work,
     partitions.push_back({.ids = feature.ids,
                           .offsets = feature.offsets,
                           .id_weights = feature.id_weights,
-                          .padding = MaybeId::Of(table->definition.padding_id),
+                          .padding = MaybeId::Of(table->definition().padding_id),
                           .placement = placement,
                           .sorted_ids = {nullptr, feature.ids.wide()}});
     splits.push_back(split);

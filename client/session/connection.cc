@@ -2,15 +2,38 @@
 
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "base/allocator.h"
 #include "client/session/members.h"
 #include "client/transport/fork.h"
+#include "table/namespace.h"
+#include "wire/checkpoint_name.h"
 
 namespace embedshard::client {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const FleetOptions& options) {
   if (options.tune_allocator) KeepFreedMemory();
+  ES_RETURN_IF_ERROR(CheckNamespace(options.space));
   ES_ASSIGN_OR_RETURN(Members members, FindMembers(options));
+  return Open(options, std::move(members));
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::OpenOnEveryNamespace() {
+  const std::shared_ptr<Session> own = Latest();
+  std::vector<std::string> addresses;
+  addresses.reserve(own->shard_count());
+  for (int i = 0; i < own->shard_count(); ++i) addresses.push_back(own->transport().address(i));
+  FleetOptions options = context_.options();
+  options.space = Namespace(kEveryNamespace);
+  FleetOptions present = options;
+  present.addresses = absl::StrJoin(addresses, ",");
+  present.connect_timeout = std::max(options.connect_timeout, options.retry_timeout);
+  ES_ASSIGN_OR_RETURN(Members members, FindMembers(present));
+  return Open(options, std::move(members));
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const FleetOptions& options,
+                                                             Members members) {
   std::shared_ptr<Connection> self(new Connection(options), DeleteUnlessForked<Connection>);
   const MutexLock lock(self->mutex_);
   ES_ASSIGN_OR_RETURN(self->session_,

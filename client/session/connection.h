@@ -19,6 +19,9 @@ class Connection {
  public:
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const FleetOptions& options);
 
+  // Another to the shards that this one has now, whose calls are about all namespaces.
+  absl::StatusOr<std::shared_ptr<Connection>> OpenOnEveryNamespace();
+
   Context& context() { return context_; }
   // The latest that it has had. Calls no shard.
   std::shared_ptr<Session> session() const;
@@ -40,7 +43,20 @@ class Connection {
     }
   }
 
+  // Calls `check`, and again if it has refused input that an alter has since made good.
+  template <typename Check>
+  std::invoke_result_t<Check> Rechecking(Check check) {
+    const int64_t before = context_.redefinitions();
+    auto result = check();
+    if (!absl::IsInvalidArgument(StatusOf(result))) return result;
+    Latest();
+    return context_.redefinitions() == before ? std::move(result) : check();
+  }
+
  private:
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const FleetOptions& options,
+                                                          Members members);
+
   explicit Connection(const FleetOptions& options) : context_(options) {}
 
   static const absl::Status& StatusOf(const absl::Status& status) { return status; }

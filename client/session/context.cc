@@ -91,6 +91,27 @@ void Context::ReturnLoneWriter(LoneWriter writer) {
   lone_writers_.push_back(writer);
 }
 
+void Context::Track(const std::shared_ptr<TableState>& handle) {
+  const MutexLock lock(mutex_);
+  Known& known = tables_.try_emplace(handle->instance, Known{handle->definition()}).first->second;
+  std::erase_if(known.handles, [](const auto& other) { return other.expired(); });
+  known.handles.push_back(handle);
+  handle->Redefine(known.definition, known.version);
+}
+
+void Context::NoteDefinition(uint64_t instance, const TableDefinition& definition,
+                             int64_t version) {
+  const MutexLock lock(mutex_);
+  Known& known = tables_[instance];
+  if (version < known.version) return;
+  known.definition = definition;
+  known.version = version;
+  for (const std::weak_ptr<TableState>& weak : known.handles) {
+    const std::shared_ptr<TableState> handle = weak.lock();
+    if (handle != nullptr && handle->Redefine(definition, version)) ++redefinitions_;
+  }
+}
+
 void Context::NoteRestore() {
   const MutexLock lock(mutex_);
   lone_writers_.clear();

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "client/session/pipeline.h"
+#include "client/session/table_state.h"
 #include "client/transport/workspace.h"
 #include "embedshard/client/options.h"
 
@@ -65,6 +66,11 @@ class Context {
   LoneWriter TakeLoneWriter();
   void ReturnLoneWriter(LoneWriter writer);
 
+  // Keeps a handle's definition up to date with what the second is told. `version` is the layout's.
+  void Track(const std::shared_ptr<TableState>& handle);
+  void NoteDefinition(uint64_t instance, const TableDefinition& definition, int64_t version);
+  int64_t redefinitions() const { return redefinitions_; }
+
   // For when the client takes up rows that its own updates have not made.
   void NoteRestore();
   int64_t restores() const { return restores_; }
@@ -72,18 +78,26 @@ class Context {
   absl::Status CheckNoRestoreSince(int64_t restores) const;
 
  private:
+  struct Known {
+    TableDefinition definition;
+    int64_t version = 0;
+    std::vector<std::weak_ptr<TableState>> handles;
+  };
+
   const FleetOptions options_;
   const uint64_t source_;
   std::atomic<bool> wants_healing_ = true;
   std::atomic<int64_t> lookups_ = 0;
   std::atomic<int64_t> changes_ = 0;
   std::atomic<int64_t> restores_ = 0;
+  std::atomic<int64_t> redefinitions_ = 0;
 
   mutable Mutex mutex_;
   std::map<int, std::unique_ptr<Workspace>> workspaces_ ABSL_GUARDED_BY(mutex_);
   std::map<Workspace*, bool> bytes_cost_ ABSL_GUARDED_BY(mutex_);
   std::vector<LoneWriter> lone_writers_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::weak_ptr<const std::function<void()>>> after_step_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Known> tables_ ABSL_GUARDED_BY(mutex_);  // By instance.
   std::weak_ptr<Ride> ride_ ABSL_GUARDED_BY(mutex_);
   Pipeline pipeline_;  // Last, as its tasks use the rest.
 };

@@ -39,7 +39,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(Context& context, Members
   if (!std::ranges::all_of(infos, &v1::ShardInfo::has_membership))
     session->transport_->set_version(0);
 
-  // Only the resizes are taken up. A restore, or a loss, that has come with them is not.
+  // Only resizes and alters are taken up. A restore, or a loss, that has come with them is not.
   const std::vector<Expectation> earlier =
       before != nullptr ? before->transport().expectations() : expected;
   for (int shard = 0; before != nullptr && shard < session->shard_count(); ++shard) {
@@ -47,8 +47,10 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(Context& context, Members
                         infos[0].membership().members(shard).since() <= before->version();
     if (stayed) expected[shard] = earlier[shard];
     if (stayed || members.shards[shard].info->restored) {
-      expected[shard].epoch =
-          earlier[stayed ? shard : 0].epoch + (session->version() - before->version());
+      // Each has added 1, unless it was an alter in another namespace.
+      const uint64_t base = earlier[stayed ? shard : 0].epoch;
+      const auto changes = static_cast<uint64_t>(session->version() - before->version());
+      expected[shard].epoch = base + std::min(members.shards[shard].info->epoch - base, changes);
     }
   }
   session->transport_->Expect(std::move(expected));
@@ -66,13 +68,13 @@ SharedLayout Session::LayoutOf(const TableState& table) const {
   SharedLayout& layout = layouts_[table.instance];
   // It has been dropped, as the shards will say.
   if (layout == nullptr)
-    layout = std::make_shared<TableLayout>(TableLayout::Of(table.definition, shard_count()));
+    layout = std::make_shared<TableLayout>(TableLayout::Of(table.definition(), shard_count()));
   return layout;
 }
 
 v1::TableRef Session::RefOf(const TableState& table) const {
   v1::TableRef ref;
-  ref.set_name(table.definition.name);
+  ref.set_name(table.definition().name);
   ref.set_instance(table.instance);
   ref.set_partitions(LayoutOf(table)->partitions());
   return ref;
@@ -82,6 +84,7 @@ absl::Status Session::NoteLayout(const v1::TableInfo& info) {
   ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(info.definition()));
   ES_ASSIGN_OR_RETURN(TableLayout layout, wire::Decode(info.layout(), definition, shard_count()));
   if (layout.partitions() > 1) all_whole_ = false;
+  context_.NoteDefinition(info.instance(), definition, version());
   const MutexLock lock(mutex_);
   SharedLayout& own = layouts_[info.instance()];
   if (own == nullptr || own->owners != layout.owners)

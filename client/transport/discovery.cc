@@ -17,6 +17,8 @@
 #include "client/transport/primaries.h"
 #include "client/transport/transport.h"
 #include "embedshard/v1/shard.pb.h"
+#include "table/namespace.h"
+#include "wire/checkpoint_name.h"
 #include "wire/limits.h"
 
 const char* embedshard::NameOf(CopyInfo::Role role) {
@@ -51,6 +53,11 @@ absl::StatusOr<CopyInfo> InfoOf(const absl::StatusOr<v1::ReplicaInfo>& reply,
 
 absl::StatusOr<ShardInfo> InfoOf(const absl::StatusOr<v1::ShardInfo>& reply) {
   ES_RETURN_IF_ERROR(reply.status());
+  std::vector<NamespaceInfo> namespaces;
+  for (const v1::NamespaceInfo& own : reply->namespaces()) {
+    namespaces.push_back({own.space(), own.tables(), own.table_bytes(), own.host_table_bytes(),
+                          own.needs_restore()});
+  }
   return ShardInfo{.index = reply->shard_index(),
                    .count = reply->shard_count(),
                    .version = reply->version(),
@@ -72,7 +79,8 @@ absl::StatusOr<ShardInfo> InfoOf(const absl::StatusOr<v1::ShardInfo>& reply) {
                    .gpu_uuid = reply->gpu_uuid(),
                    .fleet = reply->fleet(),
                    .runs = {reply->runs().begin(), reply->runs().end()},
-                   .saving = reply->saving()};
+                   .saving = reply->saving(),
+                   .namespaces = std::move(namespaces)};
 }
 
 absl::Status CheckOptions(const FleetOptions& options) {
@@ -80,6 +88,7 @@ absl::Status CheckOptions(const FleetOptions& options) {
     return holds ? absl::OkStatus()
                  : absl::InvalidArgumentError(absl::StrFormat("%s is %d%s", name, value, want));
   };
+  if (options.space != kEveryNamespace) ES_RETURN_IF_ERROR(CheckNamespace(options.space));
   const milliseconds keepalive = options.keepalive;
   const milliseconds retry = options.retry_timeout;
   ES_RETURN_IF_ERROR(
@@ -165,6 +174,10 @@ std::vector<ShardStatus> AskShards(Transport& transport, milliseconds timeout,
                                               Requests(transport.size(), &request));
   std::vector<ShardStatus> shards;
   for (int i = 0; i < transport.size(); ++i) {
+    if (replies[i].ok() && replies[i]->space() != transport.space()) {
+      replies[i] = absl::FailedPreconditionError(absl::StrCat(
+          transport.label(i), " is of release 0.1.0, which has no namespaces; upgrade it"));
+    }
     shards.push_back({transport.address(i), InfoOf(replies[i])});
     if (infos != nullptr) infos->push_back(std::move(replies[i]).value_or(v1::ShardInfo()));
   }

@@ -57,7 +57,8 @@ class Transport::FanOut {
         .timeout = options_.timeout,
         .pools = options_.workspace != nullptr ? &options_.workspace->pools() : options_.pools,
         .writer = options_.writer,
-        .interrupted = std::ref(interrupted_)};
+        .interrupted = std::ref(interrupted_),
+        .space = transport_.options_.space};
     for (size_t shard = 0; shard < calls_.size(); ++shard) {
       if (calls_[shard].request == nullptr) continue;
       tries_[shard].state = State::kDue;

@@ -7,6 +7,7 @@ namespace embedshard::client {
 
 std::string FrameOf(const wire::Attempt& attempt, const wire::RoundTrip& round_trip) {
   std::string message = attempt.request->SerializeAsString();
+  if (!round_trip.space.empty()) wire::AppendSpace(round_trip.space, message);
   if (round_trip.pools != nullptr) {
     wire::AppendEpoch(attempt.epoch, message);
     wire::AppendEnvelope(attempt.envelope.SerializeAsString(), message);

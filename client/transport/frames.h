@@ -10,7 +10,7 @@
 
 namespace embedshard::client {
 
-// The request, with its epoch and envelope if the round trip has payloads.
+// The request, with its namespace, and its epoch and envelope if the round trip has payloads.
 std::string FrameOf(const wire::Attempt& attempt, const wire::RoundTrip& round_trip);
 
 // Parses the attempt's reply and its envelope. Unless the payload is `elsewhere`, this stores it in

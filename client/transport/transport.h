@@ -84,6 +84,7 @@ class Transport {
   Primaries& primaries() const { return *primaries_; }
   // Names a shard in a message.
   const std::string& label(int shard) const { return peers_[shard].label; }
+  const std::string& space() const { return options_.space; }
   const std::function<bool()>& interrupted() const { return options_.interrupted; }
 
   // Moves connection i to place indices[i], which is the index of its shard.

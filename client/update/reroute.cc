@@ -40,6 +40,11 @@ bool Reroute(Session& next, Parts& parts) {
     lr.push_back(step.lr());
     scale.push_back(step.gradient_scale());
   }
+  const std::span<const TableState* const> tables = again.tables->tables();
+  for (size_t i = 0; i < std::min(tables.size(), lr.size()); ++i) {  // Any may have been altered.
+    lr[i] = tables[i]->RateSince(parts.session->version(), lr[i]);
+    again.may_lack_room |= tables[i]->definition().may_refuse();
+  }
   for (Parts::ForShard& part : again.parts.shards) {
     SetValues(lr, scale, *part.message.mutable_update());
     part.message.MergeFrom(first.message);

@@ -16,8 +16,8 @@ TableValues ValuesByName(const TableList& tables, const std::map<std::string, fl
   };
   TableValues values;
   for (const TableState* table : tables.tables()) {
-    values.lr.push_back(get(lr, table->definition.name, table->definition.optimizer.lr));
-    values.scale.push_back(get(scale, table->definition.name, 1));
+    values.lr.push_back(get(lr, table->definition().name, table->definition().optimizer.lr));
+    values.scale.push_back(get(scale, table->definition().name, 1));
   }
   return values;
 }
@@ -73,7 +73,8 @@ absl::StatusOr<TableValues> OwnTables::Resolve(const std::shared_ptr<const Table
   if (tables != last_) {
     std::vector<size_t> places;
     for (const TableState* table : tables->tables()) {
-      ES_ASSIGN_OR_RETURN(places.emplace_back(), PlaceOf(table->definition.name, table->instance));
+      ES_ASSIGN_OR_RETURN(places.emplace_back(),
+                          PlaceOf(table->definition().name, table->instance));
     }
     last_ = tables;
     places_ = std::move(places);

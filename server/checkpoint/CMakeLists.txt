@@ -1,4 +1,2 @@
-find_path(EMBEDSHARD_XXHASH_INCLUDE xxhash.h REQUIRED)
-
-# Saves, restores, and the state that outlasts a restart.
-embedshard_room(USES server/request server/state PRIVATE absl::cleanup)
+# Saves, restores, exports, and the state that outlasts a restart.
+embedshard_room(USES server/request server/state wire/stored PRIVATE absl::cleanup)

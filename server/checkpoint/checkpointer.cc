@@ -6,12 +6,13 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/manifest.h"
 #include "server/checkpoint/restore_plan.h"
 #include "server/checkpoint/saver.h"
 #include "server/request/writer_codec.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 namespace {
@@ -20,6 +21,8 @@ constexpr std::chrono::seconds kLease(15);
 // How long Resume waits for old checkpoints to go.
 constexpr std::chrono::seconds kTidying(5);
 constexpr std::chrono::milliseconds kRecheck(1);
+// A token that may only look up can pause updates, but not for longer than this.
+constexpr std::chrono::seconds kLongestExportPause(60);
 
 bool HasSucceeded(const std::optional<LongTask>& task) { return task && task->succeeded(); }
 
@@ -29,6 +32,17 @@ Positions Decode(const google::protobuf::RepeatedPtrField<v1::Position>& message
     positions[{position.writer(), position.first_rank()}] = position.number();
   }
   return positions;
+}
+
+// What a namespace says while it is being restored, and if that fails.
+std::string UnfinishedMessage(const Loader& loader) {
+  std::vector<std::string> names;
+  for (const SharedTable& table : loader.tables()) names.push_back(table->first()->name());
+  return absl::StrCat("the shard needs a restore, as the last did not finish; restore checkpoint '",
+                      loader.manifest().name(), "'",
+                      loader.partial()
+                          ? absl::StrCat(" with the tables '", absl::StrJoin(names, "', '"), "'")
+                          : "");
 }
 
 // For a PauseResponse or an AuditResponse.
@@ -44,37 +58,30 @@ void EncodePositions(const WriterRegistry::Cut& cut, auto& reply) {
 
 }  // namespace
 
-Checkpointer::Checkpointer(const std::string& directory, FileSystem& files, ShardState& state,
-                           Gates& gates, int replica, bool follows_resizes)
-    : enabled_(!directory.empty()),
-      state_(state),
-      shard_(state.shard()),
-      gates_(gates),
-      store_(directory, files),
-      folder_(store_, state, last_save_, replica, follows_resizes),
+Checkpointer::Checkpointer(Namespace space, Shared& shared)
+    : space_(std::move(space)),
+      enabled_(!shared.directory.empty()),
+      state_(shared.state),
+      shard_(state_.shard()),
+      leases_(shared.leases),
+      store_(FolderOfNamespace(shared.directory,
+                               space_ == kEveryNamespace ? kDefaultNamespace : space_),
+             shared.files),
+      folder_(shared.folder),
       checks_(store_, shard_) {
-  if (enabled_ && shard_.id().index == 0) janitor_.emplace(store_, shard_);
+  store_.set_fence([&shared] { return shared.fence(); });
+  if (enabled_ && shard_.id().index == 0 && space_ != kEveryNamespace)
+    janitor_.emplace(store_, shard_);
 }
 
-absl::Status Checkpointer::LoadState(std::optional<uint64_t> incarnation) {
-  if (!enabled_) return absl::OkStatus();
-  ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, folder_.Start(incarnation));
+absl::Status Checkpointer::Survey() {
+  if (!enabled_ || space_ == kEveryNamespace) return absl::OkStatus();
+  if (!space_.empty()) ES_RETURN_IF_ERROR(store_.files().MakeFolder(store_.root()));
+  ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries, store_.List());
+  const Store::Entry* const latest = LatestUsable(entries);
+  last_save_.set_time(latest != nullptr ? (*latest->summary)->info.time() : 0);
   if (janitor_) janitor_->Note(entries);
   return absl::OkStatus();
-}
-
-absl::StatusOr<ShardFolder::Saved> Checkpointer::BeginAsCopy(std::function<absl::Status()> fence) {
-  if (!enabled_) return ShardFolder::Saved();
-  store_.set_fence(std::move(fence));
-  ES_RETURN_IF_ERROR(folder_.Repair());
-  return folder_.FindSaved();
-}
-
-void Checkpointer::TakeOver() {
-  if (!enabled_) return;
-  const absl::StatusOr<std::vector<Store::Entry>> entries = folder_.Survey();
-  if (entries.ok() && janitor_) janitor_->Note(*entries);
-  if (shard_.layout_version() > 1) folder_.WriteMembership();
 }
 
 void Checkpointer::StepDown() {
@@ -87,7 +94,7 @@ void Checkpointer::StepDown() {
 absl::Status Checkpointer::CheckAtRest(uint64_t lease) {
   const MutexLock lock(mutex_);
   if (lease_ && lease_->id == lease && lease_->for_resize && lease_->still) {
-    const WriterRegistry::Cut cut = state_.writers().CutAt(lease_->wanted);
+    const WriterRegistry::Cut cut = state_.writers().CutAt(lease_->wanted, space_);
     lease_->renewed = Clock::now();
     if (cut.done && cut.behind.empty() && cut.undecided.empty()) return absl::OkStatus();
   }
@@ -101,23 +108,17 @@ void Checkpointer::EndResizeLease() {
   EndLease();
 }
 
-void Checkpointer::WriteMembership() {
-  if (janitor_ && store_.Fence().ok()) folder_.WriteMembership();
-}
-
-void Checkpointer::NoteEmpty() {
-  if (enabled_ && store_.Fence().ok()) folder_.NoteEmpty();
-}
-
 absl::Status Checkpointer::CheckEnabled() const {
   if (enabled_) return shard_.health();
   return absl::FailedPreconditionError("the shard was started without --checkpoint_dir");
 }
 
-absl::Status Checkpointer::Renew(uint64_t lease) {
-  ES_RETURN_IF_ERROR(CheckEnabled());
+absl::Status Checkpointer::Renew(uint64_t lease, bool for_export) {
+  ES_RETURN_IF_ERROR(for_export ? shard_.health() : CheckEnabled());
   if (!lease_ || lease_->id != lease) return absl::AbortedError("the lease has ended");
   if (!lease_->still) return absl::FailedPreconditionError("the shard has not paused yet");
+  if (lease_->for_export != for_export || space_ == kEveryNamespace)
+    return absl::FailedPreconditionError("the lease is for other work");
   lease_->renewed = Clock::now();
   return absl::OkStatus();
 }
@@ -130,35 +131,37 @@ absl::Status Checkpointer::Pursue(std::optional<LongTask>& task,
 }
 
 absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResponse& reply) {
-  ES_RETURN_IF_ERROR(request.for_resize() ? shard_.health() : CheckEnabled());
+  ES_RETURN_IF_ERROR(request.for_resize() || request.for_export() ? shard_.health()
+                                                                  : CheckEnabled());
   const MutexLock lock(mutex_);
   // A repeat that the network has held up would stop updates until the lease ran out.
   if (request.lease() == returned_) return absl::AbortedError("the lease has ended");
-  if (lease_ && lease_->id != request.lease()) {
+  if (lease_ ? lease_->id != request.lease() : !leases_.Take(space_)) {
     return absl::UnavailableError("another client is saving or restoring");
   }
   if (!lease_) {
     const bool tidy = !janitor_ || (janitor_->Hold() && last_save_.result().ok());
     lease_.emplace(request.lease()).tidy = tidy;
     lease_->for_resize = request.for_resize();
+    lease_->for_export = request.for_export();
     leased_since_ = Clock::now();
   }
   lease_->renewed = Clock::now();
   // Once work has begun on the rows, a late repeat must change nothing.
-  if (lease_->saving || lease_->verifying) {
+  if (lease_->saving || lease_->verifying || lease_->exporter) {
     reply.set_done(true);
     return absl::OkStatus();
   }
   Pause pause{Decode(request.catch_up())};
   if (!pause.catch_up.empty()) lease_->wanted = pause.catch_up;
   gates_.Close();
-  ES_RETURN_IF_ERROR(state_.Submit(change::SetPause{std::move(pause)}).status());
+  ES_RETURN_IF_ERROR(state_.Submit(change::SetPause{std::move(pause), space_}).status());
 
   WriterRegistry::Cut cut;
   for (const auto deadline = Clock::now() + LongTask::kPatience;;
        std::this_thread::sleep_for(kRecheck)) {
     const bool empty = gates_.Close();
-    cut = state_.writers().CutAt(lease_->wanted);
+    cut = state_.writers().CutAt(lease_->wanted, space_);
     cut.done &= empty;
     if (cut.done || Clock::now() >= deadline) break;
   }
@@ -189,6 +192,7 @@ absl::Status Checkpointer::NoteSave(const absl::Status& status) {
 absl::Status Checkpointer::WriteFiles(Lease& lease, Pacer& pacer) {
   const absl::Cleanup end = [&] { lease.snapshot->EndReading(); };
   ES_RETURN_IF_ERROR(folder_.Repair());
+  if (!space_.empty()) ES_RETURN_IF_ERROR(folder_.MakeFolderOf(space_));
   if (!lease.tidy) {  // What a failed save has left may be what fills the disk.
     ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries,
                         store_.List(Store::Reading::kChanged));
@@ -197,24 +201,29 @@ absl::Status Checkpointer::WriteFiles(Lease& lease, Pacer& pacer) {
   ES_RETURN_IF_ERROR(store_.BeginSave(lease.save_id));
   ES_ASSIGN_OR_RETURN(
       lease.saved, SaveTables(shard_, *lease.snapshot, store_, FilesFolder(lease.save_id), pacer));
+  for (v1::SavedTable& table : *lease.saved.mutable_tables()) table.clear_space();
   return absl::OkStatus();
 }
 
+absl::Status Checkpointer::CheckCaughtUp() const {
+  const std::string behind = state_.writers().CutAt(lease_->wanted, space_).behind;
+  if (behind.empty()) return absl::OkStatus();
+  return absl::AbortedError(
+      absl::StrCat("it still lacks ", behind, " that other shards have, so nothing was saved"));
+}
+
 absl::Status Checkpointer::BeginSave(const v1::SaveRequest& request) {
-  if (const std::string behind = state_.writers().CutAt(lease_->wanted).behind; !behind.empty()) {
-    return absl::AbortedError(
-        absl::StrCat("it still lacks ", behind, " that other shards have, so nothing was saved"));
-  }
+  ES_RETURN_IF_ERROR(CheckCaughtUp());
   auto snapshot =
-      Snapshot::Take(shard_, request.incremental() && base_ != 0, shard_.limits().snapshot_bytes);
+      Snapshot::Take(shard_, shard_.TablesIn(space_), request.incremental() && base_ != 0,
+                     shard_.limits().snapshot_bytes);
   ES_RETURN_IF_ERROR(NoteSave(snapshot.status()));
   lease_->snapshot = *std::move(snapshot);
   lease_->save_id = request.id();
   // First, as the updates that have waited may need it to make room.
   lease_->saving.emplace(lease_->stop.get_token(),
                          std::bind_front(&Checkpointer::WriteFiles, this, std::ref(*lease_)));
-  saving_ = lease_->snapshot->live();
-  if (saving_) EndPause();
+  if (lease_->snapshot->live()) GoOnBesideSnapshot();
   lease_->renewed = Clock::now();
   return absl::OkStatus();
 }
@@ -223,13 +232,28 @@ absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveRespon
   const MutexLock lock(mutex_);
   ES_RETURN_IF_ERROR(Renew(request.lease()));
   if (lease_->verifying) return absl::FailedPreconditionError("the lease is for a restore");
-  ES_RETURN_IF_ERROR(shard_.CheckCurrent(0));
+  ES_RETURN_IF_ERROR(shard_.CheckCurrent(0, space_));
   if (!lease_->saving) return BeginSave(request);
   v1::Progress progress;
   ES_RETURN_IF_ERROR(NoteSave(lease_->saving->Await(progress)));
   if (progress.done()) reply = lease_->saved;
   *reply.mutable_progress() = progress;
   return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Handle(const v1::ExportRequest& request, v1::ExportResponse& reply) {
+  const MutexLock lock(mutex_);
+  ES_RETURN_IF_ERROR(Renew(request.lease(), /*for_export=*/true));
+  if (lease_->exporter == nullptr) {
+    ES_RETURN_IF_ERROR(shard_.CheckCurrent(0, space_));
+    ES_RETURN_IF_ERROR(CheckCaughtUp());
+    ES_ASSIGN_OR_RETURN(
+        const SharedTable table,
+        shard_.FindHeld(request.table().name(), request.table().instance(), space_));
+    ES_ASSIGN_OR_RETURN(lease_->exporter, Exporter::Begin(shard_, table, lease_->stop.get_token()));
+    if (lease_->exporter->live()) GoOnBesideSnapshot();
+  }
+  return lease_->exporter->Handle(request, reply);
 }
 
 absl::Status Checkpointer::Handle(const v1::CommitRequest& request, v1::CheckpointInfo& reply) {
@@ -258,9 +282,15 @@ absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyRe
     if (!request.name().empty()) {
       ES_ASSIGN_OR_RETURN(manifest, store_.Read(request.name()));
     }
+    ES_RETURN_IF_ERROR(KeepNamedTables(request, manifest));
     ES_ASSIGN_OR_RETURN(std::vector<SharedTable> tables, PlanTables(manifest, request, shard_));
-    lease_->loader =
-        std::make_unique<Loader>(std::move(manifest), std::move(tables), state_, store_);
+    auto loader = std::make_unique<Loader>(std::move(manifest), std::move(tables), state_, store_,
+                                           space_, /*partial=*/!request.tables().empty());
+    const std::string lost = shard_.standing(space_).needs_restore;
+    if (loader->partial() && !lost.empty() && lost != UnfinishedMessage(*loader)) {
+      return absl::FailedPreconditionError("restoring those tables is not enough: " + lost);
+    }
+    lease_->loader = std::move(loader);
   }
   Loader& loader = *lease_->loader;
   *reply.mutable_checkpoint() = InfoOf(loader.manifest());
@@ -276,22 +306,24 @@ absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyRe
 
 absl::Status Checkpointer::Replace(Loader& loader, uint64_t epoch, Pacer& pacer) {
   ES_RETURN_IF_ERROR(folder_.Repair());
-  ES_RETURN_IF_ERROR(folder_.NoteServing());
+  ES_RETURN_IF_ERROR(folder_.NoteServing(space_));
   ES_RETURN_IF_ERROR(folder_.DropState());
   folder_.WriteMembership();  // It may be that of a fleet of another size.
   const std::string& name = loader.manifest().name();
-  const std::string unfinished = absl::StrCat(
-      "the shard needs a restore, as the last did not finish; restore checkpoint '", name, "'");
-  ES_RETURN_IF_ERROR(state_.Apply(change::BeginRestore{kDefaultNamespace, unfinished}).status());
+
+  ES_RETURN_IF_ERROR(
+      state_.Apply(change::BeginRestore{space_, UnfinishedMessage(loader)}).status());
   base_ = 0;
   if (const absl::Status loaded = loader.Load(pacer); !loaded.ok()) {
-    state_.Apply(change::EndRestore{kDefaultNamespace}).IgnoreError();
+    state_.Apply(change::EndRestore{space_}).IgnoreError();
     return loaded;
   }
-  SetBase(loader.manifest().id());
+  if (!loader.partial()) SetBase(loader.manifest().id());
+  // A namespace that is done with must not be found lost at every crash.
+  if (!space_.empty() && loader.tables().empty()) folder_.NoteEmpty(space_);
   // A restore mends no disk, but a saver that had died no longer matters.
   if (absl::IsCancelled(last_save_.result())) last_save_.set_result(absl::OkStatus());
-  ES_RETURN_IF_ERROR(state_.Apply(change::EndRestore{kDefaultNamespace, epoch}).status());
+  ES_RETURN_IF_ERROR(state_.Apply(change::EndRestore{space_, epoch}).status());
   Log(Level::kInfo, name.empty() ? "dropped all tables" : "restored checkpoint '" + name + "'");
   return absl::OkStatus();
 }
@@ -311,7 +343,8 @@ absl::Status Checkpointer::Handle(const v1::LoadRequest& request, v1::Progress& 
 }
 
 void Checkpointer::SetBase(uint64_t id) {
-  const std::vector<std::shared_ptr<TablePartition>> tables = shard_.Tables();
+  std::vector<std::shared_ptr<TablePartition>> tables = shard_.Tables();
+  std::erase_if(tables, [&](const auto& table) { return table->space() != space_; });
   Timing timing;
   const absl::Status status = shard_.Hold(tables, timing, [&](wire::Work& work) {
     for (const std::shared_ptr<TablePartition>& table : tables) {
@@ -378,7 +411,7 @@ absl::Status Checkpointer::Handle(const v1::CheckFilesRequest& request,
 }
 
 absl::Status Checkpointer::Handle(const v1::AuditRequest& request, v1::AuditResponse& reply) {
-  const WriterRegistry::Cut cut = state_.writers().CutAt(Decode(request.reached()));
+  const WriterRegistry::Cut cut = state_.writers().CutAt(Decode(request.reached()), space_);
   EncodePositions(cut, reply);
   for (const auto& [name, record] : cut.tables) {
     v1::AuditResponse::Table& table = *reply.add_tables();
@@ -410,7 +443,13 @@ absl::Status Checkpointer::Handle(const v1::AuditRequest& request, v1::AuditResp
 void Checkpointer::EndPause() {
   paused_before_ = paused_before_.load() + (Clock::now() - leased_since_.load());
   gates_.changes.Open();
-  state_.Submit(change::SetPause{}).IgnoreError();
+  state_.Submit(change::SetPause{std::nullopt, space_}).IgnoreError();
+}
+
+void Checkpointer::GoOnBesideSnapshot() {
+  saving_ = true;
+  ++leases_.live_snapshots();
+  EndPause();
 }
 
 void Checkpointer::EndLease() {
@@ -420,15 +459,20 @@ void Checkpointer::EndLease() {
   gates_.drops.Open();
   if (!saving_) EndPause();
   leased_since_ = Clock::time_point();
-  saving_ = false;
+  if (saving_.exchange(false)) --leases_.live_snapshots();
+  leases_.Release(space_);
 }
 
 void Checkpointer::Expire(Clock::time_point now) {
   checks_.Expire(now - kLease);
   if (!mutex_.try_lock()) return;
   const MutexLock lock(mutex_, std::adopt_lock);
-  if (!lease_ || now - lease_->renewed < kLease) return;
-  Log(Level::kWarning, "the client that was saving, restoring or resizing has gone; resuming");
+  if (!lease_) return;
+  const bool overdue =
+      lease_->for_export && !lease_->exporter && now - leased_since_.load() > kLongestExportPause;
+  if (!overdue && now - lease_->renewed < kLease) return;
+  Log(Level::kWarning,
+      "the client that was saving, restoring, exporting or resizing has gone; resuming");
   // Only shard 0 knows whether a save has been committed.
   if (janitor_ && lease_->saving && !lease_->committed) {
     NoteSave(absl::CancelledError("its client went away")).IgnoreError();

@@ -10,10 +10,12 @@
 #include "absl/status/status.h"
 #include "base/mutex.h"
 #include "embedshard/v1/checkpoint.pb.h"
+#include "server/checkpoint/exporter.h"
 #include "server/checkpoint/file_checks.h"
 #include "server/checkpoint/gate.h"
 #include "server/checkpoint/janitor.h"
 #include "server/checkpoint/last_save.h"
+#include "server/checkpoint/leases.h"
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/long_task.h"
 #include "server/checkpoint/shard_folder.h"
@@ -22,42 +24,40 @@
 
 namespace embedshard::server {
 
-// A shard's side of the Checkpoints service, and of its own restarts. Any thread may call it.
+// One namespace's side of the Checkpoints service on a shard. That of kEveryNamespace only pauses,
+// for a resize. Any thread may call it.
 class Checkpointer {
  public:
-  // With no `directory` it keeps no state, and refuses every call but a pause for a resize.
-  Checkpointer(const std::string& directory, FileSystem& files, ShardState& state, Gates& gates,
-               int replica = 0, bool follows_resizes = true);
+  // What those of a shard share. It must outlive them.
+  struct Shared {
+    // With none, they refuse every call but an export and a pause for a resize.
+    std::string directory;
+    FileSystem& files;
+    ShardState& state;
+    ShardFolder& folder;
+    Leases leases;
+    std::function<absl::Status()> fence = absl::OkStatus;  // As in Store.
+  };
+
+  Checkpointer(Namespace space, Shared& shared);
   ~Checkpointer() { Stop(); }
 
-  // These are ShardFolder's Start, JoinFleet, NoteServing and Stop.
-  absl::Status LoadState(std::optional<uint64_t> incarnation = std::nullopt);
-  uint64_t JoinFleet(uint64_t fleet) { return folder_.JoinFleet(fleet); }
-  absl::Status NoteServing() { return enabled_ ? folder_.NoteServing() : absl::OkStatus(); }
-  absl::Status SaveState(const ShardFolder::Saved& as = {.alone = true}) {
-    return enabled_ ? folder_.Stop(as) : absl::OkStatus();
-  }
+  Gates& gates() { return gates_; }
+  LastSave& last_save() { return last_save_; }
 
-  // These are for a shard with replicas. The first takes the copy's folder, and sets Store's fence.
-  absl::StatusOr<ShardFolder::Saved> BeginAsCopy(std::function<absl::Status()> fence);
-  bool HasServed() const { return enabled_ && folder_.HasServed(); }
-  absl::Status DropState() { return enabled_ ? folder_.DropState() : absl::OkStatus(); }
-  // Learns what another primary has saved.
-  void TakeOver();
+  // Learns what the directory has.
+  absl::Status Survey();
   // Ends any lease, and waits for what was being done under it. The next save is a full one.
   void StepDown();
 
-  // These are for a resize. The first fails unless the shard is still under this lease, with
-  // nothing staged, and the second ends that. The rest are ShardFolder's.
+  // These are for a resize or an alter. The first fails unless the shard is still under this lease,
+  // with nothing staged, and the second ends that.
   absl::Status CheckAtRest(uint64_t lease);
   void EndResizeLease();
-  absl::Status ReadMembership() { return enabled_ ? folder_.ReadMembership() : absl::OkStatus(); }
-  // Waits until the shard's backups have the membership.
-  void WriteMembership();
-  void NoteEmpty();
 
   absl::Status Handle(const v1::PauseRequest& request, v1::PauseResponse& reply);
   absl::Status Handle(const v1::SaveRequest& request, v1::SaveResponse& reply);
+  absl::Status Handle(const v1::ExportRequest& request, v1::ExportResponse& reply);
   absl::Status Handle(const v1::CommitRequest& request, v1::CheckpointInfo& reply);
   absl::Status Handle(const v1::VerifyRequest& request, v1::VerifyResponse& reply);
   absl::Status Handle(const v1::LoadRequest& request, v1::Progress& reply);
@@ -79,7 +79,7 @@ class Checkpointer {
   bool saving() const { return saving_; }  // From a snapshot, while updates go on.
   std::chrono::milliseconds present_pause() const;
   double paused_seconds() const;
-  int64_t last_checkpoint_time() const { return last_save_.time(); }
+
   int64_t damaged_checkpoints() const;  // Counted by shard 0 alone.
 
  private:
@@ -89,6 +89,7 @@ class Checkpointer {
     const uint64_t id;
     Clock::time_point renewed;
     bool for_resize = false;
+    bool for_export = false;
     bool still = false;  // No row changes any more.
     Positions wanted;    // How far other shards have come.
     std::stop_source stop;
@@ -98,15 +99,17 @@ class Checkpointer {
     v1::SaveResponse saved;
     bool committed = false;
     std::unique_ptr<Loader> loader;
+    std::unique_ptr<Exporter> exporter;
     std::optional<LongTask> saving, verifying, loading;  // Last, as they use the rest.
   };
 
   absl::Status CheckEnabled() const;
   // Renews the lease, which must have brought the shard to a standstill.
-  absl::Status Renew(uint64_t lease) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Renew(uint64_t lease, bool for_export = false) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Starts the task unless it has been, and waits a little for it.
   absl::Status Pursue(std::optional<LongTask>& task, std::function<absl::Status(Pacer&)> work,
                       v1::Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckCaughtUp() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status BeginSave(const v1::SaveRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status WriteFiles(Lease& lease, Pacer& pacer);
   absl::Status Replace(Loader& loader, uint64_t epoch, Pacer& pacer);
@@ -114,15 +117,18 @@ class Checkpointer {
   absl::Status NoteSave(const absl::Status& status);
   void SetBase(uint64_t id);
   void EndPause();
+  void GoOnBesideSnapshot();
   void EndLease() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const Namespace space_;
   const bool enabled_;
   ShardState& state_;
   Shard& shard_;
-  Gates& gates_;
+  Leases& leases_;
+  Gates gates_;
   Store store_;
   LastSave last_save_;
-  ShardFolder folder_;
+  ShardFolder& folder_;
   FileChecks checks_;
   std::optional<Janitor> janitor_;  // On shard 0.
 

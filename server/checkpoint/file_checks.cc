@@ -9,7 +9,7 @@
 #include "base/mutex.h"
 #include "base/status_macros.h"
 #include "server/checkpoint/long_task.h"
-#include "server/checkpoint/manifest.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 namespace {

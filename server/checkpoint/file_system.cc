@@ -171,6 +171,4 @@ FileSystem& RealFileSystem() {
   return *files;
 }
 
-uint64_t Checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
-
 }  // namespace embedshard::server

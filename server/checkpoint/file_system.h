@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "wire/stored/checksum.h"
 
 namespace embedshard::server {
 
@@ -54,7 +55,5 @@ class FileSystem {
 };
 
 FileSystem& RealFileSystem();
-
-uint64_t Checksum(std::string_view bytes);
 
 }  // namespace embedshard::server

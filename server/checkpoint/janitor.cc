@@ -8,7 +8,7 @@
 #include "base/log/log.h"
 #include "base/status_macros.h"
 #include "server/checkpoint/file_checks.h"
-#include "server/checkpoint/manifest.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 

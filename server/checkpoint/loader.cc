@@ -27,14 +27,6 @@ bool MayShareIds(const v1::SavedFile& file, const TablePartition& table) {
                             own * file.parts() < (part + 1) * partitions);
 }
 
-// How many of an indexed table's ids are on this shard. Its last row may be spare.
-int64_t IdsOf(const TablePartition& table) {
-  const int64_t rows = table.local_rows();
-  if (rows == 0) return 0;
-  const int64_t last = table.placement().IdOf(table.partition(), rows - 1);
-  return last < table.definition().rows ? rows : rows - 1;
-}
-
 absl::Status Require(int64_t wanted, int64_t available, const char* what) {
   if (wanted <= available) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -45,12 +37,14 @@ absl::Status Require(int64_t wanted, int64_t available, const char* what) {
 }  // namespace
 
 Loader::Loader(v1::Manifest manifest, std::vector<SharedTable> tables, ShardState& state,
-               const Store& store)
+               const Store& store, Namespace scope, bool partial)
     : manifest_(std::move(manifest)),
       tables_(std::move(tables)),
       state_(state),
       shard_(state.shard()),
-      store_(store) {
+      store_(store),
+      scope_(std::move(scope)),
+      partial_(partial) {
   for (int i = 0; i < manifest_.tables_size(); ++i) {
     for (const std::shared_ptr<TablePartition>& partition : tables_[i]->partitions) {
       targets_.push_back({&manifest_.tables(i), partition});
@@ -135,6 +129,15 @@ absl::Status Loader::ForEachFile(Pacer& pacer, bool only_ids, Visit visit) {
                     });
 }
 
+std::vector<SharedTable> Loader::Replaced() const {
+  std::vector<SharedTable> tables = shard_.TablesIn(scope_);
+  const auto name_of = [](const SharedTable& table) { return table->first()->name(); };
+  std::erase_if(tables, [&](const SharedTable& table) {
+    return partial_ && std::ranges::count(tables_, name_of(table), name_of) == 0;
+  });
+  return tables;
+}
+
 absl::Status Loader::CheckFit() const {
   shard_.Housekeep(std::chrono::seconds(0));
   Bytes wanted;
@@ -145,16 +148,18 @@ absl::Status Loader::CheckFit() const {
     wanted = wanted + bytes;
   }
   Bytes available{shard_.usage().free_bytes, kernels::FreeHostBytes()};
-  for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
-    available.device += table->memory_bytes();
-    available.host += table->counters().host_bytes;
+  for (const SharedTable& table : Replaced()) {
+    for (const std::shared_ptr<TablePartition>& own : table->partitions) {
+      available = available + Bytes{own->memory_bytes(), own->counters().host_bytes};
+    }
   }
   ES_RETURN_IF_ERROR(Require(wanted.device, available.device, "bytes of device memory"));
   return Require(wanted.host, available.host, "bytes of host memory");
 }
 
 absl::Status Loader::Verify(Pacer& pacer) {
-  ES_RETURN_IF_ERROR(Require(std::ssize(tables_), shard_.limits().tables, "tables"));
+  const int64_t others = std::ssize(shard_.HeldTables()) - std::ssize(Replaced());
+  ES_RETURN_IF_ERROR(Require(std::ssize(tables_), shard_.limits().tables - others, "tables"));
   for (Target& target : targets_) target.keys = 0;
   ES_RETURN_IF_ERROR(CheckFit());  // Before hours of reading.
   ES_RETURN_IF_ERROR(
@@ -166,14 +171,15 @@ absl::Status Loader::Verify(Pacer& pacer) {
         return absl::OkStatus();
       }));
   for (const Target& target : targets_) {
-    if (target.rows >= (target.table->keyed() ? target.keys : IdsOf(*target.table))) continue;
+    if (target.rows >= (target.table->keyed() ? target.keys : target.table->rows_with_ids()))
+      continue;
     return InTable(target.table->name(), absl::DataLossError("the checkpoint lacks rows of it"));
   }
   return CheckFit();
 }
 
 absl::Status Loader::CreateTables() {
-  for (const SharedTable& table : shard_.HeldTables()) {
+  for (const SharedTable& table : Replaced()) {
     const TablePartition& first = *table->first();
     ES_RETURN_IF_ERROR(state_.Apply(change::DropTable{first.space(), first.name()}).status());
   }

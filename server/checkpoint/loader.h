@@ -8,10 +8,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "embedshard/v1/checkpoint.pb.h"
-#include "server/checkpoint/data_file.h"
 #include "server/checkpoint/file_threads.h"
 #include "server/checkpoint/store.h"
 #include "server/state/shard_state.h"
+#include "wire/stored/data_file.h"
 
 namespace embedshard::server {
 
@@ -19,17 +19,19 @@ namespace embedshard::server {
 // damaged is DATA_LOSS, with its path. The state and the store must outlive it.
 class Loader {
  public:
-  // The manifest has passed CheckManifest. `tables` are its own, from restore_plan.h.
+  // The manifest has passed CheckManifest. `tables` are its own, from restore_plan.h. They
+  // replace all that `scope` has or, if it is `partial`, only those of their names.
   Loader(v1::Manifest manifest, std::vector<SharedTable> tables, ShardState& state,
-         const Store& store);
+         const Store& store, Namespace scope = kEveryNamespace, bool partial = false);
 
   const v1::Manifest& manifest() const { return manifest_; }
   const std::vector<SharedTable>& tables() const { return tables_; }
+  bool partial() const { return partial_; }
   int64_t bytes() const { return bytes_; }  // That each of the next two reads.
 
   // Reads every file, and checks that the tables would fit. Changes nothing.
   absl::Status Verify(Pacer& pacer);
-  // Replaces all of the shard's tables. A failure leaves some of them.
+  // A failure leaves some of the tables.
   absl::Status Load(Pacer& pacer);
 
  private:
@@ -54,6 +56,7 @@ class Loader {
   absl::Status ForEachFile(Pacer& pacer, bool only_ids, Visit visit);
   absl::StatusOr<DataFile> ReadFile(const Source& source, bool only_ids, std::span<char> buffer,
                                     std::vector<int32_t>& own) const;
+  std::vector<SharedTable> Replaced() const;
   absl::Status CheckFit() const;
   absl::Status CreateTables();
   absl::Status Put(const Source& source, const DataFile& data, const std::vector<int32_t>& own);
@@ -63,6 +66,8 @@ class Loader {
   ShardState& state_;
   Shard& shard_;
   const Store& store_;
+  const Namespace scope_;
+  const bool partial_;
   std::vector<Target> targets_;
   std::vector<Source> sources_;
   int64_t bytes_ = 0;

@@ -1,15 +1,19 @@
 #include "server/checkpoint/restore_plan.h"
 
 #include <algorithm>
+#include <set>
 #include <string>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "server/checkpoint/file_system.h"
+#include "table/checks.h"
 #include "table/planner.h"
 #include "wire/room_codec.h"
+#include "wire/stored/manifest.h"
 #include "wire/table_codec.h"
 
 namespace embedshard::server {
@@ -37,13 +41,30 @@ void TakeAfter(const v1::TableInfo& current, PlacedTable& table, uint64_t& insta
   instance = current.instance();
 }
 
-SharedTable Hold(const TableDefinition& definition, uint64_t instance, TableLayout layout,
-                 const Shard& shard) {
-  return HeldTable::Make(kDefaultNamespace, definition, instance, std::move(layout), shard.id(),
+SharedTable Hold(const Namespace& space, const TableDefinition& definition, uint64_t instance,
+                 TableLayout layout, const Shard& shard) {
+  return HeldTable::Make(space, definition, instance, std::move(layout), shard.id(),
                          !shard.backend().is_host());
 }
 
 }  // namespace
+
+absl::Status KeepNamedTables(const v1::VerifyRequest& request, v1::Manifest& manifest) {
+  if (request.tables().empty()) return absl::OkStatus();
+  const v1::CheckpointInfo all = InfoOf(manifest);
+  for (const std::string& name : request.tables()) {
+    if (all.steps().contains(name)) continue;
+    return InTable(name, absl::NotFoundError(
+                             absl::StrCat("checkpoint '", manifest.name(), "' does not have it")));
+  }
+  const std::set<std::string> named(request.tables().begin(), request.tables().end());
+  auto& tables = *manifest.mutable_tables();
+  const auto unwanted = [&](const v1::SavedTable& table) {
+    return !named.contains(table.definition().name());
+  };
+  tables.erase(std::remove_if(tables.begin(), tables.end(), unwanted), tables.end());
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::vector<SharedTable>> PlanTables(const v1::Manifest& manifest,
                                                     const v1::VerifyRequest& request,
@@ -68,7 +89,8 @@ absl::StatusOr<std::vector<SharedTable>> PlanTables(const v1::Manifest& manifest
   std::vector<SharedTable> tables;
   for (TableLayout& layout : PlanRestore(saved, manifest.shard_count(), rooms)) {
     const size_t i = tables.size();
-    tables.push_back(Hold(saved[i].definition, instances[i], std::move(layout), shard));
+    tables.push_back(
+        Hold(request.space(), saved[i].definition, instances[i], std::move(layout), shard));
   }
   return tables;
 }
@@ -78,7 +100,8 @@ absl::StatusOr<std::vector<SharedTable>> TablesAsSaved(const v1::Manifest& manif
   std::vector<SharedTable> tables;
   for (const v1::SavedTable& entry : manifest.tables()) {
     ES_ASSIGN_OR_RETURN(PlacedTable table, AsSaved(entry, manifest.shard_count()));
-    tables.push_back(Hold(table.definition, entry.instance(), std::move(table.layout), shard));
+    tables.push_back(
+        Hold(entry.space(), table.definition, entry.instance(), std::move(table.layout), shard));
   }
   return tables;
 }

@@ -10,6 +10,9 @@
 
 namespace embedshard::server {
 
+// Takes out of the manifest the tables that the request does not want. NOT_FOUND if it lacks one.
+absl::Status KeepNamedTables(const v1::VerifyRequest& request, v1::Manifest& manifest);
+
 // Each gives one table, with no memory yet, for each of the manifest's, which has passed
 // CheckManifest. Every shard makes the same plan of one request.
 absl::StatusOr<std::vector<SharedTable>> PlanTables(const v1::Manifest& manifest,

@@ -4,7 +4,7 @@
 #include <optional>
 #include <ranges>
 
-#include "server/checkpoint/manifest.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 namespace {

@@ -1,6 +1,7 @@
 #include "server/checkpoint/saved_writers.h"
 
 #include <algorithm>
+#include <tuple>
 #include <type_traits>
 
 #include "base/status_macros.h"
@@ -76,13 +77,14 @@ absl::Status EncodeGroup(const RankGroup::Saved& group, Shard& shard, v1::Ledger
   return EncodeOp(*group.staged, shard, *message.mutable_staged());
 }
 
-absl::StatusOr<RankGroup::Saved> DecodeGroup(const v1::Ledger::Group& message, Shard& shard) {
+absl::StatusOr<RankGroup::Saved> DecodeGroup(const v1::Ledger::Group& message,
+                                             const Namespace& space, Shard& shard) {
   RankGroup::Saved group{.number = message.number(),
                          .steps = message.steps(),
                          .idle = std::chrono::milliseconds(message.idle_ms()),
                          .waited = std::chrono::milliseconds(message.waited_ms())};
   for (const std::string& name : message.changed()) {
-    ES_ASSIGN_OR_RETURN(group.changed.emplace_back(), shard.Find(name, 0));
+    ES_ASSIGN_OR_RETURN(group.changed.emplace_back(), shard.Find(name, 0, space));
   }
   if (message.has_refusal()) group.refusal = Decode(message.refusal());
   for (const v1::Ledger::Member& member : message.members()) {
@@ -130,7 +132,8 @@ absl::StatusOr<WriterRegistry::Saved::Entry> DecodeWriter(const v1::Ledger::Writ
   WriterRegistry::Saved::Entry entry;
   Writer::Saved& writer = entry.writer;
   writer.definition = {.id = message.definition().writer(),
-                       .timeout = std::chrono::milliseconds(message.definition().timeout_ms())};
+                       .timeout = std::chrono::milliseconds(message.definition().timeout_ms()),
+                       .space = message.definition().space()};
   if (!message.definition().tables().empty()) {
     ES_ASSIGN_OR_RETURN(writer.definition, Decode(message.definition(), shard));
   }
@@ -142,7 +145,8 @@ absl::StatusOr<WriterRegistry::Saved::Entry> DecodeWriter(const v1::Ledger::Writ
     writer.ranks.push_back({rank.nonce(), rank.closed()});
   }
   for (const v1::Ledger::Group& group : message.groups()) {
-    ES_ASSIGN_OR_RETURN(writer.groups.emplace_back(), DecodeGroup(group, shard));
+    ES_ASSIGN_OR_RETURN(writer.groups.emplace_back(),
+                        DecodeGroup(group, writer.definition.space, shard));
   }
   return entry;
 }
@@ -160,15 +164,19 @@ absl::StatusOr<v1::Ledger> Encode(const WriterRegistry::Saved& saved, Shard& sha
     for (const auto& [job, record] : records) {
       v1::Ledger::Seat& encoded = *ledger.add_seats();
       encoded.set_table(table->name());
+      encoded.set_space(table->space());
       encoded.set_job(job);
       encoded.set_writer(record.writer);
       *encoded.mutable_history() = Encode(record.history);
     }
   }
   // The records are in the order of their addresses, which differs from process to process.
-  std::ranges::stable_sort(*ledger.mutable_seats(), {}, &v1::Ledger::Seat::table);
+  std::ranges::stable_sort(*ledger.mutable_seats(), {}, [](const v1::Ledger::Seat& seat) {
+    return std::tie(seat.space(), seat.table());
+  });
   for (const auto& [table, step] : saved.accepted_steps) {
-    (*ledger.mutable_accepted_steps())[table->name()] = step;
+    const std::string prefix = table->space().empty() ? "" : table->space() + '\t';
+    (*ledger.mutable_accepted_steps())[prefix + table->name()] = step;
   }
   return ledger;
 }
@@ -180,11 +188,15 @@ absl::StatusOr<WriterRegistry::Saved> Decode(const v1::Ledger& ledger, Shard& sh
     ES_ASSIGN_OR_RETURN(saved.writers.emplace_back(), DecodeWriter(message, shard));
   }
   for (const auto& [name, step] : ledger.accepted_steps()) {
-    ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table, shard.Find(name, 0));
+    const size_t start = name.find('\t') + 1;
+    ES_ASSIGN_OR_RETURN(
+        const std::shared_ptr<TablePartition> table,
+        shard.Find(name.substr(start), 0, name.substr(0, start > 0 ? start - 1 : 0)));
     saved.accepted_steps[table] = step;
   }
   for (const v1::Ledger::Seat& record : ledger.seats()) {
-    ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table, shard.Find(record.table(), 0));
+    ES_ASSIGN_OR_RETURN(const std::shared_ptr<TablePartition> table,
+                        shard.Find(record.table(), 0, record.space()));
     saved.records[table][record.job()] = {record.writer(),
                                           {record.history().updates(), record.history().digest()}};
   }

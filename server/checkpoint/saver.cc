@@ -9,9 +9,9 @@
 #include "absl/strings/str_format.h"
 #include "base/mutex.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/data_file.h"
-#include "server/checkpoint/manifest.h"
 #include "server/storage/listing.h"
+#include "wire/stored/data_file.h"
+#include "wire/stored/manifest.h"
 #include "wire/table_codec.h"
 
 namespace embedshard::server {
@@ -51,9 +51,9 @@ struct Draft {
 
 class Saver {
  public:
-  Saver(Shard& shard, const Snapshot& snapshot, const Store& store, const std::string& folder,
+  Saver(Shard& shard, const Snapshot& snapshot, const FileSink& sink, const std::string& folder,
         Pacer& pacer)
-      : shard_(shard), snapshot_(snapshot), store_(store), folder_(folder), pacer_(pacer) {
+      : shard_(shard), snapshot_(snapshot), sink_(sink), folder_(folder), pacer_(pacer) {
     for (const Snapshot::Table& table : snapshot.tables()) Add(table);
   }
 
@@ -108,6 +108,7 @@ class Saver {
       *saved.mutable_definition() = wire::Encode(partition.definition());
       saved.set_instance(partition.instance());
       saved.set_step(table.step);
+      saved.set_space(partition.space());
       if (!table.held->layout.reason.empty()) {
         *saved.mutable_layout() = wire::Encode(table.held->layout);
       }
@@ -198,9 +199,9 @@ class Saver {
 
   absl::Status Write(const Draft& draft, v1::SavedFile& file) {
     file.set_bytes(std::ssize(draft.bytes));
-    file.set_checksum(Checksum(draft.bytes));
+
     file.set_rows(std::ssize(draft.data.ids));
-    ES_RETURN_IF_ERROR(store_.files().Write(store_.PathOf(file.path()), draft.bytes));
+    ES_RETURN_IF_ERROR(sink_(file, draft.data, draft.bytes));
     pacer_.bytes += std::ssize(draft.bytes);
     return absl::OkStatus();
   }
@@ -281,7 +282,7 @@ class Saver {
 
   Shard& shard_;
   const Snapshot& snapshot_;
-  const Store& store_;
+  const FileSink& sink_;
   const std::string& folder_;
   Pacer& pacer_;
   int64_t files_ = 0;
@@ -296,11 +297,21 @@ class Saver {
 
 }  // namespace
 
+absl::Status ReadSnapshot(Shard& shard, const Snapshot& snapshot, const FileSink& sink,
+                          Pacer& pacer) {
+  return Saver(shard, snapshot, sink, "", pacer).Run().status();
+}
+
 absl::StatusOr<v1::SaveResponse> SaveTables(Shard& shard, const Snapshot& snapshot,
                                             const Store& store, const std::string& folder,
                                             Pacer& pacer) {
   ES_RETURN_IF_ERROR(store.files().MakeFolder(store.PathOf(folder)));
-  ES_ASSIGN_OR_RETURN(v1::SaveResponse result, Saver(shard, snapshot, store, folder, pacer).Run());
+  const FileSink write = [&](v1::SavedFile& file, const DataFile& /*data*/,
+                             std::string_view bytes) {
+    file.set_checksum(Checksum(bytes));
+    return store.files().Write(store.PathOf(file.path()), bytes);
+  };
+  ES_ASSIGN_OR_RETURN(v1::SaveResponse result, Saver(shard, snapshot, write, folder, pacer).Run());
   ES_RETURN_IF_ERROR(store.SyncUpFrom(folder));
   return result;
 }

@@ -6,14 +6,16 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "base/log/log.h"
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "server/checkpoint/loader.h"
-#include "server/checkpoint/manifest.h"
 #include "server/checkpoint/restore_plan.h"
 #include "server/checkpoint/saved_writers.h"
 #include "server/checkpoint/saver.h"
+#include "wire/checkpoint_name.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 namespace {
@@ -22,7 +24,8 @@ constexpr size_t kChecksumBytes = sizeof(uint64_t);
 constexpr char kDirectoryName[] = "shards/directory";
 constexpr char kSpent[] = "shards/spent";
 constexpr char kMembership[] = "shards/membership";
-// Of a state in which a table is not in the fixed layout. Release 0.1.0 would load wrong rows.
+// Of a state with other layouts than the fixed one, or other namespaces than the default. Release
+// 0.1.0 would load wrong rows.
 constexpr int kStateWithLayouts = 2;
 
 std::string WithChecksum(std::string bytes) {
@@ -55,12 +58,11 @@ uint64_t NameOf(const v1::ShardState& state) {
 
 }  // namespace
 
-ShardFolder::ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica,
-                         bool follows_resizes)
+ShardFolder::ShardFolder(const Store& store, ShardState& state, int replica, bool follows_resizes)
     : store_(store),
       state_(state),
       shard_(state.shard()),
-      last_save_(last_save),
+
       follows_resizes_(follows_resizes),
       shared_folder_(absl::StrCat("shards/", shard_.id().index)),
       folder_(replica == 0 ? shared_folder_ : absl::StrCat(shared_folder_, "/copy-", replica)) {}
@@ -114,17 +116,20 @@ absl::Status ShardFolder::Resume(const v1::ShardState& state) {
   Pacer pacer;
   ES_ASSIGN_OR_RETURN(std::vector<SharedTable> tables, TablesAsSaved(state.manifest(), shard_));
   ES_RETURN_IF_ERROR(Loader(state.manifest(), std::move(tables), state_, store_).Load(pacer));
-  change::ResumeRun resume{kDefaultNamespace,
-                           state.epoch(),
-                           state.restored(),
-                           {state.runs().begin(), state.runs().end()}};
+  change::ResumeRun resume{
+      state.namespaces().empty() ? shard_.standings() : Decode(state.namespaces()),
+      {state.runs().begin(), state.runs().end()}};
+  if (state.namespaces().empty())
+    resume.standings[kDefaultNamespace] = {state.epoch(), state.restored()};
   ES_ASSIGN_OR_RETURN(resume.writers, Decode(state.ledger(), shard_));
   ES_RETURN_IF_ERROR(state_.Apply(std::move(resume)).status());
-  if (!state.save_failure().empty())
-    last_save_.set_result(absl::UnknownError(state.save_failure()));
+
   Log(Level::kInfo, absl::StrFormat("loaded its state: %d tables, %d bytes",
                                     state.manifest().tables_size(), pacer.bytes.load()));
-  if (!state.manifest().tables().empty() || state.restored()) ES_RETURN_IF_ERROR(NoteServing());
+  if (state.restored()) ES_RETURN_IF_ERROR(NoteServing(kDefaultNamespace));
+  for (const v1::SavedTable& table : state.manifest().tables()) {
+    ES_RETURN_IF_ERROR(NoteServing(table.space()));
+  }
   ES_RETURN_IF_ERROR(DropState());
   // Only now: a crash must not leave a state that is both the latest and spent.
   absl::Status spent = store_.files().MakeFolder(store_.PathOf(kSpent));
@@ -134,14 +139,20 @@ absl::Status ShardFolder::Resume(const v1::ShardState& state) {
   return absl::OkStatus();
 }
 
-void ShardFolder::NeedRestore(const std::string& why, const Store::Entry* latest) {
+void ShardFolder::NeedRestore(const Namespace& space, const std::string& why) {
+  const std::vector<Store::Entry> entries =
+      Store(FolderOfNamespace(store_.root(), space), store_.files())
+          .List()
+          .value_or(std::vector<Store::Entry>());
+  const Store::Entry* const latest = LatestUsable(entries);
   const std::string message =
       absl::StrCat("the shard needs a restore, as ", why, "; ",
                    latest != nullptr
                        ? absl::StrCat("restore checkpoint '", latest->name, "'")
                        : "there is no checkpoint, so `embedshard reset` is the way to start again");
-  Log(Level::kError, message);
-  state_.Apply(change::MarkLost{kDefaultNamespace, message}).IgnoreError();
+  Log(Level::kError,
+      space.empty() ? message : absl::StrCat("in namespace '", space, "', ", message));
+  state_.Apply(change::MarkLost{space, message}).IgnoreError();
 }
 
 absl::Status ShardFolder::Claim() {
@@ -163,8 +174,9 @@ absl::Status ShardFolder::Repair() {
     return absl::IsNotFound(store_.files().Size(path).status());
   };
   if (lock_ == nullptr || lacks(PathOf("lock"))) ES_RETURN_IF_ERROR(Claim());
-  if (serving_ && shard_.id().is_member() && lacks(SharedPathOf("serving"))) {
-    ES_RETURN_IF_ERROR(WriteServing());
+  for (const Namespace& space : serving_) {
+    if (shard_.id().is_member() && lacks(ServingPathOf(space)))
+      ES_RETURN_IF_ERROR(WriteServing(space));
   }
   const uint64_t fleet = shard_.fleet();
   if (fleet != 0 && lacks(SharedPathOf("fleet"))) WriteName(SharedPathOf("fleet"), fleet);
@@ -172,6 +184,12 @@ absl::Status ShardFolder::Repair() {
     WriteName(store_.PathOf(kDirectoryName), NewRandomName());
   }
   return absl::OkStatus();
+}
+
+absl::Status ShardFolder::MakeFolderOf(const Namespace& space) const {
+  const std::string folder = FolderOfNamespace(store_.root(), space);
+  ES_RETURN_IF_ERROR(store_.files().MakeFolder(folder));
+  return store_.SyncUpFrom(folder.substr(store_.root().size() + 1));
 }
 
 absl::StatusOr<uint64_t> ShardFolder::ReadDirectoryName() const {
@@ -194,23 +212,14 @@ absl::StatusOr<ShardFolder::Saved> ShardFolder::FindSaved() const {
   return Saved{NameOf(*state), !state->accompanied(), state->record_version()};
 }
 
-absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Survey() {
-  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, store_.List());
-  const Store::Entry* const latest = LatestUsable(entries);
-  last_save_.set_time(latest != nullptr ? (*latest->summary)->info.time() : 0);
-  return entries;
-}
-
-absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start(std::optional<uint64_t> incarnation) {
+absl::Status ShardFolder::Start(std::optional<uint64_t> incarnation, LastSave& last_save) {
   ES_RETURN_IF_ERROR(Repair());
-  ES_ASSIGN_OR_RETURN(std::vector<Store::Entry> entries, Survey());
-  const Store::Entry* const latest = LatestUsable(entries);
   ES_RETURN_IF_ERROR(state_.Apply(change::JoinFleet{ReadName(SharedPathOf("fleet"))}).status());
 
   absl::StatusOr<v1::ShardState> state = ReadState();
   if (state.ok()) ES_RETURN_IF_ERROR(TakeUp(state->membership()));
   ES_RETURN_IF_ERROR(ReadMembership());
-  if (!shard_.id().is_member()) return entries;
+  if (!shard_.id().is_member()) return absl::OkStatus();
   if (state.ok() && state->manifest().shard_count() != shard_.id().count) {
     state =
         absl::DataLossError(absl::StrFormat("its state is from a fleet of %d shards, not %d",
@@ -219,17 +228,19 @@ absl::StatusOr<std::vector<Store::Entry>> ShardFolder::Start(std::optional<uint6
   if (state.ok() && (incarnation ? *incarnation != NameOf(*state) : state->accompanied())) {
     state = absl::DataLossError("another copy may have gone on since its state was saved");
   }
-  if (absl::IsNotFound(state.status())) {
-    const absl::Status serving = store_.files().Size(SharedPathOf("serving")).status();
-    if (serving.ok()) NeedRestore("it did not stop cleanly and has lost updates", latest);
-    if (!absl::IsNotFound(serving)) ES_RETURN_IF_ERROR(serving);
-    return entries;
+  ES_ASSIGN_OR_RETURN(std::vector<Namespace> served, ListServing());
+  std::string why = "it did not stop cleanly and has lost updates";
+  if (!absl::IsNotFound(state.status())) {
+    // Any other failure ends the process, and leaves the state for a start that has what it lacked.
+    absl::Status resumed = state.ok() ? Resume(*state) : state.status();
+    if (resumed.ok() && !state->save_failure().empty())
+      last_save.set_result(absl::UnknownError(state->save_failure()));
+    if (!absl::IsDataLoss(resumed)) return resumed;
+    why = std::string(resumed.message());
+    if (served.empty()) served.emplace_back(kDefaultNamespace);
   }
-  // Any other failure ends the process, and leaves the state for a start that has what it lacked.
-  const absl::Status resumed = state.ok() ? Resume(*state) : state.status();
-  if (!absl::IsDataLoss(resumed)) ES_RETURN_IF_ERROR(resumed);
-  if (!resumed.ok()) NeedRestore(std::string(resumed.message()), latest);
-  return entries;
+  for (const Namespace& space : served) NeedRestore(space, why);
+  return absl::OkStatus();
 }
 
 absl::Status ShardFolder::TakeUp(const v1::Membership& membership) {
@@ -261,24 +272,43 @@ void ShardFolder::WriteMembership() {
   if (written.ok() ? *written != bytes : membership.version() > 1) WriteNote(path, bytes);
 }
 
-void ShardFolder::NoteEmpty() {
+void ShardFolder::NoteEmpty(const Namespace& scope) {
   const MutexLock lock(mutex_);
-  serving_ = false;
-  absl::Status status = store_.files().Remove(SharedPathOf("serving"));
+  std::erase_if(serving_, [&](const Namespace& space) { return Covers(scope, space); });
+  const absl::StatusOr<std::vector<Namespace>> served = ListServing();
+  absl::Status status = served.status();
+  for (const Namespace& space : served.value_or(std::vector<Namespace>())) {
+    if (Covers(scope, space)) status.Update(store_.files().Remove(ServingPathOf(space)));
+  }
   status.Update(DropState());
   if (!status.ok()) Log(Level::kWarning, "could not record that it has no rows", status);
 }
 
-absl::Status ShardFolder::WriteServing() const {
-  ES_RETURN_IF_ERROR(store_.files().Write(SharedPathOf("serving"), ""));
+std::string ShardFolder::ServingPathOf(const Namespace& space) const {
+  return absl::StrCat(SharedPathOf("serving"), space.empty() ? "" : "-", space);
+}
+
+absl::StatusOr<std::vector<Namespace>> ShardFolder::ListServing() const {
+  ES_ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                      store_.files().List(store_.PathOf(shared_folder_)));
+  std::vector<Namespace> spaces;
+  for (absl::string_view name : names) {
+    if (name == "serving") spaces.emplace_back(kDefaultNamespace);
+    if (absl::ConsumePrefix(&name, "serving-") && IsPlainName(name)) spaces.emplace_back(name);
+  }
+  return spaces;
+}
+
+absl::Status ShardFolder::WriteServing(const Namespace& space) const {
+  ES_RETURN_IF_ERROR(store_.files().Write(ServingPathOf(space), ""));
   return store_.SyncUpFrom(folder_);
 }
 
-absl::Status ShardFolder::NoteServing() {
+absl::Status ShardFolder::NoteServing(const Namespace& space) {
   const MutexLock lock(mutex_);
-  if (serving_) return absl::OkStatus();
-  ES_RETURN_IF_ERROR(WriteServing());
-  serving_ = true;
+  if (serving_.contains(space)) return absl::OkStatus();
+  ES_RETURN_IF_ERROR(WriteServing(space));
+  serving_.insert(space);
   return absl::OkStatus();
 }
 
@@ -288,18 +318,26 @@ absl::Status ShardFolder::DropState() {
   return store_.files().Remove(PathOf("rows"));
 }
 
-absl::Status ShardFolder::Stop(const Saved& as) {
-  const Standing standing = shard_.standing();
+absl::StatusOr<std::vector<SharedTable>> ShardFolder::DropLostTables() {
+  for (const SharedTable& table : shard_.HeldTables()) {
+    const TablePartition& first = *table->first();
+    if (shard_.standing(first.space()).needs_restore.empty()) continue;
+    ES_RETURN_IF_ERROR(state_.Replay(change::DropTable{first.space(), first.name()}).status());
+  }
+  return shard_.HeldTables();
+}
+
+absl::Status ShardFolder::Stop(const Saved& as, const LastSave& last_save) {
   if (state_.transition().prepared()) {
     return absl::DataLossError("it could not learn from shard 0 what has become of a resize");
   }
-  if (!standing.needs_restore.empty() || !shard_.id().is_member() ||
-      state_.transition().joining()) {
+  if (!shard_.id().is_member() || state_.transition().joining()) return absl::OkStatus();
+  ES_ASSIGN_OR_RETURN(const std::vector<SharedTable> tables, DropLostTables());
+  if (tables.empty() && !shard_.standing(kEveryNamespace).needs_restore.empty())
     return absl::OkStatus();
-  }
   ES_RETURN_IF_ERROR(Repair());
   ES_ASSIGN_OR_RETURN(const auto snapshot,
-                      Snapshot::Take(shard_, /*incremental=*/false, /*budget=*/0));
+                      Snapshot::Take(shard_, tables, /*incremental=*/false, /*budget=*/0));
   Pacer pacer;
   absl::StatusOr<v1::SaveResponse> saved =
       SaveTables(shard_, *snapshot, store_, folder_ + "/rows", pacer);
@@ -308,7 +346,9 @@ absl::Status ShardFolder::Stop(const Saved& as) {
     return saved.status();
   }
   v1::ShardState state;
-  const bool fixed = std::ranges::all_of(shard_.HeldTables(), &HeldTable::fixed);
+  const bool fixed = std::ranges::all_of(tables, [](const SharedTable& table) {
+    return table->fixed && table->first()->space().empty();
+  });
   state.mutable_manifest()->set_format_version(fixed ? kFormatVersion : kStateWithLayouts);
   if (shard_.layout_version() > 1) *state.mutable_membership() = shard_.membership();
   state.mutable_manifest()->set_shard_count(shard_.id().count);
@@ -316,10 +356,11 @@ absl::Status ShardFolder::Stop(const Saved& as) {
   state.set_incarnation(as.incarnation);
   state.set_record_version(as.record_version);
   state.set_accompanied(!as.alone);
-  state.set_epoch(standing.epoch);
-  state.set_restored(standing.restored);
+  state.set_epoch(shard_.epoch());
+  state.set_restored(shard_.standing().restored);
+  *state.mutable_namespaces() = Encode(shard_.standings());
   for (const uint64_t run : shard_.runs()) state.add_runs(run);
-  state.set_save_failure(std::string(last_save_.result().message()));
+  state.set_save_failure(std::string(last_save.result().message()));
   ES_ASSIGN_OR_RETURN(*state.mutable_ledger(), Encode(state_.writers().Save(), shard_));
   // Without its staged updates, the commits that follow fail, and their writers say so.
   if (state.ByteSizeLong() > INT32_MAX - kChecksumBytes) {

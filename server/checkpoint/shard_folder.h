@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,8 +16,8 @@
 namespace embedshard::server {
 
 // One shard's own folder in the checkpoint directory, through which it knows at its start whether
-// it has lost updates. `state` exists only from a clean stop to the next start. `serving` exists
-// once the shard has had a table. The second without the first means that it needs a restore.
+// it has lost updates. `state` exists only from a clean stop to the next start. `serving`, or
+// `serving-NAMESPACE`, exists once that has had a table. Without a state, those need a restore.
 // A state that has been loaded is listed outside the folder, so an older copy of it is known too.
 //
 // Each further copy of the shard has a folder within that, for its own `state` and lock.
@@ -30,23 +31,20 @@ class ShardFolder {
   };
 
   // `follows_resizes` is the flag.
-  ShardFolder(const Store& store, ShardState& state, LastSave& last_save, int replica,
-              bool follows_resizes);
+  ShardFolder(const Store& store, ShardState& state, int replica, bool follows_resizes);
 
   // Call it before the shard serves. Loads the state, or marks the shard as needing a restore.
-  // Returns the directory's checkpoints. A copy gives the incarnation as which it is to go on.
-  absl::StatusOr<std::vector<Store::Entry>> Start(std::optional<uint64_t> incarnation);
+  // A copy gives the incarnation as which it is to go on. `last_save` is the default namespace's.
+  absl::Status Start(std::optional<uint64_t> incarnation, LastSave& last_save);
   // These change nothing.
   absl::StatusOr<Saved> FindSaved() const;
-  bool HasServed() const { return store_.files().Size(SharedPathOf("serving")).ok(); }
-  // Lists the checkpoints, and notes the time of the latest.
-  absl::StatusOr<std::vector<Store::Entry>> Survey();
+  bool HasServed() const { return !ListServing().value_or(std::vector<Namespace>()).empty(); }
 
   // Any thread may call these two: before the shard has a table, and before a restore changes it.
-  absl::Status NoteServing();
+  absl::Status NoteServing(const Namespace& space);
   absl::Status DropState();
-  // For a shard that has left the fleet, or has not joined it after all: it has nothing to lose.
-  void NoteEmpty();
+  // The shard has nothing to lose there, as after it has left the fleet.
+  void NoteEmpty(const Namespace& scope);
   // Shard 0 records the membership for all, which a shard that has no state goes by.
   void WriteMembership();
   // Takes that up, if it is later than the shard's and of the fleet that the shard was started for.
@@ -56,19 +54,25 @@ class ShardFolder {
   uint64_t JoinFleet(uint64_t fleet);
   // Makes again what the directory has lost under the running shard.
   absl::Status Repair();
+  // For a namespace's checkpoints, so that it outlasts a crash.
+  absl::Status MakeFolderOf(const Namespace& space) const;
   // The name that shard 0 has given the directory, or 0. Fails if the shard's folder is not there.
   absl::StatusOr<uint64_t> ReadDirectoryName() const;
 
-  // Saves the state, unless the shard needs a restore. Nothing may change it any more.
-  absl::Status Stop(const Saved& as);
+  // Saves the state of the namespaces that need no restore. Nothing may change it any more.
+  absl::Status Stop(const Saved& as, const LastSave& last_save);
 
  private:
   absl::StatusOr<v1::ShardState> ReadState() const;
   absl::Status TakeUp(const v1::Membership& membership);
   absl::Status Claim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status WriteServing() const;
+  absl::StatusOr<std::vector<Namespace>> ListServing() const;
+  std::string ServingPathOf(const Namespace& space) const;
+  absl::Status WriteServing(const Namespace& space) const;
   absl::Status Resume(const v1::ShardState& state);
-  void NeedRestore(const std::string& why, const Store::Entry* latest);
+  void NeedRestore(const Namespace& space, const std::string& why);
+  // Returns the rest.
+  absl::StatusOr<std::vector<SharedTable>> DropLostTables();
   std::string SpentPathOf(const v1::ShardState& state) const;
   std::string SpentPathOf(uint64_t name) const;
   // Of a file that holds one random name. Reading gives 0 if it does not.
@@ -84,13 +88,13 @@ class ShardFolder {
   const Store& store_;
   ShardState& state_;
   Shard& shard_;
-  LastSave& last_save_;
+
   const bool follows_resizes_;
   const std::string shared_folder_;
   const std::string folder_;
   Mutex mutex_;
   std::shared_ptr<void> lock_ ABSL_GUARDED_BY(mutex_);
-  bool serving_ ABSL_GUARDED_BY(mutex_) = false;
+  std::set<Namespace> serving_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace embedshard::server

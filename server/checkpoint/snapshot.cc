@@ -6,10 +6,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/data_file.h"
-#include "server/checkpoint/manifest.h"
 #include "server/storage/bits.h"
 #include "server/storage/fatal.h"
+#include "wire/stored/data_file.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 namespace {
@@ -31,10 +31,11 @@ T* CopyTo(std::byte*& room, const T* from, int64_t count, std::vector<kernels::B
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Snapshot>> Snapshot::Take(Shard& shard, bool incremental,
-                                                         int64_t budget) {
+absl::StatusOr<std::unique_ptr<Snapshot>> Snapshot::Take(Shard& shard,
+                                                         std::span<const SharedTable> tables,
+                                                         bool incremental, int64_t budget) {
   std::unique_ptr<Snapshot> snapshot(new Snapshot(shard));
-  for (const SharedTable& table : shard.HeldTables()) {
+  for (const SharedTable& table : tables) {
     for (const auto& partition : table->partitions) snapshot->tables_.push_back({partition, table});
   }
   ES_RETURN_IF_ERROR(snapshot->Hold([&](wire::Work& work) {
@@ -128,7 +129,7 @@ absl::Status Snapshot::Cut(wire::Work& work) {
     const absl::Status tracked = table.partition->TrackChanges(backend);
     if (!absl::IsResourceExhausted(tracked)) ES_RETURN_IF_ERROR(Fatal(tracked));
   }
-  shard_.SetRowsAside(aside_);
+  if (!tables_.empty()) shard_.SetRowsAside(tables_[0].partition->space(), aside_);
   return absl::OkStatus();
 }
 
@@ -152,7 +153,7 @@ absl::StatusOr<Listing> Snapshot::List(const Table& table, Listed listed, int64_
 void Snapshot::EndReading() {
   if (aside_ == nullptr) return;
   aside_->End(absl::OkStatus());
-  shard_.SetRowsAside(nullptr);
+  if (!tables_.empty()) shard_.SetRowsAside(tables_[0].partition->space(), nullptr);
   // If the device has failed, no op will look at the cuts again.
   Hold([&](wire::Work& /*work*/) {
     for (const Table& table : tables_) table.partition->set_cut(nullptr);

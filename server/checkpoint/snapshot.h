@@ -10,8 +10,8 @@
 
 namespace embedshard::server {
 
-// A shard's tables as they were at one moment, for one save. No table may be dropped while it
-// lives, and a shard has one at a time. One thread at a time may change it.
+// Some of a shard's tables as they were at one moment. None of them may be dropped while it lives,
+// and a namespace has one at a time. One thread at a time may change it.
 class Snapshot {
  public:
   // One partition of a table.
@@ -31,9 +31,10 @@ class Snapshot {
   };
 
   // Nothing may change the rows during the call. If the budget of host memory or the device has no
-  // room for what it takes to be live, it is not.
-  static absl::StatusOr<std::unique_ptr<Snapshot>> Take(Shard& shard, bool incremental,
-                                                        int64_t budget);
+  // room for what it takes to be live, it is not. With a budget, the tables are of one namespace.
+  static absl::StatusOr<std::unique_ptr<Snapshot>> Take(Shard& shard,
+                                                        std::span<const SharedTable> tables,
+                                                        bool incremental, int64_t budget);
   // Unless BecomeBase has been called, the tables go on counting changes from the earlier base.
   ~Snapshot();
 

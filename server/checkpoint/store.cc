@@ -13,13 +13,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/manifest.h"
 #include "table/checks.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 namespace {
-
-constexpr char kSuffix[] = ".manifest.json";
 
 constexpr char kUncommitted[] = "/uncommitted";
 // Parts that have no manifest, and that this fleet did not write, may be getting one for so long.
@@ -97,7 +95,7 @@ absl::Status Store::SyncUpFrom(std::string folder) const {
 
 absl::StatusOr<v1::Manifest> Store::Read(const std::string& name) const {
   ES_RETURN_IF_ERROR(CheckCheckpointName(name));
-  const std::string path = PathOf(name + kSuffix);
+  const std::string path = PathOf(name + kManifestSuffix);
   const absl::StatusOr<std::string> text = files_.ReadAll(path);
   if (absl::IsNotFound(text.status())) {
     return absl::NotFoundError(absl::StrCat("no checkpoint is named '", name, "' in ", root_));
@@ -125,7 +123,8 @@ absl::StatusOr<std::shared_ptr<const Store::Summary>> Store::Summarize(const std
   const Known known = found != known_.end() && reading != Reading::kAll ? found->second : Known{};
   lock.unlock();
   if (known.summary && reading == Reading::kSomeChanged) return known.summary;
-  const absl::StatusOr<uint64_t> stamp = files_.Stamp(absl::StrCat(root_, "/", name, kSuffix));
+  const absl::StatusOr<uint64_t> stamp =
+      files_.Stamp(absl::StrCat(root_, "/", name, kManifestSuffix));
   if (known.summary && stamp.ok() && known.stamp == *stamp) return known.summary;
   Forget(name);
   ES_ASSIGN_OR_RETURN(const v1::Manifest manifest, Read(name));
@@ -165,9 +164,9 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List(Reading reading) const {
   const size_t turns = names.size() / kStampsInAListing + 1;
   size_t turn = listings_++;
   for (const std::string& file : names) {
-    if (!absl::EndsWith(file, kSuffix)) continue;
+    if (!absl::EndsWith(file, kManifestSuffix)) continue;
     const bool due = reading == Reading::kSomeChanged && ++turn % turns == 0;
-    Entry entry = Describe(std::string(absl::StripSuffix(file, kSuffix)),
+    Entry entry = Describe(std::string(absl::StripSuffix(file, kManifestSuffix)),
                            due ? Reading::kChanged : reading, damage);
     if (absl::IsNotFound(entry.summary.status())) continue;
     order.emplace_back(entry.summary.ok() ? (*entry.summary)->sequence : INT64_MIN,
@@ -296,7 +295,7 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
     if (earlier.ok() && old->usable() && !BuildsOnlyOn(manifest, *earlier)) {
       committed.set_aside = absl::StrFormat("replaced-%016x", earlier->id());
       ES_RETURN_IF_ERROR(
-          files_.Replace(root_, committed.set_aside + kSuffix, EncodeManifest(*earlier)));
+          files_.Replace(root_, committed.set_aside + kManifestSuffix, EncodeManifest(*earlier)));
     }
     Release(old->name);
   }
@@ -304,7 +303,8 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
   // slept since the fence cannot commit once its successor has swept the folder away.
   const std::string folder = PathOf(FilesFolder(manifest.id()));
   ES_RETURN_IF_ERROR(files_.Write(folder + kUncommitted, EncodeManifest(manifest)));
-  ES_RETURN_IF_ERROR(files_.Rename(folder + kUncommitted, PathOf(manifest.name() + kSuffix)));
+  ES_RETURN_IF_ERROR(
+      files_.Rename(folder + kUncommitted, PathOf(manifest.name() + kManifestSuffix)));
   ES_RETURN_IF_ERROR(files_.SyncFolder(root_));
   ES_RETURN_IF_ERROR(files_.SyncFolder(folder));
   return committed;
@@ -312,7 +312,7 @@ absl::StatusOr<Store::Committed> Store::Commit(const v1::CommitRequest& request)
 
 // From the text, which still names most of them if it is damaged.
 void Store::Release(const std::string& name) {
-  const std::string text = files_.ReadAll(PathOf(name + kSuffix)).value_or("");
+  const std::string text = files_.ReadAll(PathOf(name + kManifestSuffix)).value_or("");
   const MutexLock lock(mutex_);
   for (size_t at = text.find("parts/"); at != text.npos; at = text.find("parts/", at + 1)) {
     released_.insert(text.substr(at, FilesFolder(0).size()));
@@ -323,7 +323,7 @@ absl::Status Store::Remove(const std::string& name) {
   ES_RETURN_IF_ERROR(fence_());
   Release(name);
   Forget(name);
-  return files_.Remove(PathOf(name + kSuffix));
+  return files_.Remove(PathOf(name + kManifestSuffix));
 }
 
 absl::StatusOr<bool> Store::MayBeArriving(const std::string& folder) const {

@@ -64,6 +64,7 @@ class Store {
 
   absl::Status Fence() const { return fence_(); }
 
+  const std::string& root() const { return root_; }
   FileSystem& files() const { return files_; }
   const DamageRecord& damage() const { return damage_; }
   std::string PathOf(const std::string& relative) const { return root_ + "/" + relative; }

@@ -106,14 +106,14 @@ void Batch::Rename(const Member& member, const int32_t* ids,
 }
 
 Batch::Views::Views(const Batch& batch) : batch_(&batch) {
-  if (!batch.any_mapped_) return;
+  if (!batch.any_mapped_ && batch.moves_ == TablePartition::moves()) return;
   features_ = batch.features_;
   tables_.reserve(batch.members_.size());
   for (const Member& member : batch.members_) tables_.push_back(member.table->View());
 }
 
 kernels::Batch Batch::Views::get() const {
-  if (batch_->any_mapped_) return {tables_, features_};
+  if (!tables_.empty()) return {tables_, features_};
   return {batch_->fixed_views_, batch_->features_};
 }
 

@@ -98,6 +98,7 @@ class Batch {
   std::vector<Member> members_;
   bool any_mapped_ = false;
   std::vector<kernels::TableView> fixed_views_;  // Of each member, if none is mapped.
+  int64_t moves_ = TablePartition::moves();      // As of those.
   std::vector<kernels::Feature> features_;
   std::vector<int32_t> origins_;  // Each feature's place in the op.
   std::vector<kernels::Loan> memory_;

@@ -4,6 +4,8 @@
 #include <optional>
 #include <utility>
 
+#include "server/storage/succession.h"
+
 namespace embedshard::server {
 
 SharedTable HeldTable::Make(const Namespace& space, const TableDefinition& definition,
@@ -25,6 +27,19 @@ SharedTable HeldTable::Make(const Namespace& space, const TableDefinition& defin
     if (held->layout.owners[partition] == shard.index) add(partition);
   }
   if (held->partitions.empty()) add(std::nullopt);
+  return held;
+}
+
+SharedTable HeldTable::Alter(const HeldTable& earlier, const TableDefinition& definition,
+                             std::optional<int64_t> step, bool on_gpu) {
+  const auto held = std::make_shared<HeldTable>(earlier);
+  for (std::shared_ptr<TablePartition>& partition : held->partitions) {
+    const auto heir = std::make_shared<TablePartition>(
+        partition->space(), definition, partition->instance(), partition->placement(),
+        partition->has_rows() ? std::optional(partition->partition()) : std::nullopt, on_gpu);
+    heir->set_succession(std::make_shared<Succession>(partition, *heir, step));
+    partition = heir;
+  }
   return held;
 }
 

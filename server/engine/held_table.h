@@ -26,6 +26,11 @@ struct HeldTable {
                                                TableLayout layout, ShardId shard, bool on_gpu,
                                                const HeldTable* earlier = nullptr);
 
+  // Its partitions take the memory of those of `earlier` when the layout is committed.
+  static std::shared_ptr<const HeldTable> Alter(const HeldTable& earlier,
+                                                const TableDefinition& definition,
+                                                std::optional<int64_t> step, bool on_gpu);
+
   // It stands for the whole table, as in the record of writers.
   const std::shared_ptr<TablePartition>& first() const { return partitions[0]; }
   // Its place in `partitions`, or -1.

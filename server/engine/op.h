@@ -88,10 +88,7 @@ struct UpdateOp : Op {
 
 // Reads or writes rows of one table, which its one feature names.
 struct RowsOp : Op {
-  struct Field {
-    RowField field = RowField::kWeights;
-    MatrixView values;
-  };
+  using Field = FieldValues;
 
   std::vector<Field> fields;
 

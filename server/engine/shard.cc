@@ -39,7 +39,7 @@ Shard::Shard(ShardId id, std::unique_ptr<kernels::Backend> backend, const Limits
       backend_(std::move(backend)),
       on_failure_(std::move(on_failure)),
       pools_(*backend_),
-      standings_{{kDefaultNamespace, {.epoch = NewRandomName()}}},
+      standings_{{kEveryNamespace, {.epoch = NewRandomName()}}},
       runs_{NewRandomName()} {
   membership_.set_version(1);
   membership_.set_shard_count(id.count);
@@ -111,20 +111,30 @@ absl::Status Shard::CheckNotRolledBack(wire::Lineage seen) const {
 
 Standing Shard::standing(const Namespace& space) const {
   const MutexLock lock(mutex_);
-  return standings_.at(space);
+  return StandingOf(space, standings_);
+}
+
+Standings Shard::standings() const {
+  const MutexLock lock(mutex_);
+  return standings_;
+}
+
+void Shard::SetStandings(Standings standings) {
+  const MutexLock lock(mutex_);
+  standings_ = std::move(standings);
 }
 
 uint64_t Shard::epoch(const Namespace& space) const { return standing(space).epoch; }
 
 void Shard::ChangeStanding(absl::FunctionRef<void(Standing&)> change, const Namespace& space) {
   const MutexLock lock(mutex_);
-  change(standings_[space]);
+  change(standings_.try_emplace(space, standings_.at(kEveryNamespace)).first->second);
 }
 
 absl::Status Shard::CheckCurrent(uint64_t epoch, const Namespace& space) const {
   const MutexLock lock(mutex_);
   ES_RETURN_IF_ERROR(health_);
-  const Standing& standing = standings_.at(space);
+  const Standing standing = StandingOf(space, standings_);
   if (standing.loading) return absl::UnavailableError("the shard is loading a checkpoint");
   if (!standing.needs_restore.empty()) return absl::DataLossError(standing.needs_restore);
   if (epoch == 0 || epoch == standing.epoch) return absl::OkStatus();
@@ -155,6 +165,13 @@ std::vector<SharedTable> Shard::HeldTables(bool next) const {
   std::vector<SharedTable> tables;
   const MutexLock lock(mutex_);
   for (const auto& [key, table] : next ? next_tables_ : tables_) tables.push_back(table);
+  return tables;
+}
+
+std::vector<SharedTable> Shard::TablesIn(const Namespace& scope) const {
+  std::vector<SharedTable> tables = HeldTables();
+  std::erase_if(tables,
+                [&](const SharedTable& table) { return !Covers(scope, table->first()->space()); });
   return tables;
 }
 
@@ -340,14 +357,16 @@ absl::Status Shard::Lookup(LookupOp& op, Timing& timing) {
   return absl::OkStatus();
 }
 
-void Shard::SetRowsAside(std::shared_ptr<RowsAside> aside) {
+void Shard::SetRowsAside(const Namespace& space, std::shared_ptr<RowsAside> aside) {
   const MutexLock lock(mutex_);
-  aside_.swap(aside);
+  asides_[space].swap(aside);
 }
 
-void Shard::AwaitRoomAside(Timing& timing) const {
+void Shard::AwaitRoomAside(const Op& op, Timing& timing) const {
+  if (op.tables.empty()) return;
   MutexLock lock(mutex_);
-  const std::shared_ptr<RowsAside> aside = aside_;
+  const auto found = asides_.find(op.tables[0]->space());
+  const std::shared_ptr<RowsAside> aside = found != asides_.end() ? found->second : nullptr;
   lock.unlock();
   if (aside == nullptr) return;
   const Stopwatch waiting(timing.queue);
@@ -355,7 +374,7 @@ void Shard::AwaitRoomAside(Timing& timing) const {
 }
 
 absl::Status Shard::Update(UpdateOp& op, Timing& timing) {
-  AwaitRoomAside(timing);
+  AwaitRoomAside(op, timing);
   std::shared_ptr<Batch> next;
   ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) {
     forecasts_.Match(op);
@@ -386,7 +405,7 @@ absl::Status Shard::Read(RowsOp& op, Timing& timing) {
 }
 
 absl::Status Shard::Write(RowsOp& op, Timing& timing) {
-  AwaitRoomAside(timing);
+  AwaitRoomAside(op, timing);
   ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) { return RunWrite(op, work); }));
   if (op.eviction_put_off) ++evictions_put_off_;
   return absl::OkStatus();

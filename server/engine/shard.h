@@ -22,6 +22,7 @@
 #include "server/engine/held_table.h"
 #include "server/engine/limits.h"
 #include "server/engine/op.h"
+#include "server/engine/standing.h"
 #include "server/engine/tally.h"
 #include "server/storage/rows_aside.h"
 #include "server/storage/table_partition.h"
@@ -32,18 +33,9 @@ namespace embedshard::server {
 
 inline absl::Status FleetResized() {
   return absl::AbortedError(
-      "the fleet has been resized since this client connected; a client that is later than 0.1.0 "
-      "follows by itself, so upgrade it");
+      "the fleet has been resized, or a table altered, since this client connected; a client that "
+      "is later than 0.1.0 follows by itself, so upgrade it");
 }
-
-// Whether a namespace's rows are the ones that its clients think. shard.proto's ShardInfo says
-// more.
-struct Standing {
-  uint64_t epoch = 0;
-  bool restored = false;
-  std::string needs_restore;
-  bool loading = false;
-};
 
 // One shard's tables and its device. Any thread may call it. The calls that take a Timing wait
 // their turn to hold the device, and add to the Timing; the others never wait for it.
@@ -78,6 +70,7 @@ class Shard {
   absl::Status CheckNotRolledBack(wire::Lineage seen) const;
 
   Standing standing(const Namespace& space = kDefaultNamespace) const;
+  Standings standings() const;
   uint64_t epoch(const Namespace& space = kDefaultNamespace) const;
   // OK if a call that expects this epoch, or any if it is 0, may touch the tables.
   absl::Status CheckCurrent(uint64_t epoch, const Namespace& space = kDefaultNamespace) const;
@@ -86,7 +79,8 @@ class Shard {
   absl::StatusOr<SharedTable> FindHeld(const std::string& name, uint64_t instance,
                                        const Namespace& space = kDefaultNamespace,
                                        bool next = false) const;
-  std::vector<SharedTable> HeldTables(bool next = false) const;  // Sorted by name.
+  std::vector<SharedTable> HeldTables(bool next = false) const;  // Sorted by namespace and name.
+  std::vector<SharedTable> TablesIn(const Namespace& scope) const;
   // The first of its partitions.
   absl::StatusOr<std::shared_ptr<TablePartition>> Find(
       const std::string& name, uint64_t instance, const Namespace& space = kDefaultNamespace) const;
@@ -119,6 +113,7 @@ class Shard {
   absl::Status Write(RowsOp& op, Timing& timing);
   void ChangeStanding(absl::FunctionRef<void(Standing&)> change,
                       const Namespace& space = kDefaultNamespace);
+  void SetStandings(Standings standings);
   void SetFleet(uint64_t fleet);
   void SetRuns(std::span<const uint64_t> runs);  // At least one.
   void SetMembership(const v1::Membership& membership);
@@ -126,16 +121,19 @@ class Shard {
   // These are in next_layout.cc. The first allocates the partitions that the shard lacks. One that
   // `joins` the fleet has no tables, and takes these as its own at once.
   absl::Status BeginLayout(std::span<const SharedTable> next, bool joins, Timing& timing);
-  // What it no longer holds is freed after this has returned.
-  absl::Status CommitLayout(const v1::Membership& membership, Timing& timing);
+  // With no update staged: makes sure that only the device can fail the next.
+  absl::Status PrepareLayout(Timing& timing);
+  // For the tables of `scope`. What it no longer holds is freed after this has returned.
+  absl::Status CommitLayout(const v1::Membership& membership, const Namespace& scope,
+                            Timing& timing);
   absl::Status DropLayout(Timing& timing);
 
   // Runs `use` as the holder of the device, with these tables allocated, and waits for its work.
   absl::Status Hold(std::span<const std::shared_ptr<TablePartition>> tables, Timing& timing,
                     absl::FunctionRef<absl::Status(wire::Work&)> use);
 
-  // While it is set, a change waits for room there before it takes the device from lookups.
-  void SetRowsAside(std::shared_ptr<RowsAside> aside);
+  // While it is set, a change in the namespace waits for room there before it takes the device.
+  void SetRowsAside(const Namespace& space, std::shared_ptr<RowsAside> aside);
 
   // Brings the tables' counters up to date with updates that were left running, unless the device
   // is in use. If there have been any, it waits for them.
@@ -165,7 +163,8 @@ class Shard {
   absl::Status Allocate(TablePartition& table, bool initialize);
   void FreeLater(std::vector<std::shared_ptr<TablePartition>> partitions);
   void MeasureUsage();
-  void AwaitRoomAside(Timing& timing) const;
+  void AwaitRoomAside(const Op& op, Timing& timing) const;
+  absl::Status PrepareHeirs(wire::Work& work) const;
 
   using TableMap = std::map<std::pair<Namespace, std::string>, SharedTable>;
 
@@ -197,10 +196,10 @@ class Shard {
   TableMap next_tables_ ABSL_GUARDED_BY(mutex_);
   v1::Membership membership_ ABSL_GUARDED_BY(mutex_);
   absl::Status health_ ABSL_GUARDED_BY(mutex_);
-  std::map<Namespace, Standing> standings_ ABSL_GUARDED_BY(mutex_);
+  Standings standings_ ABSL_GUARDED_BY(mutex_);
   uint64_t fleet_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<uint64_t> runs_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<RowsAside> aside_ ABSL_GUARDED_BY(mutex_);
+  std::map<Namespace, std::shared_ptr<RowsAside>> asides_ ABSL_GUARDED_BY(mutex_);
   kernels::MemoryUsage usage_ ABSL_GUARDED_BY(mutex_);
 
   TaskQueue follower_{1};  // Last, so that it stops first.

@@ -304,7 +304,11 @@ absl::Status Slots::InitializeFresh() {
           {mapped.keys.missing.places, count}, mapped.fresh_slots, mapped.cache.slots});
     }
     const TablePartition& table = *mapped.member->table;
-    fresh.push_back({table.View(), table.definition().init, {mapped.fresh_slots, count}});
+    const TableDefinition& definition = table.definition();
+    const bool zeros = !changes() && definition.keys->unknown_as_zeros;
+    fresh.push_back({table.View(),
+                     zeros ? Initializer::Constant(0) : definition.init,
+                     {mapped.fresh_slots, count}});
   }
   ES_RETURN_IF_ERROR(work_.backend().Run(maps));
   return work_.backend().InitializeSlots(fresh);

@@ -23,7 +23,7 @@ absl::Status CheckCapacity(TablePartition& table, int64_t wanted) {
   return InTable(table.name(),
                  absl::ResourceExhaustedError(absl::StrFormat(
                      "it is full: %d new ids want rows on a shard that has used %d of its %d; "
-                     "create it with a larger capacity, or let it evict",
+                     "alter it to have a larger capacity, or to evict",
                      wanted, taken, table.local_rows())));
 }
 

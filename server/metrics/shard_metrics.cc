@@ -10,6 +10,9 @@ namespace {
 
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
+// Kubernetes has a use of its own for "namespace".
+constexpr char kNamespaceLabel[] = "training_namespace";
+
 // Gathers samples under their families.
 class Samples {
  public:
@@ -57,7 +60,7 @@ class TableSamples {
     if (first_.keyed()) CollectKeys();
     if (first_.cached()) {
       samples_.Gauge("embedshard_table_host_memory_bytes",
-                     "Pinned host memory of a table that has a GPU budget.", {name_},
+                     "Pinned host memory of a table that has a GPU budget.", With({}),
                      Sum(&C::host_bytes));
       CollectLookups("embedshard_cache_lookups_total",
                      "Distinct ids of each lookup, by whether their rows were on the GPU.",
@@ -67,28 +70,34 @@ class TableSamples {
                                       {"optimizer", &C::state_bytes},
                                       {"index", &C::index_bytes}}) {
       samples_.Gauge("embedshard_table_memory_bytes",
-                     "Device memory of this shard's part of a table.", {name_, {"kind", kind}},
+                     "Device memory of this shard's part of a table.", With({{"kind", kind}}),
                      Sum(bytes));
     }
     for (const auto& [method, ids] :
          {std::pair{"Lookup", &C::ids_looked_up}, {"Update", &C::ids_updated}}) {
       samples_.Counter("embedshard_ids_total", "Ids looked up or updated, repeats included.",
-                       {name_, {"method", method}}, Sum(ids));
+                       With({{"method", method}}), Sum(ids));
     }
     samples_.Counter("embedshard_rows_updated_total", "Distinct rows of each update, summed.",
-                     {name_}, Sum(&C::rows_updated));
+                     With({}), Sum(&C::rows_updated));
     samples_.Gauge("embedshard_table_step", "Updates that a table holds. A restore sets it back.",
-                   {name_}, first_.counters().step);
+                   With({}), first_.counters().step);
     samples_.Counter("embedshard_non_finite_updates_total",
-                     "Updates refused or skipped for a NaN or an infinity in a gradient.", {name_},
+                     "Updates refused or skipped for a NaN or an infinity in a gradient.", With({}),
                      Sum(&C::non_finite_updates));
     samples_.Counter(
         "embedshard_non_finite_rows_total",
-        "Rows that an update left as they were, because they would not have been finite.", {name_},
+        "Rows that an update left as they were, because they would not have been finite.", With({}),
         Sum(&C::non_finite_rows));
   }
 
  private:
+  Labels With(Labels labels) const {
+    labels.insert(labels.begin(), {"table", first_.name()});
+    if (!first_.space().empty()) labels.push_back({kNamespaceLabel, first_.space()});
+    return labels;
+  }
+
   int64_t Sum(Counter counter) const {
     int64_t sum = 0;
     for (const auto& partition : table_.partitions) sum += partition->counters().*counter;
@@ -96,22 +105,22 @@ class TableSamples {
   }
 
   void CollectLookups(const char* metric, const char* help, Counter hits, Counter misses) const {
-    samples_.Counter(metric, help, {name_, {"result", "hit"}}, Sum(hits));
-    samples_.Counter(metric, help, {name_, {"result", "miss"}}, Sum(misses));
+    samples_.Counter(metric, help, With({{"result", "hit"}}), Sum(hits));
+    samples_.Counter(metric, help, With({{"result", "miss"}}), Sum(misses));
   }
 
   void CollectKeys() const {
-    samples_.Gauge("embedshard_table_rows", "Rows in use in a keyed table.", {name_},
+    samples_.Gauge("embedshard_table_rows", "Rows in use in a keyed table.", With({}),
                    Sum(&C::rows));
     samples_.Gauge("embedshard_table_capacity_rows",
-                   "This shard's share of a keyed table's capacity.", {name_},
+                   "This shard's share of a keyed table's capacity.", With({}),
                    first_.local_rows() * std::ssize(table_.partitions));
-    samples_.Counter("embedshard_rows_admitted_total", "Ids that have been given rows.", {name_},
+    samples_.Counter("embedshard_rows_admitted_total", "Ids that have been given rows.", With({}),
                      Sum(&C::admitted));
     for (const auto& [reason, rows] :
          {std::pair{"capacity", &C::evicted}, {"expired", &C::expired}}) {
       samples_.Counter("embedshard_rows_evicted_total", "Rows that a keyed table has dropped.",
-                       {name_, {"reason", reason}}, Sum(rows));
+                       With({{"reason", reason}}), Sum(rows));
     }
     CollectLookups("embedshard_key_lookups_total",
                    "Distinct ids of each lookup, by whether they had rows.", &C::key_hits,
@@ -121,10 +130,15 @@ class TableSamples {
   const HeldTable& table_;
   TablePartition& first_;
   Samples& samples_;
-  const prometheus::ClientMetric::Label name_{"table", first_.name()};
 };
 
 void CollectMemory(Shard& shard, Samples& samples) {
+  std::map<Namespace, int64_t> by_namespace;
+  for (const auto& own : shard.Tables()) by_namespace[own->space()] += own->memory_bytes();
+  for (const auto& [space, bytes] : by_namespace) {
+    samples.Gauge("embedshard_namespace_memory_bytes", "Device memory of a namespace's tables.",
+                  {{kNamespaceLabel, space}}, bytes);
+  }
   const kernels::MemoryUsage usage = shard.usage();
   samples.Gauge("embedshard_device_memory_bytes", "All of the device's memory.", {},
                 usage.total_bytes);
@@ -202,7 +216,7 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
   }
   const ServiceLoad load = load_();
   samples.Gauge("embedshard_needs_restore", "1 if the shard has lost updates.", {},
-                shard_.standing().needs_restore.empty() ? 0 : 1);
+                shard_.standing(kEveryNamespace).needs_restore.empty() ? 0 : 1);
   samples.Gauge("embedshard_checkpoint_last_success_timestamp_seconds",
                 "When the latest checkpoint was made, or 0 if there is none.", {},
                 load.last_checkpoint_time);
@@ -215,7 +229,7 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
                     "Updates, by whether their ids were sorted before their gradients came.",
                     {{"when", when}}, updates);
   }
-  samples.Gauge("embedshard_layout_version", "1, and one more for each resize.", {},
+  samples.Gauge("embedshard_layout_version", "1, and one more for each resize or alter.", {},
                 shard_.layout_version());
   samples.Gauge("embedshard_resizing", "1 while the shard has a part in a resize.", {},
                 load.resizing ? 1 : 0);

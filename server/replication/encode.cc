@@ -29,6 +29,7 @@ struct Encoder {
     Message::CreateTable& own = *message.mutable_create_table();
     *own.mutable_request()->mutable_definition() = wire::Encode(change.definition);
     own.mutable_request()->set_instance(change.instance);
+    message.set_space(change.space);
     own.mutable_request()->set_step(change.step);
     if (change.layout) *own.mutable_request()->mutable_layout() = wire::Encode(*change.layout);
     if (!change.restored) return;
@@ -39,6 +40,7 @@ struct Encoder {
 
   void operator()(const change::DropTable& change) const {
     v1::DropTableRequest& own = *message.mutable_drop_table();
+    message.set_space(change.space);
     own.mutable_table()->set_name(change.name);
     own.mutable_table()->set_instance(change.instance);
     own.set_only_if_unchanged(change.only_if_unchanged);
@@ -89,6 +91,7 @@ struct Encoder {
     request.set_number(address.number);
     request.set_alone(address.alone);
     request.set_epoch(address.epoch);
+    request.set_space(address.space);
     request.set_kind(static_cast<v1::PartRequest::Kind>(part.kind));
     request.set_reduction(static_cast<v1::PartRequest::Reduction>(part.reduction));
     request.set_want_norms(part.want_norms);
@@ -135,6 +138,7 @@ struct Encoder {
 
   void operator()(const change::SetPause& change) const {
     Message::SetPause& own = *message.mutable_set_pause();
+    message.set_space(change.scope);
     if (!change.pause) return;
     own.set_paused(true);
     for (const auto& [group, number] : change.pause->catch_up) {
@@ -146,11 +150,16 @@ struct Encoder {
     message.mutable_turn_away_parts();
   }
   void operator()(const change::JoinFleet& change) const { message.set_join_fleet(change.fleet); }
-  void operator()(const change::MarkLost& change) const { message.set_mark_lost(change.message); }
+  void operator()(const change::MarkLost& change) const {
+    message.set_space(change.space);
+    message.set_mark_lost(change.message);
+  }
   void operator()(const change::BeginRestore& change) const {
+    message.set_space(change.space);
     message.set_begin_restore(change.message);
   }
   void operator()(const change::EndRestore& change) const {
+    message.set_space(change.space);
     message.set_end_restore(change.epoch.value_or(0));
   }
 
@@ -158,10 +167,7 @@ struct Encoder {
     Message::BeginCopy& own = *message.mutable_begin_copy();
     own.set_fleet(change.fleet);
     own.mutable_runs()->Add(change.runs.begin(), change.runs.end());
-    own.set_epoch(change.standing.epoch);
-    own.set_restored(change.standing.restored);
-    own.set_needs_restore(change.standing.needs_restore);
-    own.set_loading(change.standing.loading);
+    *own.mutable_namespaces() = Encode(change.standings);
     *own.mutable_membership() = change.membership;
   }
 
@@ -172,7 +178,7 @@ struct Encoder {
     *message.mutable_begin_resize() = change.plan;
   }
   void operator()(const change::PrepareResize& change) const {
-    *message.mutable_prepare_resize()->mutable_tables() = change.inheritance.tables();
+    *message.mutable_prepare_resize() = change.inheritance;
   }
   void operator()(const change::EndResize& change) const { message.set_end_resize(change.commit); }
 

@@ -116,7 +116,7 @@ class Filler {
     const auto make = [&](Change change) { return state_.Replay(std::move(change)); };
     ES_RETURN_IF_ERROR(turn.Record(change::TurnAwayParts{}, make).status());
     ES_ASSIGN_OR_RETURN(Entry begin,
-                        Encode(change::BeginCopy{shard_.fleet(), shard_.runs(), shard_.standing(),
+                        Encode(change::BeginCopy{shard_.fleet(), shard_.runs(), shard_.standings(),
                                                  shard_.membership()},
                                shard_));
     ES_ASSIGN_OR_RETURN(const int64_t last, turn.AddFollower(term, std::move(target)));
@@ -132,24 +132,28 @@ class Filler {
     if (const auto plan = transition.plan())
       ES_RETURN_IF_ERROR(Send(turn, change::BeginResize{*plan}));
     for (const SharedTable& table : shard_.HeldTables(/*next=*/true)) {
-      std::ranges::copy_if(table->partitions, std::back_inserter(tables),
-                           &TablePartition::arriving);
+      std::ranges::copy_if(table->partitions, std::back_inserter(tables), [](const Table& own) {
+        return own->arriving() && own->succession() == nullptr;
+      });
     }
     for (const Table& table : tables) ES_RETURN_IF_ERROR(SendKeys(turn, table));
     ES_RETURN_IF_ERROR(Send(turn, change::LoadWriters{state_.writers().Save()}));
-    ES_RETURN_IF_ERROR(Send(turn, change::SetPause{state_.writers().pause()}));
+    for (const auto& [scope, pause] : state_.writers().pauses()) {
+      ES_RETURN_IF_ERROR(Send(turn, change::SetPause{pause, scope}));
+    }
     if (transition.prepared())
-      ES_RETURN_IF_ERROR(Send(turn, change::PrepareResize{StepsOf(shard_)}));
+      ES_RETURN_IF_ERROR(Send(turn, change::PrepareResize{InheritanceOf(shard_)}));
     return tables;
   }
 
   // An id that has a row throughout keeps its slot, and so is listed. The log brings the others.
-  absl::Status SendRows(const Table& table, std::atomic<int64_t>& bytes) const {
+  absl::Status SendRows(Table table, std::atomic<int64_t>& bytes) const {
     int64_t cursor = 0;
     do {
       ES_RETURN_IF_ERROR(log_.AwaitOwn(incarnation_, kChunkBytes * 3 / 2));
       const ChangeLog::Turn turn(log_);
-      if (!shard_.Keeps(*table)) break;
+      if (!shard_.Keeps(*table)) table = HeirOf(*table);
+      if (table == nullptr) break;
       ES_ASSIGN_OR_RETURN(const Chunk chunk,
                           List(table, Listed::kRows, cursor, RowsIn(kChunkBytes, *table), shard_));
       if (chunk.slots.empty()) break;
@@ -162,6 +166,15 @@ class Filler {
   }
 
  private:
+  // What has its slots since an alter, or null.
+  Table HeirOf(const TablePartition& old) const {
+    const SharedTable now =
+        shard_.FindHeld(old.name(), old.instance(), old.space()).value_or(nullptr);
+    if (now == nullptr || now->layout.partitions() != old.placement().partitions) return nullptr;
+    const int place = now->PlaceOf(old.partition());
+    return place >= 0 ? now->partitions[place] : nullptr;
+  }
+
   absl::Status Send(const ChangeLog::Turn& turn, const Change& change) const {
     ES_ASSIGN_OR_RETURN(Entry entry, Encode(change, shard_));
     return turn.SendTo(incarnation_, std::move(entry));
@@ -209,10 +222,10 @@ absl::Status Comparer::Next() {
   const ChangeLog::Turn turn(log_);
   const std::vector<Table> tables = shard_.Tables();
   // While a restore or a resize is filling them, rows hold whatever their memory did.
-  if (tables.empty() || tables[0]->arriving() || !shard_.CheckCurrent(0).ok())
-    return absl::OkStatus();
+  if (tables.empty() || tables[0]->arriving()) return absl::OkStatus();
   if (cursors_.size() > 2 * tables.size()) cursors_.clear();  // Many have been dropped.
   const Table& table = tables[turn_++ % tables.size()];
+  if (!shard_.CheckCurrent(0, table->space()).ok()) return absl::OkStatus();
   int64_t& cursor = cursors_[{table->instance(), table->partition()}];
   ES_ASSIGN_OR_RETURN(const Chunk chunk,
                       List(table, Listed::kRows, cursor, RowsIn(kComparedBytes, *table), shard_));

@@ -26,10 +26,10 @@ class Decoder {
   Decoder(const wire::Payload& payload, Shard& shard) : payload_(payload), shard_(shard) {}
 
   absl::StatusOr<Change> Read(const Message& entry) {
-    const Namespace space = kDefaultNamespace;
+    const Namespace& space = entry.space();
     switch (entry.change_case()) {
       case Message::kCreateTable:
-        return Read(entry.create_table());
+        return Read(entry.create_table(), space);
       case Message::kDropTable: {
         const v1::DropTableRequest& own = entry.drop_table();
         return change::DropTable{space, own.table().name(), own.table().instance(),
@@ -80,7 +80,7 @@ class Decoder {
                                      StatusOf(own.error_code(), own.error_message())}};
       }
       case Message::kSetPause:
-        return Read(entry.set_pause());
+        return Read(entry.set_pause(), space);
       case Message::kTurnAwayParts:
         return change::TurnAwayParts{};
       case Message::kJoinFleet:
@@ -112,10 +112,9 @@ class Decoder {
   }
 
  private:
-  absl::StatusOr<Change> Read(const Message::CreateTable& own) const {
-    change::CreateTable change{.space = kDefaultNamespace,
-                               .instance = own.request().instance(),
-                               .step = own.request().step()};
+  absl::StatusOr<Change> Read(const Message::CreateTable& own, const Namespace& space) const {
+    change::CreateTable change{
+        .space = space, .instance = own.request().instance(), .step = own.request().step()};
     ES_ASSIGN_OR_RETURN(change.definition, wire::Decode(own.request().definition()));
     ES_ASSIGN_OR_RETURN(change.layout,
                         wire::Decode(own.request().layout(), change.definition, shard_.id().count));
@@ -132,8 +131,8 @@ class Decoder {
 
   absl::StatusOr<Change> Read(const Message::AddPart& own) {
     const v1::PartRequest& request = own.request();
-    change::AddPart change{
-        {request.writer(), request.rank(), request.number(), request.alone(), request.epoch()}};
+    change::AddPart change{{request.writer(), request.rank(), request.number(), request.alone(),
+                            request.epoch(), request.space()}};
     if (request.kind() == v1::PartRequest::FAIL) {
       change.part = {.rank = request.rank(),
                      .kind = Part::Kind::kFail,
@@ -146,13 +145,13 @@ class Decoder {
     return change;
   }
 
-  static Change Read(const Message::SetPause& own) {
-    if (!own.paused()) return change::SetPause{};
+  static Change Read(const Message::SetPause& own, const Namespace& scope) {
+    if (!own.paused()) return change::SetPause{std::nullopt, scope};
     Pause pause;
     for (const Message::Group& group : own.catch_up()) {
       pause.catch_up[{group.writer(), group.rank()}] = group.number();
     }
-    return change::SetPause{std::move(pause)};
+    return change::SetPause{std::move(pause), scope};
   }
 
   static absl::StatusOr<Change> Read(const Message::BeginCopy& own) {
@@ -160,7 +159,7 @@ class Decoder {
     ES_RETURN_IF_ERROR(CheckMembership(own.membership()));
     return change::BeginCopy{own.fleet(),
                              {own.runs().begin(), own.runs().end()},
-                             {own.epoch(), own.restored(), own.needs_restore(), own.loading()},
+                             Decode(own.namespaces()),
                              own.membership()};
   }
 

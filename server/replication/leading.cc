@@ -56,7 +56,7 @@ void Replica::Lead(const View& view) {
 // record names this copy. A backup could take its place.
 bool Replica::KeepsUnloadedState(const View& view) {
   if (view.saved.incarnation == 0) return false;
-  const bool keeps = !shard_.standing().needs_restore.empty();
+  const bool keeps = !shard_.standing(kEveryNamespace).needs_restore.empty();
   SetProblem(keeps ? "fills no copy until it has been restored" : "");
   const MutexLock lock(mutex_);
   if (!keeps) saved_ = {};
@@ -106,12 +106,14 @@ void Replica::BeginServing(const View& view) {
     return;
   }
   // A save or a restore has lost its lease, and its client starts again.
-  if (shard_.standing().loading) state_.Apply(change::EndRestore{kDefaultNamespace}).IgnoreError();
-  state_.Submit(change::SetPause{}).IgnoreError();
+  for (const auto& [space, standing] : shard_.standings()) {
+    if (standing.loading) state_.Apply(change::EndRestore{space}).IgnoreError();
+  }
+  state_.Submit(change::SetPause{std::nullopt, kEveryNamespace}).IgnoreError();
   Become(view, Roles::PRIMARY, view.own.incarnation());
   SetProblem("");
   Log(Level::kInfo, absl::StrFormat("is the primary in term %d", view.record.term()));
-  checkpointer_.TakeOver();
+  checkpointers_.TakeOver();
 }
 
 void Replica::AddSpares(const View& view) {
@@ -189,7 +191,7 @@ void Replica::HandOver(const View& view) {
   }
   if (handover_ == Handover::kEndingCalls) {
     if (const MutexLock lock(mutex_); calls_ > 0) return;
-    checkpointer_.StepDown();
+    checkpointers_.StepDown();
     state_.Apply(change::TurnAwayParts{}).IgnoreError();
     handover_ = Handover::kFlushing;
   }

@@ -18,25 +18,25 @@ constexpr std::chrono::seconds kLongestSwitchover(10);
 
 }  // namespace
 
-Replica::Replica(ReplicaOptions options, ShardState& state, Checkpointer& checkpointer)
+Replica::Replica(ReplicaOptions options, ShardState& state, Checkpointers& checkpointers)
     : options_(std::move(options)),
       state_(state),
       shard_(state.shard()),
-      checkpointer_(checkpointer),
+      checkpointers_(checkpointers),
       incarnation_(NewRandomName()),
-      inbox_(state, [this] { return checkpointer_.DropState(); }),
+      inbox_(state, [this] { return checkpointers_.DropState(); }),
       log_(shard_, [this] { Wake(); }),
       comparer_(log_, shard_) {}
 
 absl::StatusOr<std::unique_ptr<Replica>> Replica::Start(ReplicaOptions options,
                                                         const std::string& checkpoint_dir,
                                                         ShardState& state,
-                                                        Checkpointer& checkpointer) {
-  std::unique_ptr<Replica> replica(new Replica(std::move(options), state, checkpointer));
+                                                        Checkpointers& checkpointers) {
+  std::unique_ptr<Replica> replica(new Replica(std::move(options), state, checkpointers));
   Replica& self = *replica;
   const ReplicaOptions& given = self.options_;
   ES_ASSIGN_OR_RETURN(const ShardFolder::Saved saved,
-                      checkpointer.BeginAsCopy([&self] { return self.log_.Confirm(); }));
+                      checkpointers.BeginAsCopy([&self] { return self.log_.Confirm(); }));
   const int shard = state.shard().id().index;
   if (given.etcd.empty()) {
     const std::string folder = given.folder.empty() ? checkpoint_dir + "/arbiter" : given.folder;
@@ -144,7 +144,7 @@ absl::Status Replica::Handle(const v1::SwitchoverRequest& request,
   if (record_.backups().empty()) {
     return absl::FailedPreconditionError("no backup is in step, so none can take over");
   }
-  if (checkpointer_.paused()) return absl::UnavailableError("a save or a restore is under way");
+  if (checkpointers_.paused()) return absl::UnavailableError("a save or a restore is under way");
   switchover_ = request.term();
   news_ = true;
   changed_.notify_all();
@@ -258,7 +258,7 @@ absl::Status Replica::SaveState() {
   if (claim_ || !Names(record_, incarnation_)) return absl::OkStatus();
   const ShardFolder::Saved as{incarnation_, record_.backups().empty(), record_.version()};
   lock.unlock();
-  return checkpointer_.SaveState(as);
+  return checkpointers_.SaveState(as);
 }
 
 }  // namespace embedshard::server

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "server/arbiter/arbiter.h"
-#include "server/checkpoint/checkpointer.h"
+#include "server/checkpoint/checkpointers.h"
 #include "server/metrics/shard_metrics.h"
 #include "server/replication/fill.h"
 #include "server/replication/gossip.h"
@@ -34,7 +34,7 @@ class Replica {
   static absl::StatusOr<std::unique_ptr<Replica>> Start(ReplicaOptions options,
                                                         const std::string& checkpoint_dir,
                                                         ShardState& state,
-                                                        Checkpointer& checkpointer);
+                                                        Checkpointers& checkpointers);
   ~Replica();
 
   // Runs a client's call, or anything else that may change the shard, unless this copy does not
@@ -79,7 +79,7 @@ class Replica {
   };
   enum class Handover : uint8_t { kNone, kEndingCalls, kFlushing };
 
-  Replica(ReplicaOptions options, ShardState& state, Checkpointer& checkpointer);
+  Replica(ReplicaOptions options, ShardState& state, Checkpointers& checkpointers);
 
   v1::ReplicaInfo Info() const;
   void Learn(const Record& record);
@@ -119,7 +119,7 @@ class Replica {
   const ReplicaOptions options_;
   ShardState& state_;
   Shard& shard_;
-  Checkpointer& checkpointer_;
+  Checkpointers& checkpointers_;
 
   mutable Mutex mutex_;
   std::condition_variable_any changed_;

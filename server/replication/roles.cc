@@ -198,7 +198,7 @@ absl::StatusOr<uint64_t> Replica::ChooseClaim(const View& view) const {
     for (int replica = 1; replica < std::ssize(options_.peers); ++replica) {
       const Gossip::Sighting seen = gossip_->Of(replica);
       const bool answers = seen.FreshSince(view.learned);
-      if (answers ? seen.info.saved_alone() : !seen.down() || checkpointer_.HasServed()) {
+      if (answers ? seen.info.saved_alone() : !seen.down() || checkpointers_.HasServed()) {
         return waits_for(replica, "may have the shard's rows");
       }
     }
@@ -238,12 +238,12 @@ void Replica::Claim(const View& view) {
   inbox_.Finish().IgnoreError();
   change::BeginCopy empty;
   empty.runs = {NewRandomName()};
-  empty.standing.epoch = NewRandomName();
+  empty.standings[kEveryNamespace].epoch = NewRandomName();
   absl::Status status = state_.Replay(std::move(empty)).status();
   log_.Open(led_ = view.record.term(), {}, {});
-  if (status.ok()) status = checkpointer_.LoadState(own);
+  if (status.ok()) status = checkpointers_.LoadState(own);
   if (!status.ok()) return Fail(status);
-  const bool loaded = shard_.standing().needs_restore.empty();
+  const bool loaded = shard_.standing(kEveryNamespace).needs_restore.empty();
   const MutexLock lock(mutex_);
   if (loaded || saved_.incarnation != own) saved_ = {};
   news_ = true;
@@ -273,7 +273,7 @@ Tail Replica::StepDown(const View& view) {
   MutexLock lock(mutex_);
   while (calls_ > 0) changed_.wait(lock);
   lock.unlock();
-  checkpointer_.StepDown();
+  checkpointers_.StepDown();
   return tail;
 }
 

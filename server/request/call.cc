@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "server/request/decode.h"
+#include "wire/checkpoint_name.h"
 #include "wire/limits.h"
 #include "wire/shortage.h"
 #include "wire/tensor_codec.h"
@@ -39,6 +40,11 @@ absl::Status Call::Parse(google::protobuf::Message& request) {
         "a call on a lane needs an envelope, and its payloads cannot travel in any other way");
   }
   return absl::OkStatus();
+}
+
+absl::Status Call::SetSpace(const Namespace& space) {
+  space_ = space;
+  return space == kEveryNamespace ? absl::OkStatus() : CheckNamespace(space);
 }
 
 absl::Status Call::CheckCurrent() {

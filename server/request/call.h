@@ -40,7 +40,8 @@ class Call {
   // OK if the shard has the rows that the client expects. It takes a client that expects any to
   // mean the present ones, so a second check fails if a restore has come between.
   absl::Status CheckCurrent();
-  Namespace space() const { return kDefaultNamespace; }
+  const Namespace& space() const { return space_; }
+  absl::Status SetSpace(const Namespace& space);  // After Parse, and before all else.
   uint64_t epoch() const { return frame_.epoch; }
   // The `payload` field as it has arrived, until Receive.
   std::span<const std::string_view> pieces() const { return frame_.payload; }
@@ -77,6 +78,7 @@ class Call {
   const Clock::time_point start_ = Clock::now();
   int64_t received_bytes_;
   bool is_part_ = false;  // Its request then has none of the lookups' budget.
+  Namespace space_;
   Timing timing_;
 
   wire::Frame frame_;

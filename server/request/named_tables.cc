@@ -32,9 +32,8 @@ absl::Status NeedsUpgrade(const std::string& table) {
 }
 
 absl::StatusOr<SharedTable> FindTable(const v1::TableRef& ref, const Shard& shard, IdForm form) {
-  ES_ASSIGN_OR_RETURN(SharedTable table,
-                      shard.FindHeld(ref.name(), ref.instance(), kDefaultNamespace,
-                                     ref.arriving() && form == IdForm::kRows));
+  ES_ASSIGN_OR_RETURN(SharedTable table, shard.FindHeld(ref.name(), ref.instance(), ref.space(),
+                                                        ref.arriving() && form == IdForm::kRows));
   if (ref.partitions() == 0 && !table->fixed) return NeedsUpgrade(ref.name());
   if (ref.partitions() == 0 || ref.partitions() == table->layout.partitions()) return table;
   return InTable(ref.name(), absl::FailedPreconditionError(absl::StrFormat(
@@ -58,6 +57,7 @@ v1::TableRef RefOf(const TablePartition& table) {
   ref.set_partitions(table.placement().partitions);
   ref.set_partition(table.partition());
   ref.set_arriving(table.arriving());
+  ref.set_space(table.space());
   return ref;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,6 +30,30 @@ absl::StatusOr<std::shared_ptr<TablePartition>> FindPartition(const v1::TableRef
                                                               const Shard& shard,
                                                               IdForm form = IdForm::kIds);
 v1::TableRef RefOf(const TablePartition& table);
+
+// Gives every TableRef in a client's request its namespace.
+template <typename Message>
+void PutInNamespace(const Namespace& space, Message& message) {
+  const auto put_all = [&](auto& list) {
+    for (auto& item : list) PutInNamespace(space, item);
+  };
+  if constexpr (std::is_same_v<Message, v1::TableRef>) {
+    if (message.space() != space) message.set_space(space);
+  } else if constexpr (std::is_same_v<Message, v1::PartRequest>) {
+    if (message.has_update()) put_all(*message.mutable_update()->mutable_tables());
+    if (message.has_write()) PutInNamespace(space, *message.mutable_write());
+    put_all(*message.mutable_more_writes());
+  } else if constexpr (std::is_same_v<Message, v1::LookupRequest>) {
+    put_all(*message.mutable_tables());
+    if (message.packed().has_definition())
+      put_all(*message.mutable_packed()->mutable_definition()->mutable_tables());
+  } else if constexpr (std::is_same_v<Message, v1::UpdateRequest> ||
+                       std::is_same_v<Message, v1::OpenWriterRequest>) {
+    put_all(*message.mutable_tables());
+  } else if constexpr (requires { message.mutable_table(); }) {
+    PutInNamespace(space, *message.mutable_table());
+  }
+}
 
 // The `tables` of a lookup or an update. The op gets all of this shard's partitions of each.
 class NamedTables {

@@ -108,7 +108,8 @@ absl::Status Validator::RefuseStrayIds(const kernels::Feature& feature) const {
   ES_RETURN_IF_ERROR(shard_.Watch(
       shard_.backend().CopyNow(feature.ids.data(), &first, feature.ids.Slice(0, 1).bytes())));
   if (!feature.ids.wide()) first = static_cast<int32_t>(first);
-  ES_ASSIGN_OR_RETURN(const SharedTable held, shard_.FindHeld(table.name(), table.instance()));
+  ES_ASSIGN_OR_RETURN(const SharedTable held,
+                      shard_.FindHeld(table.name(), table.instance(), table.space()));
   const int64_t id = table.placement().keyed ? first : std::max<int64_t>(first, 0);
   return absl::InvalidArgumentError(
       absl::StrFormat("ids[0] is %d, which shard %d holds; this is shard %d of %d", first,

@@ -60,7 +60,8 @@ absl::StatusOr<WriterDefinition> Decode(const v1::OpenWriterRequest& request, co
                               .job = request.job(),
                               .asynchronous = request.asynchronous(),
                               .timeout = std::chrono::milliseconds(request.timeout_ms()),
-                              .accept_half_step = request.accept_half_step()};
+                              .accept_half_step = request.accept_half_step(),
+                              .space = request.space()};
   if (request.has_max_staleness()) {
     if (!request.asynchronous() || request.max_staleness() < 0) {
       return absl::InvalidArgumentError(absl::StrFormat(
@@ -71,7 +72,7 @@ absl::StatusOr<WriterDefinition> Decode(const v1::OpenWriterRequest& request, co
   }
   for (const v1::TableRef& ref : request.tables()) {
     ES_ASSIGN_OR_RETURN(std::shared_ptr<TablePartition> table,
-                        shard.Find(ref.name(), ref.instance()));
+                        shard.Find(ref.name(), ref.instance(), request.space()));
     if (!definition.tables.emplace(ref.name(), std::move(table)).second) {
       return InTable(ref.name(), absl::InvalidArgumentError("it is in `tables` twice"));
     }
@@ -85,7 +86,7 @@ absl::StatusOr<Part> Decode(const v1::PartRequest& request, const wire::Payload&
   ES_RETURN_IF_ERROR(
       CheckRange("reduction", request.reduction(), 0, v1::PartRequest::Reduction_MAX));
   if (!request.non_finite_table().empty()) {
-    const auto table = shard.Find(request.non_finite_table(), 0);
+    const auto table = shard.Find(request.non_finite_table(), 0, request.space());
     if (table.ok()) ++(*table)->counters().non_finite_updates;
   }
   Part part{.rank = request.rank(),
@@ -159,6 +160,7 @@ void Encode(const WriterDefinition& definition, v1::OpenWriterRequest& message) 
   message.set_nonce(definition.id);
   message.set_world_size(definition.world_size);
   message.set_job(definition.job);
+  message.set_space(definition.space);
   message.set_asynchronous(definition.asynchronous);
   if (definition.max_staleness) message.set_max_staleness(*definition.max_staleness);
   message.set_timeout_ms(definition.timeout.count());

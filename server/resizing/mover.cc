@@ -93,8 +93,10 @@ void Mover::Pace() {
 absl::Status Mover::Open() {
   const int32_t own = shard_.id().index;
   for (const v1::ResizePlan::Table& planned : plan_.tables()) {
-    ES_ASSIGN_OR_RETURN(const SharedTable table,
-                        shard_.FindHeld(planned.definition().name(), planned.instance()));
+    if (plan_.space() != kEveryNamespace) break;  // An alter moves nothing.
+    ES_ASSIGN_OR_RETURN(
+        const SharedTable table,
+        shard_.FindHeld(planned.definition().name(), planned.instance(), planned.space()));
     ES_ASSIGN_OR_RETURN(
         const TableLayout next,
         wire::Decode(planned.layout(), table->first()->definition(), plan_.next().shard_count()));

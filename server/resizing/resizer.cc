@@ -35,6 +35,10 @@ absl::Status CheckPlan(const v1::ResizePlan& plan, const Shard& shard) {
         "want a plan with a name, a fleet, a later version, a chunk of 64 KiB to 64 MiB, and a "
         "place for this shard");
   }
+  if (plan.space() != kEveryNamespace && plan.next().shard_count() != plan.shard_count()) {
+    return absl::InvalidArgumentError(
+        "a plan for one namespace cannot change the number of shards");
+  }
   const bool joins = index >= plan.shard_count();
   const bool has_tables = !shard.HeldTables().empty();
   if (shard.fleet() == plan.fleet() || (shard.fleet() == 0 && !(joins && has_tables))) {
@@ -52,9 +56,10 @@ absl::StatusOr<std::shared_ptr<Resizer::Run>> Resizer::Find(uint64_t resize, boo
   return run_;
 }
 
-absl::Status Resizer::Begin(Run& run, Pacer& pacer) {
+// Only shard 0 can end a resize that has been prepared.
+absl::Status Resizer::CheckReachesShardZero(Run& run, Pacer& pacer) const {
   const v1::ResizePlan& plan = run.plan;
-  // Only shard 0 can end a resize that has been prepared.
+  if (shard_.id().index == 0 && plan.space() != kEveryNamespace) return absl::OkStatus();
   const v1::GetShardInfoRequest question;
   v1::ShardInfo first;
   const absl::Status reached = run.links.Call(
@@ -67,6 +72,12 @@ absl::Status Resizer::Begin(Run& run, Pacer& pacer) {
                         plan.next().members(0).address(),
                         reached.ok() ? "another shard is there" : reached.message()));
   }
+  return absl::OkStatus();
+}
+
+absl::Status Resizer::Begin(Run& run, Pacer& pacer) {
+  const v1::ResizePlan& plan = run.plan;
+  ES_RETURN_IF_ERROR(CheckReachesShardZero(run, pacer));
   const Transition& transition = state_.transition();
   ES_RETURN_IF_ERROR(transition.CheckCurrent(plan));
   if (shard_.id().index >= plan.shard_count()) {  // It may have rows from an earlier time here.
@@ -88,8 +99,10 @@ absl::Status Resizer::Handle(const v1::ResizePlan& request, v1::Progress& reply)
     run_ = std::make_shared<Run>(request, dial_);
     run_->beginning.emplace(run_->stop.get_token(),
                             std::bind_front(&Resizer::Begin, this, std::ref(*run_)));
-    Log(Level::kInfo, absl::StrFormat("begins a resize from %d shards to %d", request.shard_count(),
-                                      request.next().shard_count()));
+    Log(Level::kInfo, request.space() != kEveryNamespace
+                          ? "begins to alter a table"
+                          : absl::StrFormat("begins a resize from %d shards to %d",
+                                            request.shard_count(), request.next().shard_count()));
   }
   lock.unlock();
   ES_ASSIGN_OR_RETURN(const std::shared_ptr<Run> run, Find(request.next().resize()));
@@ -129,17 +142,19 @@ absl::Status Resizer::Freeze(const v1::PrepareResizeRequest& request, const Run&
   if (transition.joining()) {
     ES_ASSIGN_OR_RETURN(WriterRegistry::Saved writers,
                         Decode(request.inheritance().ledger(), shard_));
-    if (checkpointer_.JoinFleet(run.plan.fleet()) != run.plan.fleet()) {
+    if (checkpointers_.JoinFleet(run.plan.fleet()) != run.plan.fleet()) {
       return absl::FailedPreconditionError("it is a shard of another fleet");
     }
-    ES_RETURN_IF_ERROR(checkpointer_.NoteServing());
+    for (const v1::ResizePlan::Table& table : run.plan.tables()) {
+      ES_RETURN_IF_ERROR(checkpointers_.NoteServing(table.space()));
+    }
     ES_RETURN_IF_ERROR(state_.Apply(change::LoadWriters{std::move(writers)}).status());
   } else {
-    ES_RETURN_IF_ERROR(checkpointer_.CheckAtRest(request.lease()));
+    ES_RETURN_IF_ERROR(checkpointers_.CheckAtRest(run.plan.space(), request.lease()));
     ES_RETURN_IF_ERROR(transition.CheckCurrent(run.plan));
   }
-  change::PrepareResize prepare;
-  *prepare.inheritance.mutable_tables() = request.inheritance().tables();
+  change::PrepareResize prepare{request.inheritance()};
+  prepare.inheritance.clear_ledger();
   return state_.Apply(std::move(prepare)).status();
 }
 
@@ -153,7 +168,8 @@ absl::Status Resizer::Handle(const v1::PrepareResizeRequest& request,
   Mover* const mover = run->mover.get();
   lock.unlock();
   if (mover == nullptr) return absl::FailedPreconditionError("its rows have not been moved");
-  if (!transition.joining()) ES_RETURN_IF_ERROR(checkpointer_.CheckAtRest(request.lease()));
+  if (!transition.joining())
+    ES_RETURN_IF_ERROR(checkpointers_.CheckAtRest(run->plan.space(), request.lease()));
   v1::Progress& progress = *reply.mutable_progress();
   ES_RETURN_IF_ERROR(mover->AwaitEnd(progress));
   if (!progress.done()) return absl::OkStatus();
@@ -170,7 +186,7 @@ absl::Status Resizer::Handle(const v1::PrepareResizeRequest& request,
   if (shard_.id().index != 0 || run->plan.next().shard_count() <= run->plan.shard_count()) {
     return absl::OkStatus();
   }
-  *reply.mutable_inheritance() = StepsOf(shard_);
+  *reply.mutable_inheritance() = InheritanceOf(shard_);
   ES_ASSIGN_OR_RETURN(*reply.mutable_inheritance()->mutable_ledger(),
                       Encode(state_.writers().Save(), shard_));
   return absl::OkStatus();
@@ -195,16 +211,19 @@ absl::Status Resizer::End(bool commit) {
   EndRun();
   const bool joining = transition.joining();
   const bool prepared = transition.prepared();
-  if (transition.plan() != nullptr) {
+  const std::shared_ptr<const v1::ResizePlan> plan = transition.plan();
+  if (plan != nullptr) {
     const MutexLock lock(changing_);
     ES_RETURN_IF_ERROR(state_.Apply(change::EndResize{commit}).status());
-    Log(Level::kInfo,
-        commit ? absl::StrFormat("has been resized: the fleet has %d shards", shard_.id().count)
-               : "has given a resize up");
+    const std::string done =
+        plan->space() != kEveryNamespace
+            ? "has altered a table"
+            : absl::StrFormat("has been resized: the fleet has %d shards", shard_.id().count);
+    Log(Level::kInfo, commit ? done : "has given a resize or an alter up");
   }
-  if (commit) checkpointer_.WriteMembership();
-  if (commit ? !shard_.id().is_member() : joining) checkpointer_.NoteEmpty();
-  if (prepared) checkpointer_.EndResizeLease();
+  if (commit) checkpointers_.WriteMembership();
+  if (commit ? !shard_.id().is_member() : joining) checkpointers_.NoteEmpty();
+  if (prepared) checkpointers_.EndResizeLease(plan->space());
   busy_ = false;
   freeze_.Open();
   return absl::OkStatus();
@@ -245,10 +264,11 @@ void Resizer::Expire(Clock::time_point now) {
   const Transition& transition = state_.transition();
   if (!busy()) {
     // It may have been killed in a resize, and started again before that was committed.
-    if (now - looked_ < kBetweenLooks || shard_.standing().needs_restore.empty()) return;
+    if (now - looked_ < kBetweenLooks || shard_.standing(kEveryNamespace).needs_restore.empty())
+      return;
     looked_ = now;
-    if (!checkpointer_.paused() && shard_.HeldTables().empty())
-      checkpointer_.ReadMembership().IgnoreError();
+    if (!checkpointers_.paused() && shard_.HeldTables().empty())
+      checkpointers_.ReadMembership().IgnoreError();
     return;
   }
   const bool prepared = transition.prepared();

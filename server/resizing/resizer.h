@@ -11,7 +11,7 @@
 #include "absl/status/status.h"
 #include "base/mutex.h"
 #include "embedshard/v1/resize.pb.h"
-#include "server/checkpoint/checkpointer.h"
+#include "server/checkpoint/checkpointers.h"
 #include "server/checkpoint/gate.h"
 #include "server/checkpoint/long_task.h"
 #include "server/resizing/mover.h"
@@ -23,8 +23,11 @@ namespace embedshard::server {
 class Resizer {
  public:
   // All that it is given must outlive it.
-  Resizer(ShardState& state, Checkpointer& checkpointer, Dial dial)
-      : state_(state), shard_(state.shard()), checkpointer_(checkpointer), dial_(std::move(dial)) {}
+  Resizer(ShardState& state, Checkpointers& checkpointers, Dial dial)
+      : state_(state),
+        shard_(state.shard()),
+        checkpointers_(checkpointers),
+        dial_(std::move(dial)) {}
   ~Resizer() { StepDown(); }
 
   absl::Status Handle(const v1::ResizePlan& request, v1::Progress& reply);
@@ -63,6 +66,7 @@ class Resizer {
   };
 
   absl::StatusOr<std::shared_ptr<Run>> Find(uint64_t resize, bool renew = true);
+  absl::Status CheckReachesShardZero(Run& run, Pacer& pacer) const;
   absl::Status Begin(Run& run, Pacer& pacer);
   absl::Status Freeze(const v1::PrepareResizeRequest& request, const Run& run);
   absl::Status End(bool commit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -72,7 +76,7 @@ class Resizer {
 
   ShardState& state_;
   Shard& shard_;
-  Checkpointer& checkpointer_;
+  Checkpointers& checkpointers_;
   const Dial dial_;
   Gate freeze_;
   Gate pace_;

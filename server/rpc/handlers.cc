@@ -25,6 +25,7 @@ void Describe(const HeldTable& table, v1::TableInfo& info) {
   TablePartition& first = *table.first();
   *info.mutable_definition() = wire::Encode(first.definition());
   info.set_instance(first.instance());
+  info.set_space(first.space());
   info.set_step(first.counters().step);
   info.set_changed(table.changed());
   info.set_always_decays(true);
@@ -42,6 +43,33 @@ void Describe(const HeldTable& table, v1::TableInfo& info) {
     info.set_rows(info.rows() + own.rows());
     info.set_memory_bytes(info.memory_bytes() + own.memory_bytes());
     info.set_host_memory_bytes(info.host_memory_bytes() + own.host_memory_bytes());
+  }
+}
+
+void CountTables(const Shard& shard, v1::ShardInfo& reply) {
+  Standings listed;
+  for (const auto& [space, standing] : shard.standings()) {
+    if (!standing.needs_restore.empty()) listed[space] = standing;
+  }
+  const std::vector<SharedTable> tables = shard.HeldTables();
+  for (const SharedTable& table : tables) {
+    const Namespace& space = table->first()->space();
+    if (!listed.contains(space)) listed[space] = shard.standing(space);
+  }
+  for (v1::NamespaceInfo& info : Encode(listed)) {
+    for (const SharedTable& table : tables) {
+      if (table->first()->space() != info.space()) continue;
+      info.set_tables(info.tables() + 1);
+      for (const std::shared_ptr<TablePartition>& own : table->partitions) {
+        info.set_table_bytes(info.table_bytes() + own->memory_bytes());
+        info.set_host_table_bytes(info.host_table_bytes() + own->counters().host_bytes);
+      }
+    }
+    if (Covers(reply.space(), info.space())) {
+      reply.set_tables(reply.tables() + info.tables());
+      reply.set_table_bytes(reply.table_bytes() + info.table_bytes());
+    }
+    *reply.add_namespaces() = std::move(info);
   }
 }
 
@@ -69,20 +97,19 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& r
     reply.set_total_host_bytes(kernels::TotalHostBytes());
     reply.set_free_host_bytes(kernels::FreeHostBytes());
   }
-  reply.set_tables(std::ssize(shard_.HeldTables()));
-  for (const std::shared_ptr<TablePartition>& table : shard_.Tables()) {
-    reply.set_table_bytes(reply.table_bytes() + table->memory_bytes());
-  }
+  reply.set_space(call.space());
+  CountTables(shard_, reply);
   const Standing standing = shard_.standing(call.space());
   reply.set_epoch(standing.epoch);
   reply.set_restored(standing.restored);
   reply.set_needs_restore(standing.needs_restore);
-  reply.set_last_checkpoint_time(checkpointer_.last_checkpoint_time());
+  const Checkpointers::Activity activity = checkpointers_.ActivityOf(call.space());
+  reply.set_last_checkpoint_time(activity.last_checkpoint_time);
   reply.set_fleet(shard_.fleet());
   for (const uint64_t run : shard_.runs()) reply.add_runs(run);
-  reply.set_paused(checkpointer_.paused());
-  reply.set_saving(checkpointer_.saving());
-  reply.set_paused_ms(checkpointer_.present_pause().count());
+  reply.set_paused(activity.paused);
+  reply.set_saving(activity.saving);
+  reply.set_paused_ms(activity.paused_for.count());
   if (resources_.shared_buffers != nullptr) {
     reply.set_sharing_socket(resources_.shared_buffers->socket_name());
   }
@@ -98,7 +125,7 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& r
 absl::Status Handlers::Handle(v1::JoinFleetRequest& request, v1::JoinFleetResponse& reply,
                               Call& /*call*/) {
   if (request.fleet() == 0) return absl::InvalidArgumentError("fleet is 0, want a random number");
-  reply.set_fleet(checkpointer_.JoinFleet(request.fleet()));
+  reply.set_fleet(checkpointers_.JoinFleet(request.fleet()));
   return absl::OkStatus();
 }
 
@@ -112,7 +139,7 @@ absl::Status Handlers::Handle(v1::CreateTableRequest& request, v1::TableInfo& re
       held.ok() && !(*held)->fixed && request.layout_version() == 0 && !request.has_layout()) {
     return NeedsUpgrade(definition.name);
   }
-  ES_RETURN_IF_ERROR(checkpointer_.NoteServing());
+  ES_RETURN_IF_ERROR(checkpointers_.NoteServing(call.space()));
   const uint64_t instance = request.instance() != 0 ? request.instance() : NewRandomName();
   ES_ASSIGN_OR_RETURN(
       const Applied created,
@@ -128,15 +155,17 @@ absl::Status Handlers::Handle(v1::CreateTableRequest& request, v1::TableInfo& re
 
 absl::Status Handlers::Handle(v1::DescribeTableRequest& request, v1::TableInfo& reply,
                               Call& /*call*/) {
-  ES_ASSIGN_OR_RETURN(const SharedTable table,
-                      shard_.FindHeld(request.table().name(), request.table().instance()));
+  ES_ASSIGN_OR_RETURN(
+      const SharedTable table,
+      shard_.FindHeld(request.table().name(), request.table().instance(), request.space()));
   Describe(*table, reply);
   return absl::OkStatus();
 }
 
-absl::Status Handlers::Handle(v1::ListTablesRequest& /*request*/, v1::ListTablesResponse& reply,
+absl::Status Handlers::Handle(v1::ListTablesRequest& request, v1::ListTablesResponse& reply,
                               Call& /*call*/) {
-  for (const SharedTable& table : shard_.HeldTables()) Describe(*table, *reply.add_tables());
+  for (const SharedTable& table : shard_.TablesIn(request.space()))
+    Describe(*table, *reply.add_tables());
   return absl::OkStatus();
 }
 
@@ -221,7 +250,8 @@ absl::Status Handlers::Handle(v1::HealRequest& request, v1::HealResponse& reply,
   }
   for (const HeldUpdate& update : updates)
     Encode(state_.writers().Recall(update), *reply.add_known());
-  for (const HeldUpdate& update : state_.writers().Holds()) Encode(update, *reply.add_held());
+  for (const HeldUpdate& update : state_.writers().Holds(request.space()))
+    Encode(update, *reply.add_held());
   return absl::OkStatus();
 }
 
@@ -234,7 +264,7 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
     ES_RETURN_IF_ERROR(call->Receive(request, request.writer()));
     auto [payload, charge] = std::move(call->payload());
     // Its client cannot give up while the shard has its memory, and a pause may be long.
-    if (payload.handed_over && checkpointer_.paused()) {
+    if (payload.handed_over && checkpointers_.paused()) {
       ES_ASSIGN_OR_RETURN(payload, Unshared(payload, shard_, call->timing()));
     }
     part = Decode(request, payload, tickets_, shard_, call->timing());
@@ -326,9 +356,12 @@ absl::Status Handlers::Handle(v1::ListIdsRequest& request, v1::ListIdsResponse& 
                    absl::InvalidArgumentError("want a keyed table, and a cursor of at least 0"));
   }
   return shard_.Hold({&table, 1}, call.timing(), [&](wire::Work& work) -> absl::Status {
-    ES_ASSIGN_OR_RETURN(const Listing listing,
-                        ListIds(*table, RosterOf(*table, Listed::kRows), request.cursor(),
-                                kIdsInAListing, work.backend()));
+    ES_ASSIGN_OR_RETURN(
+        const Listing listing,
+        ListIds(*table, RosterOf(*table, Listed::kRows), request.cursor(),
+                request.limit() > 0 ? std::min<int64_t>(request.limit(), kIdsInAListing)
+                                    : kIdsInAListing,
+                work.backend()));
     reply.mutable_ids()->Add(listing.ids.begin(), listing.ids.end());
     reply.set_next(listing.next);
     return absl::OkStatus();

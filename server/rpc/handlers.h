@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "embedshard/v1/shard.pb.h"
-#include "server/checkpoint/checkpointer.h"
+#include "server/checkpoint/checkpointers.h"
 #include "server/request/call.h"
 #include "server/request/packings.h"
 #include "server/request/tickets.h"
@@ -31,12 +31,12 @@ class Handlers {
   using Later = std::function<bool(std::function<void()>)>;
 
   Handlers(const CallResources& resources, Tickets& tickets, ShardState& state,
-           Checkpointer& checkpointer, const Resizer& resizer, LocalWays local, Later later)
+           Checkpointers& checkpointers, const Resizer& resizer, LocalWays local, Later later)
       : resources_(resources),
         shard_(resources.shard),
         tickets_(tickets),
         state_(state),
-        checkpointer_(checkpointer),
+        checkpointers_(checkpointers),
         resizer_(resizer),
         local_(std::move(local)),
         later_(std::move(later)) {}
@@ -71,7 +71,7 @@ class Handlers {
   Shard& shard_;
   Tickets& tickets_;
   ShardState& state_;
-  Checkpointer& checkpointer_;
+  Checkpointers& checkpointers_;
   const Resizer& resizer_;
   const LocalWays local_;
   const Later later_;

@@ -9,7 +9,9 @@
 #include "base/status_macros.h"
 #include "server/checkpoint/gate.h"
 #include "server/replication/replica.h"
+#include "server/request/named_tables.h"
 #include "server/rpc/handlers.h"
+#include "wire/checkpoint_name.h"
 
 namespace embedshard::server {
 namespace {
@@ -35,6 +37,8 @@ constexpr int64_t kLargestInlineRequest = int64_t{1} << 20;
 
 absl::Status Stopping() { return absl::UnavailableError("the shard is stopping"); }
 
+absl::Status OnlyLooksUp() { return absl::PermissionDeniedError("this token may only look up"); }
+
 absl::Status CheckAccess(Access access, int traits, Access of_peers) {
   if (access == Access::kNone) return UnknownToken();
   if ((traits & kOfPeers) != 0) {
@@ -45,7 +49,7 @@ absl::Status CheckAccess(Access access, int traits, Access of_peers) {
   if (access == Access::kPeer)
     return absl::PermissionDeniedError("this token is for the shard's copies alone");
   if (access == Access::kAll || (traits & kReadOnly) != 0) return absl::OkStatus();
-  return absl::PermissionDeniedError("this token may only look up");
+  return OnlyLooksUp();
 }
 
 }  // namespace
@@ -67,10 +71,10 @@ class Service::State {
         resources{shard, budget, transfers, shared_buffers.get()},
         tickets(shard.limits().ticket_bytes),
         shard_state(shard, options.on_change),
-        checkpointer(options.checkpoint_dir, *options.files, shard_state, gates,
-                     options.replicas ? options.replicas->index : 0, options.follows_resizes),
-        resizer(shard_state, checkpointer, options.dial),
-        handlers(resources, tickets, shard_state, checkpointer, resizer,
+        checkpointers(options.checkpoint_dir, *options.files, shard_state,
+                      options.replicas ? options.replicas->index : 0, options.follows_resizes),
+        resizer(shard_state, checkpointers, options.dial),
+        handlers(resources, tickets, shard_state, checkpointers, resizer,
                  {options.mailbox_socket, options.local_key}, std::bind_front(&State::Later, this)),
         registry_(registry),
         of_peers_(options.replicas && options.replicas->peers_have_tokens ? Access::kPeer
@@ -93,7 +97,7 @@ class Service::State {
     } else if ((method.traits & kQuick) != 0) {
       Run(method, call);
     } else if ((method.traits & kOfAStep) != 0 && small && resources.shard.idle() &&
-               !checkpointer.saving() && !inline_.exchange(true)) {
+               !checkpointers.saving() && !inline_.exchange(true)) {
       Run(method, call);
       inline_ = false;
     } else {
@@ -119,7 +123,7 @@ class Service::State {
     while (running_ > 0) finished_.wait(lock);
     lock.unlock();
     shard_state.Replay(change::DrainWriters{}).IgnoreError();
-    checkpointer.Stop();
+    checkpointers.Stop();
   }
 
   const std::unique_ptr<SharedBuffers> shared_buffers;
@@ -128,8 +132,8 @@ class Service::State {
   const CallResources resources;
   Tickets tickets;
   ShardState shard_state;
-  Gates gates;
-  Checkpointer checkpointer;
+
+  Checkpointers checkpointers;
   Resizer resizer;
   Handlers handlers;
   std::deque<Method> methods;
@@ -172,17 +176,15 @@ class Service::State {
     if ((method.traits & kSkippable) != 0 && call->cancelled()) {
       return absl::CancelledError("the client has gone");
     }
-    const auto gated = [&] {
+    const auto thawed = [&] {
       if (shard_state.transition().frozen())
         return absl::UnavailableError("the shard is being resized");
-      if ((method.traits & kGated) == 0) return method.run(call);
-      Gate& gate = (method.traits & kFrees) != 0 ? gates.drops : gates.changes;
-      return Through(gate, method, call, [&] { return method.run(call); });
+      return method.run(call);
     };
     if ((method.traits & kUnfrozen) != 0) return method.run(call);
-    const auto paced = [&] { return Through(resizer.pace(), method, call, gated); };
+    const auto paced = [&] { return Through(resizer.pace(), method, call, thawed); };
     if ((method.traits & kPaced) != 0) return Through(resizer.freeze(), method, call, paced);
-    return Through(resizer.freeze(), method, call, gated);
+    return Through(resizer.freeze(), method, call, thawed);
   }
 
   // If the gate is closed, the call begins again once it opens.
@@ -196,17 +198,35 @@ class Service::State {
     return status;
   }
 
+  // A pause of the call's namespace holds it up, and so does one of all.
+  absl::Status UnlessPaused(const Method& method, const std::shared_ptr<Call>& call,
+                            absl::FunctionRef<absl::Status()> run) {
+    if ((method.traits & kGated) == 0) return run();
+    ES_RETURN_IF_ERROR(CheckNamespace(call->space()));
+    ES_ASSIGN_OR_RETURN(Checkpointer* const own, checkpointers.Of(call->space()));
+    const auto gate = (method.traits & kFrees) != 0 ? &Gates::drops : &Gates::changes;
+    return Through(checkpointers.every().gates().*gate, method, call,
+                   [&] { return Through(own->gates().*gate, method, call, run); });
+  }
+
   template <typename Request, typename Handle>
   void AddMethod(const char* service, const char* name, int traits, Handle handle) {
-    const auto run = [this, traits, handle](const std::shared_ptr<Call>& call) {
+    const auto run = [this, traits, handle,
+                      place = methods.size()](const std::shared_ptr<Call>& call) {
       Request request;
       ES_RETURN_IF_ERROR(call->Parse(request));
-      if constexpr (requires { request.layout_version(); }) {
-        const int64_t version = request.layout_version();
-        if (version != 0 && version < resources.shard.layout_version()) return FleetResized();
+      if constexpr (requires { request.space(); }) {
+        ES_RETURN_IF_ERROR(call->SetSpace(request.space()));
+        PutInNamespace(call->space(), request);
       }
-      if ((traits & kAnyState) == 0) ES_RETURN_IF_ERROR(call->CheckCurrent());
-      return handle(request, call);
+      return UnlessPaused(methods[place], call, [&] {
+        if constexpr (requires { request.layout_version(); }) {
+          const int64_t version = request.layout_version();
+          if (version != 0 && version < resources.shard.layout_version()) return FleetResized();
+        }
+        if ((traits & kAnyState) == 0) ES_RETURN_IF_ERROR(call->CheckCurrent());
+        return handle(request, call);
+      });
     };
     methods.push_back({absl::StrCat("/embedshard.v1.", service, "/", name), traits, run,
                        std::make_unique<RequestMetrics>(registry_, name)});
@@ -227,13 +247,21 @@ class Service::State {
 
   template <typename Request, typename Reply>
   void AddCheckpoints(const char* name, int traits = 0) {
-    AddMethod<Request>("Checkpoints", name, traits | kAnyState | kSkippable,
-                       [this](Request& request, const auto& call) {
-                         Reply reply;
-                         ES_RETURN_IF_ERROR(checkpointer.Handle(request, reply));
-                         call->Finish(reply);
-                         return absl::OkStatus();
-                       });
+    AddMethod<Request>(
+        "Checkpoints", name, traits | kAnyState | kSkippable,
+        [this](Request& request, const auto& call) -> absl::Status {
+          Reply reply;
+          const bool may_change = call->access() == Access::kAll;
+          if constexpr (std::is_same_v<Request, v1::PauseRequest>) {
+            if (!may_change &&
+                (!request.for_export() || request.for_resize() || call->space() == kEveryNamespace))
+              return OnlyLooksUp();
+          }
+          ES_ASSIGN_OR_RETURN(Checkpointer* const own, checkpointers.Of(call->space(), may_change));
+          ES_RETURN_IF_ERROR(own->Handle(request, reply));
+          call->Finish(reply);
+          return absl::OkStatus();
+        });
   }
 
   template <typename Request, typename Reply>
@@ -307,12 +335,13 @@ class Service::State {
   }
 
   void AddCheckpointMethods() {
-    AddCheckpoints<v1::PauseRequest, v1::PauseResponse>("Pause");
+    AddCheckpoints<v1::PauseRequest, v1::PauseResponse>("Pause", kReadOnly);
+    AddCheckpoints<v1::ExportRequest, v1::ExportResponse>("Export", kReadOnly);
     AddCheckpoints<v1::SaveRequest, v1::SaveResponse>("Save");
     AddCheckpoints<v1::CommitRequest, v1::CheckpointInfo>("Commit");
     AddCheckpoints<v1::VerifyRequest, v1::VerifyResponse>("Verify");
     AddCheckpoints<v1::LoadRequest, v1::Progress>("Load");
-    AddCheckpoints<v1::ResumeRequest, v1::ResumeResponse>("Resume", kUnfrozen);
+    AddCheckpoints<v1::ResumeRequest, v1::ResumeResponse>("Resume", kUnfrozen | kReadOnly);
     AddCheckpoints<v1::ListCheckpointsRequest, v1::ListCheckpointsResponse>("ListCheckpoints");
     AddCheckpoints<v1::DeleteCheckpointRequest, v1::DeleteCheckpointResponse>("DeleteCheckpoint");
     AddCheckpoints<v1::CheckFilesRequest, v1::CheckFilesResponse>("CheckFiles");
@@ -338,12 +367,12 @@ absl::StatusOr<std::unique_ptr<Service>> Service::Start(const ServiceOptions& op
   }
   auto state = std::make_unique<State>(options, shard, std::move(buffers), registry);
   ES_RETURN_IF_ERROR(
-      state->shard_state.Apply(change::StartRun{kDefaultNamespace, shard.epoch()}).status());
+      state->shard_state.Apply(change::StartRun{kEveryNamespace, shard.epoch()}).status());
   if (options.replicas) {
     ES_ASSIGN_OR_RETURN(state->replica, Replica::Start(*options.replicas, options.checkpoint_dir,
-                                                       state->shard_state, state->checkpointer));
+                                                       state->shard_state, state->checkpointers));
   } else {
-    ES_RETURN_IF_ERROR(state->checkpointer.LoadState());
+    ES_RETURN_IF_ERROR(state->checkpointers.LoadState());
   }
   return std::unique_ptr<Service>(new Service(std::move(state)));
 }
@@ -369,7 +398,7 @@ void Service::Expire(Clock::time_point now) {
   if (!serves) state_->resizer.StepDown();
   state_->transfers.Expire(now);
   state_->tickets.Expire(now);
-  state_->checkpointer.Expire(now);
+  state_->checkpointers.Expire(now);
 }
 
 void Service::Drain() { state_->Drain(); }
@@ -377,21 +406,22 @@ bool Service::in_step() const { return state_->replica == nullptr || state_->rep
 
 absl::Status Service::SaveState() {
   return state_->replica != nullptr ? state_->replica->SaveState()
-                                    : state_->checkpointer.SaveState();
+                                    : state_->checkpointers.SaveState();
 }
 
 Shard& Service::shard() const { return state_->resources.shard; }
 Transfers& Service::transfers() const { return state_->transfers; }
 
 ServiceLoad Service::load() const {
+  const Checkpointers::Totals checkpoints = state_->checkpointers.totals();
   return {.lookup_bytes = state_->budget.lookup_bytes(),
           .update_bytes = state_->budget.update_bytes(),
           .ticket_bytes = state_->tickets.bytes(),
           .shared_bytes = state_->shared_buffers ? state_->shared_buffers->bytes() : 0,
           .waiting_parts = state_->handlers.waiting_parts(),
-          .paused_seconds = state_->checkpointer.paused_seconds(),
-          .last_checkpoint_time = state_->checkpointer.last_checkpoint_time(),
-          .damaged_checkpoints = state_->checkpointer.damaged_checkpoints(),
+          .paused_seconds = checkpoints.paused_seconds,
+          .last_checkpoint_time = checkpoints.last_checkpoint_time,
+          .damaged_checkpoints = checkpoints.damaged_checkpoints,
           .paces = state_->shard_state.writers().paces(),
           .resizing = state_->resizer.busy(),
           .resize_sent_bytes = state_->resizer.sent_bytes(),

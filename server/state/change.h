@@ -101,6 +101,7 @@ struct ExpireWriter {
 
 struct SetPause {
   std::optional<Pause> pause;  // None lifts it.
+  Namespace scope;
 };
 
 // Turns away every part, now and later, because the shard is stopping.
@@ -113,7 +114,7 @@ struct TurnAwayParts {};
 struct BeginCopy {
   uint64_t fleet = 0;
   std::vector<uint64_t> runs;
-  Standing standing;
+  Standings standings;
   v1::Membership membership;
 };
 
@@ -122,7 +123,7 @@ struct LoadWriters {
   WriterRegistry::Saved writers;
 };
 
-// A run's first change. It names the empty namespace, which each process would name differently.
+// A run's first change. It names the empty tables, which each process would name differently.
 struct StartRun {
   Namespace space;
   uint64_t epoch = 0;
@@ -151,9 +152,7 @@ struct EndRestore {
 
 // Goes on from a clean stop, once its tables have been loaded.
 struct ResumeRun {
-  Namespace space;
-  uint64_t epoch = 0;
-  bool restored = false;
+  Standings standings;
   std::vector<uint64_t> runs;
   WriterRegistry::Saved writers;
 };
@@ -168,7 +167,7 @@ struct BeginResize {
   v1::ResizePlan plan;
 };
 struct PrepareResize {
-  v1::Inheritance inheritance;  // Its ledger is not read.
+  v1::Inheritance inheritance;  // With no ledger.
 };
 struct EndResize {
   bool commit = false;

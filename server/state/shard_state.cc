@@ -98,8 +98,8 @@ struct Applier {
     return absl::OkStatus();
   }
 
-  absl::Status operator()(change::SetPause& change) const {
-    applied.ready = writers.SetPause(std::move(change.pause));
+  absl::Status operator()(const change::SetPause& change) const {
+    applied.ready = writers.SetPause(change.pause, change.scope);
     return absl::OkStatus();
   }
 
@@ -123,7 +123,7 @@ struct Applier {
     if (change.membership.version() != 0) shard.SetMembership(change.membership);
     shard.SetFleet(change.fleet);
     shard.SetRuns(change.runs);
-    shard.ChangeStanding([&](Standing& standing) { standing = change.standing; });
+    shard.SetStandings(change.standings);
     return absl::OkStatus();
   }
 
@@ -168,8 +168,7 @@ struct Applier {
 
   absl::Status operator()(change::ResumeRun& change) const {
     ES_RETURN_IF_ERROR(writers.Load(std::move(change.writers)));
-    const Standing resumed{.epoch = change.epoch, .restored = change.restored};
-    shard.ChangeStanding([&](Standing& standing) { standing = resumed; }, change.space);
+    shard.SetStandings(change.standings);
     change.runs.push_back(shard.lineage().last);
     shard.SetRuns(change.runs);
     return absl::OkStatus();
@@ -185,7 +184,7 @@ struct Applier {
   }
 
   absl::Status operator()(const change::PrepareResize& change) const {
-    return transition.Prepare(change.inheritance);
+    return transition.Prepare(change.inheritance, timing);
   }
 
   absl::Status operator()(const change::EndResize& change) const {

@@ -11,8 +11,8 @@
 
 namespace embedshard::server {
 
-// Those of the shard's tables, with no ledger.
-v1::Inheritance StepsOf(const Shard& shard);
+// With no ledger.
+v1::Inheritance InheritanceOf(const Shard& shard);
 
 // A shard's way from one layout to the next, as all of its copies know it. Any thread may ask it.
 // It is changed through ShardState::Apply alone, by one thread at a time.
@@ -29,7 +29,7 @@ class Transition {
   absl::Status CheckCurrent(const v1::ResizePlan& plan) const;
 
   absl::Status Begin(const v1::ResizePlan& plan, Timing& timing);
-  absl::Status Prepare(const v1::Inheritance& inheritance);
+  absl::Status Prepare(const v1::Inheritance& inheritance, Timing& timing);
   absl::Status End(bool commit, Timing& timing);
 
  private:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
@@ -85,6 +87,24 @@ absl::Status Directory::Reindex() {
   used_entries_ = live();
   ES_RETURN_IF_ERROR(Fatal(backend_.Run({{kernels::FillBytes{entries_->data(), bytes, true}}})));
   return Fatal(backend_.Run({{kernels::IndexSlots{view()}}}));
+}
+
+absl::Status Directory::Alter(int64_t limit, int64_t steps) {
+  constexpr int64_t kWindow = 1 << 20;
+  limit_ = limit;
+  by_age_.Clear();
+  by_frequency_.Clear();
+  ES_RETURN_IF_ERROR(backend_.Wait());
+  std::vector<kernels::SlotUsage> window;
+  for (int64_t first = 0; steps != 0 && first < slots_; first += kWindow) {
+    window.resize(std::min(kWindow, slots_ - first));
+    kernels::SlotUsage* const own = usage_->data<kernels::SlotUsage>() + first;
+    const size_t bytes = std::span(window).size_bytes();
+    ES_RETURN_IF_ERROR(backend_.CopyNow(own, window.data(), bytes));
+    for (kernels::SlotUsage& usage : window) usage.stamp += static_cast<uint32_t>(steps);
+    ES_RETURN_IF_ERROR(backend_.CopyNow(window.data(), own, bytes));
+  }
+  return absl::OkStatus();
 }
 
 void Directory::Inserted(int64_t count) {

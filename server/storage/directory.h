@@ -42,6 +42,10 @@ class Directory {
   // Clears the index of erased entries if `missing` more ids would crowd it.
   absl::Status Refresh(int64_t missing);
 
+  // For an alter. `steps` is how far the table's step is moved, which leaves each id as old as it
+  // is. Waits for the device.
+  absl::Status Alter(int64_t limit, int64_t steps);
+
   void Inserted(int64_t count);
   void Released(int64_t count);
 
@@ -49,7 +53,7 @@ class Directory {
   absl::Status Reindex();
 
   kernels::Backend& backend_;
-  const int64_t limit_;
+  int64_t limit_;
   const std::unique_ptr<kernels::Region> entries_, ids_, usage_, free_slots_;
   int64_t slots_ = 0;
   int64_t free_count_ = 0;

@@ -70,9 +70,7 @@ struct KeyDirectory {
   bool of_rows() const { return directory == &*table->storage().keys; }
   int64_t now() const { return table->counters().step; }
   int64_t time_to_live() const { return table->definition().keys->time_to_live; }
-  bool may_expire() const {
-    return time_to_live() != 0 && now() >= time_to_live() && directory->live() > 0;
-  }
+  bool may_expire() const { return time_to_live() != 0 && directory->live() > 0; }
   int64_t excess() const {
     return of_rows() && table->definition().may_refuse() ? 0
                                                          : directory->live() - directory->limit();

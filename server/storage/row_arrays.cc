@@ -7,7 +7,8 @@
 namespace embedshard::server {
 
 RowArrays::RowArrays(const TableDefinition& definition, kernels::Backend& backend,
-                     kernels::Memory memory) {
+                     kernels::Memory memory)
+    : memory_(memory) {
   for (const RowField field : FieldsOf(definition)) {
     arrays_.push_back({field, *ShapeOf(field, definition), backend.NewRegion(memory)});
   }
@@ -19,6 +20,29 @@ absl::Status RowArrays::Grow(int64_t slots) {
   }
   slots_ = std::max(slots_, slots);
   return absl::OkStatus();
+}
+
+absl::Status RowArrays::MakeRoomFor(RowArrays& old, size_t kept, int64_t slots) {
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    const Array& array = i < kept && memory_ == old.memory_ ? old.arrays_[i] : arrays_[i];
+    ES_RETURN_IF_ERROR(array.region->Grow(slots * array.shape.RowBytes()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RowArrays::TakeOver(RowArrays& old, size_t kept, int64_t slots,
+                                 kernels::Backend& backend) {
+  for (size_t i = 0; i < kept; ++i) {
+    if (memory_ == old.memory_) {
+      arrays_[i].region.swap(old.arrays_[i].region);
+    } else if (const int64_t bytes = std::min(slots, old.slots_) * arrays_[i].shape.RowBytes();
+               bytes > 0) {
+      ES_RETURN_IF_ERROR(
+          backend.Copy(old.arrays_[i].region->data(), arrays_[i].region->data(), bytes));
+    }
+  }
+  slots_ = slots;
+  return backend.Wait();
 }
 
 int64_t RowArrays::bytes() const {

@@ -28,6 +28,12 @@ class RowArrays {
   void AddCopies(IndexView slots, const RowArrays& to, IndexView to_slots,
                  std::vector<kernels::RowCopy>& copies) const;
 
+  // These two are for arrays that have no slots yet, and are to take the place of `old` with its
+  // first `kept` fields. An array of those that is in the right memory grows where it is, and may
+  // move. Only the device can fail the second, which waits for it.
+  absl::Status MakeRoomFor(RowArrays& old, size_t kept, int64_t slots);
+  absl::Status TakeOver(RowArrays& old, size_t kept, int64_t slots, kernels::Backend& backend);
+
  private:
   struct Array {
     RowField field;
@@ -36,6 +42,7 @@ class RowArrays {
   };
 
   std::vector<Array> arrays_;  // In the order of kRowFields.
+  kernels::Memory memory_;
   int64_t slots_ = 0;
 };
 

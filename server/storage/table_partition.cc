@@ -55,22 +55,41 @@ void TablePartition::RestartTraffic() {
   measured_since_ = Clock::now();
 }
 
-absl::Status TablePartition::Allocate(kernels::Backend& backend, bool initialize) {
-  if (local_rows() > footprint_.most_rows()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("a shard would hold %d rows, want at most %d; use more shards",
-                        local_rows(), footprint_.most_rows()));
-  }
-  published_ = false;
+int64_t TablePartition::rows_with_ids() const {
+  const int64_t rows = local_rows();
+  return rows > 0 && placement_.IdOf(partition(), rows - 1) >= definition_.rows ? rows - 1 : rows;
+}
+
+absl::Status TablePartition::CheckRowCount() const {
+  if (local_rows() <= footprint_.most_rows()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("a shard would hold %d rows, want at most %d; use more shards", local_rows(),
+                      footprint_.most_rows()));
+}
+
+absl::StatusOr<std::unique_ptr<Storage>> TablePartition::NewStorage(
+    kernels::Backend& backend) const {
+  ES_RETURN_IF_ERROR(CheckRowCount());
   // NOLINTBEGIN(modernize-make-unique): a Directory cannot be moved into place.
-  storage_.reset(
+  std::unique_ptr<Storage> storage(
       new Storage{RowArrays(definition_, backend, cached() ? Memory::kPinned : Memory::kDevice)});
-  if (cached()) {
-    storage_->cache.reset(new Cache{Directory(backend, *footprint_.cache_rows),
-                                    RowArrays(definition_, backend, Memory::kDevice)});
-    ES_RETURN_IF_ERROR(GrowCache(kFirstSlots, backend));
-  }
+  if (!cached()) return storage;
+  storage->cache.reset(new Cache{Directory(backend, *footprint_.cache_rows),
+                                 RowArrays(definition_, backend, Memory::kDevice)});
   // NOLINTEND(modernize-make-unique)
+  ES_RETURN_IF_ERROR(storage->cache->slots.Grow(kFirstSlots));
+  ES_RETURN_IF_ERROR(storage->cache->directory.Grow(kFirstSlots));
+  return storage;
+}
+
+void TablePartition::FixView() {
+  fixed_view_ = Describe();
+  fixed_view_.padding_row = padding().value_or(kernels::kNoPadding);
+}
+
+absl::Status TablePartition::Allocate(kernels::Backend& backend, bool initialize) {
+  published_ = false;
+  ES_ASSIGN_OR_RETURN(storage_, NewStorage(backend));
   if (keyed()) {
     storage_->keys.emplace(backend, local_rows());
     ES_RETURN_IF_ERROR(GrowKeys(kFirstSlots, backend));
@@ -80,9 +99,9 @@ absl::Status TablePartition::Allocate(kernels::Backend& backend, bool initialize
   }
 
   ES_RETURN_IF_ERROR(storage_->rows.Grow(local_rows()));
-  kernels::TableView view = fixed_view_ = Describe();
-  fixed_view_.padding_row = padding().value_or(kernels::kNoPadding);
+  FixView();
   if (arriving_) return absl::OkStatus();
+  kernels::TableView view = Describe();
   storage_->rows.Describe(view);
   view.ids.rows = nullptr;
   return backend.Initialize(view, initialize ? definition_.init : Initializer::Constant(0));

@@ -7,20 +7,22 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "base/stopwatch.h"
 #include "kernels/backend.h"
 #include "server/storage/directory.h"
-#include "server/storage/namespace.h"
 #include "server/storage/row_arrays.h"
 #include "table/definition.h"
 #include "table/footprint.h"
 #include "table/layout.h"
+#include "table/namespace.h"
 #include "table/planner.h"
 
 namespace embedshard::server {
 
 class Outflow;
+class Succession;
 struct TableCut;
 
 // The rows that a table with a GPU budget has on the GPU.
@@ -98,6 +100,8 @@ class TablePartition {
   int32_t partition() const { return partition_.value_or(0); }
   const Footprint& footprint() const { return footprint_; }
   int64_t local_rows() const { return footprint_.rows; }
+  // Of an indexed table: how many of those have ids. The last may be spare.
+  int64_t rows_with_ids() const;
   bool keyed() const { return footprint_.keyed; }
   bool cached() const { return footprint_.cache_rows.has_value(); }
   bool mapped() const { return keyed() || cached(); }  // Its ids are not simply slots.
@@ -145,9 +149,25 @@ class TablePartition {
     if (allocated() && (mapped() || !published_)) PublishSizes();
   }
 
+  // Set while it waits to take the rows of a partition that is being altered.
+  Succession* succession() const { return succession_.get(); }
+  void set_succession(std::shared_ptr<Succession> succession) {
+    succession_ = std::move(succession);
+  }
+  // Changes whenever the arrays of a partition that is not mapped have moved.
+  static int64_t moves() { return moves_.load(std::memory_order_relaxed); }
+
  private:
+  friend class Succession;
+
+  absl::Status CheckRowCount() const;
+  // Rows with no slots, and a cache if it has one.
+  absl::StatusOr<std::unique_ptr<Storage>> NewStorage(kernels::Backend& backend) const;
+  void FixView();
   kernels::TableView Describe() const;
   void PublishSizes();
+
+  static inline std::atomic<int64_t> moves_ = 0;
 
   const Namespace space_;
   TableDefinition definition_;
@@ -156,6 +176,7 @@ class TablePartition {
   const std::optional<int32_t> partition_;
   std::atomic<bool> alone_ = false;
   std::atomic<bool> arriving_ = false;
+  std::shared_ptr<Succession> succession_;
   mutable Mutex mutex_;
   Traffic earlier_ ABSL_GUARDED_BY(mutex_);  // The counts when the measuring began.
   Clock::time_point measured_since_ ABSL_GUARDED_BY(mutex_) = Clock::now();

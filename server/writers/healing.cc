@@ -6,12 +6,13 @@
 
 namespace embedshard::server {
 
-std::vector<HeldUpdate> WriterRegistry::Holds() const {
+std::vector<HeldUpdate> WriterRegistry::Holds(const Namespace& scope) const {
   std::vector<HeldUpdate> holds;
   const MutexLock lock(mutex_);
   for (const auto& [id, entry] : writers_) {
     for (const RankGroup& group : entry.writer.groups()) {
-      if (group.holds()) holds.push_back({id, group.first_rank(), group.number()});
+      if (group.holds() && Covers(scope, entry.writer.definition().space))
+        holds.push_back({id, group.first_rank(), group.number()});
     }
   }
   return holds;

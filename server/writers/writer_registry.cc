@@ -34,16 +34,19 @@ bool IsIdle(const RankGroup& group) { return !group.running() && !group.wait() &
 void WriterRegistry::Drain() {
   MutexLock lock(mutex_);
   draining_ = true;
-  ExcusePause();
-  stopped_ = Clock::now();
+  for (auto& [space, halt] : halts_) {
+    ExcusePause(space);
+    halt.since = Clock::now();
+  }
   const auto running = [](const auto& entry) { return entry.second.writer.running(); };
   while (std::ranges::any_of(writers_, running)) finished_.wait(lock);
   for (auto& [id, entry] : writers_) entry.writer.TurnAway(Stopping());
 }
 
-void WriterRegistry::TurnAway() {
+void WriterRegistry::TurnAway(const Namespace& scope) {
   const MutexLock lock(mutex_);
   for (auto& [id, entry] : writers_) {
+    if (!Covers(scope, entry.writer.definition().space)) continue;
     entry.writer.TurnAway(absl::UnavailableError("the shard's copies are changing"));
   }
 }
@@ -56,21 +59,29 @@ void WriterRegistry::Clear() {
   accepted_steps_.clear();
   forgotten_.clear();
   commits_ = {};
-  pause_.reset();
-  stopped_.reset();
+  halts_ = {{kEveryNamespace, {}}};
 }
 
-std::optional<Pause> WriterRegistry::pause() const {
+WriterRegistry::Halt& WriterRegistry::HaltOf(const Namespace& space) {
+  return halts_.try_emplace(space, halts_.at(kEveryNamespace)).first->second;
+}
+
+std::map<Namespace, Pause> WriterRegistry::pauses() const {
+  std::map<Namespace, Pause> all;
   const MutexLock lock(mutex_);
-  return pause_;
+  for (const auto& [space, halt] : halts_) {
+    if (halt.pause) all[space] = *halt.pause;
+  }
+  return all;
 }
 
 std::vector<WriterRegistry::Lapse> WriterRegistry::FindLapses(Clock::time_point now) const {
   std::vector<Lapse> lapses;
   const MutexLock lock(mutex_);
-  if (pause_ || draining_) return lapses;
+  if (draining_) return lapses;
   for (const auto& [id, entry] : writers_) {
     const Writer& writer = entry.writer;
+    if (HaltOf(writer).pause) continue;
     for (const RankGroup& group : writer.groups()) {
       const GroupName name{id, group.first_rank()};
       const absl::Status late =
@@ -94,7 +105,7 @@ std::vector<WriterRegistry::Lapse> WriterRegistry::FindLapses(Clock::time_point 
 void WriterRegistry::Expire(const Lapse& lapse) {
   const MutexLock lock(mutex_);
   const auto entry = writers_.find(lapse.group.writer);
-  if (pause_ || draining_ || entry == writers_.end()) return;
+  if (draining_ || entry == writers_.end() || HaltOf(entry->second.writer).pause) return;
   const RankGroup* const group = entry->second.writer.FindGroup(lapse.group.rank);
   if (group == nullptr || group->running() || group->number() != lapse.number) return;
   if (!lapse.error.ok()) {
@@ -162,11 +173,13 @@ void WriterRegistry::Add(const WriterDefinition& definition) {
     if (definition.accept_half_step) accepted_steps_[table] = table->counters().step;
   }
   for (auto& [id, entry] : writers_) {
-    if (definition.accept_half_step && entry.writer.definition().alone()) {
+    if (definition.accept_half_step && entry.writer.definition().alone() &&
+        entry.writer.definition().space == definition.space) {
       entry.writer.Accept(definition.tables);
     }
   }
-  writers_.emplace(definition.id, Entry{Writer(definition, pause_), std::move(inherited)});
+  writers_.emplace(definition.id,
+                   Entry{Writer(definition, HaltOf(definition.space).pause), std::move(inherited)});
 }
 
 void WriterRegistry::ForgetSuperseded() {
@@ -217,7 +230,8 @@ absl::Status WriterRegistry::AddAlone(const Address& address) {
     return absl::UnavailableError(
         absl::StrFormat("the shard has had %d writers in the last hour", kMaxWriters));
   }
-  Writer writer({.id = address.writer, .timeout = kLoneTimeout, .space = address.space}, pause_);
+  Writer writer({.id = address.writer, .timeout = kLoneTimeout, .space = address.space},
+                HaltOf(address.space).pause);
   writer.StartAlone(address.number);
   writers_.emplace(address.writer, Entry{std::move(writer)});
   return absl::OkStatus();
@@ -233,7 +247,10 @@ bool WriterRegistry::Wants(const Address& address) const {
 }
 
 void WriterRegistry::NotePace(const Writer& writer, const Address& address) {
-  const std::pair key(writer.definition().job, address.rank);
+  const Namespace& space = writer.definition().space;
+  const std::pair key(
+      space.empty() ? writer.definition().job : space + "/" + writer.definition().job,
+      address.rank);
   if (writer.definition().alone() || (paces_.size() >= kMaxPaces && !paces_.contains(key))) return;
   const Clock::time_point now = Clock::now();
   Pace& pace = paces_[key];
@@ -282,20 +299,28 @@ std::vector<WriterRegistry::GroupName> WriterRegistry::Close(uint64_t id, int ra
   return {};
 }
 
-void WriterRegistry::ExcusePause() {
-  if (!stopped_) return;
+void WriterRegistry::ExcusePause(const Namespace& space) {
+  const std::optional<Clock::time_point> since = std::exchange(HaltOf(space).since, std::nullopt);
+  if (!since) return;
   const Clock::time_point now = Clock::now();
-  for (auto& [id, entry] : writers_) entry.writer.Excuse(*stopped_, now);
-  stopped_.reset();
+  for (auto& [id, entry] : writers_) {
+    if (entry.writer.definition().space == space) entry.writer.Excuse(*since, now);
+  }
 }
 
-std::vector<WriterRegistry::GroupName> WriterRegistry::SetPause(std::optional<Pause> pause) {
+std::vector<WriterRegistry::GroupName> WriterRegistry::SetPause(const std::optional<Pause>& pause,
+                                                                const Namespace& scope) {
   const MutexLock lock(mutex_);
-  pause_ = std::move(pause);
-  if (pause_ && !stopped_) stopped_ = Clock::now();
-  if (!pause_ && !draining_) ExcusePause();
+  HaltOf(scope);
+  for (auto& [space, halt] : halts_) {
+    if (!Covers(scope, space)) continue;
+    halt.pause = pause;
+    if (pause && !halt.since) halt.since = Clock::now();
+    if (!pause && !draining_) ExcusePause(space);
+  }
   std::vector<GroupName> ready;
   for (auto& [id, entry] : writers_) {
+    if (!Covers(scope, entry.writer.definition().space)) continue;
     for (const RankGroup& group : entry.writer.groups()) {
       if (!draining_ && group.first_arrival() && entry.writer.Review(group.first_rank())) {
         ready.push_back({id, group.first_rank()});
@@ -311,16 +336,19 @@ bool WriterRegistry::IsAwaited(const Writer& writer, const RankGroup& group,
   const std::chrono::milliseconds patience =
       writer.definition().alone() ? std::chrono::milliseconds(wire::kLoneWriterMs / 2)
                                   : writer.definition().timeout;
-  return stopped_.value_or(now) - group.finished() < patience &&
+  return HaltOf(writer).since.value_or(now) - group.finished() < patience &&
          std::ranges::any_of(
              group.changed(), [&](const auto& table) { return shard_.Has(*table); });
 }
 
-WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted) const {
+WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted, const Namespace& scope) const {
   Cut cut;
   const Clock::time_point now = Clock::now();
   const MutexLock lock(mutex_);
+  const std::optional<Pause>& pause =
+      halts_.at(halts_.contains(scope) ? scope : kEveryNamespace).pause;
   for (const auto& [id, entry] : writers_) {
+    if (!Covers(scope, entry.writer.definition().space)) continue;
     for (const RankGroup& group : entry.writer.groups()) {
       cut.done &= !group.running();
       if (group.staged() || group.holds()) {
@@ -339,16 +367,19 @@ WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted) const {
     const bool open =
         group == nullptr ? CheckNotGone(key.first).ok() : writer->IsOpen(*group) || group->holds();
     const bool alone = writer == nullptr || writer->definition().alone();
-    cut.done &= !open || !pause_ || number > pause_->LimitOf(key.first, key.second);
+    cut.done &= !open || !pause || number > pause->LimitOf(key.first, key.second);
     // What a job's ended writer lacks shows in its history, and a lone one has none.
     if (!open && (!alone || writer == nullptr)) continue;
     cut.behind = alone ? "a plain update or write"
                        : absl::StrFormat("an update of job '%s'", writer->definition().job);
   }
   for (const auto& [table, records] : records_) {
-    if (!shard_.Has(*table)) continue;
+    if (!Covers(scope, table->space()) || !shard_.Has(*table)) continue;
     TableRecord& record = cut.tables[table->name()];
-    for (const auto& [job, own] : records) record.histories[job] = own.history;
+    for (const auto& [job, own] : records) {
+      record.histories[job].updates += own.history.updates;
+      record.histories[job].digest += own.history.digest;
+    }
     if (accepted_steps_.contains(table)) record.accepted_step = accepted_steps_.at(table);
   }
   return cut;
@@ -407,17 +438,21 @@ void WriterRegistry::EraseRecords(absl::FunctionRef<bool(const TablePartition&)>
   for (auto& [id, entry] : writers_) entry.found = {};
 }
 
-WriterRegistry::Saved WriterRegistry::Save() const {
+WriterRegistry::Saved WriterRegistry::Save(const Namespace& scope) const {
   const MutexLock lock(mutex_);
   Saved saved{.records = records_,
               .accepted_steps = accepted_steps_,
               .forgotten = {forgotten_.begin(), forgotten_.end()},
               .commits = commits_.All()};
-  const auto dropped = [&](const auto& entry) { return !shard_.Has(*entry.first); };
+  const auto dropped = [&](const auto& entry) {
+    return !Covers(scope, entry.first->space()) || !shard_.Has(*entry.first);
+  };
   std::erase_if(saved.records, dropped);
   std::erase_if(saved.accepted_steps, dropped);
   for (const auto& [id, entry] : writers_) {
-    Writer::Saved writer = entry.writer.Save(stopped_.value_or(Clock::now()), shard_);
+    if (!Covers(scope, entry.writer.definition().space)) continue;
+    Writer::Saved writer =
+        entry.writer.Save(HaltOf(entry.writer).since.value_or(Clock::now()), shard_);
     if (writer.definition.tables.empty() && !entry.writer.definition().alone()) {
       saved.forgotten.push_back(id);
     } else {
@@ -427,8 +462,8 @@ WriterRegistry::Saved WriterRegistry::Save() const {
   return saved;
 }
 
-absl::Status WriterRegistry::Rebind() {
-  Saved saved = Save();
+absl::Status WriterRegistry::Rebind(const Namespace& scope) {
+  Saved saved = Save(scope);
   const auto now = [&](const std::shared_ptr<TablePartition>& table) {
     return shard_.Find(table->name(), table->instance(), table->space()).value_or(table);
   };
@@ -444,9 +479,17 @@ absl::Status WriterRegistry::Rebind() {
   for (const auto& [table, step] : std::exchange(saved.accepted_steps, {})) {
     saved.accepted_steps[now(table)] = step;
   }
-  std::optional<Pause> paused = pause();
-  Clear();
-  SetPause(std::move(paused));
+  MutexLock lock(mutex_);
+  std::erase_if(writers_, [&](const auto& entry) {
+    return Covers(scope, entry.second.writer.definition().space);
+  });
+  EraseRecords([&](const TablePartition& table) { return Covers(scope, table.space()); });
+  // The registry keeps these two, so only what Save has added to them is loaded.
+  saved.commits.clear();
+  std::erase_if(saved.forgotten, [&](uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::ranges::count(forgotten_, id) > 0;
+  });
+  lock.unlock();
   return Load(std::move(saved));
 }
 
@@ -456,7 +499,7 @@ absl::Status WriterRegistry::Load(Saved saved) {
   for (HeldUpdate& update : saved.commits) commits_.Add(std::move(update));
   for (auto& [state, inherited] : saved.writers) {
     const uint64_t id = state.definition.id;
-    Writer writer(state.definition, pause_);
+    Writer writer(state.definition, HaltOf(state.definition.space).pause);
     ES_RETURN_IF_ERROR(writer.Load(std::move(state), shard_));
     writers_.emplace(id, Entry{std::move(writer), std::move(inherited)});
   }
@@ -465,8 +508,8 @@ absl::Status WriterRegistry::Load(Saved saved) {
       if (!writers_.contains(record.writer)) return DamagedRecord();
     }
   }
-  records_ = std::move(saved.records);
-  accepted_steps_ = std::move(saved.accepted_steps);
+  records_.merge(saved.records);
+  accepted_steps_.merge(saved.accepted_steps);
   return absl::OkStatus();
 }
 

@@ -102,7 +102,8 @@ class WriterRegistry {
     Positions positions;
     Positions undecided;  // How far the groups that have staged an update are once that is decided.
     std::string behind;
-    std::map<std::string, TableRecord> tables;  // By name.
+    std::map<std::string, TableRecord>
+        tables;  // By name. In kEveryNamespace, the histories of one name are summed.
   };
 
   explicit WriterRegistry(Shard& shard) : shard_(shard) {}
@@ -117,18 +118,19 @@ class WriterRegistry {
   // These return the groups whose updates have become ready. Pass each to Decide.
   std::vector<GroupName> Receive(const Address& address, Part part, const Answer& answer);
   std::vector<GroupName> Close(uint64_t id, int rank, bool leave, bool settled);
-  std::vector<GroupName> SetPause(std::optional<Pause> pause);  // Or lifts it.
+  std::vector<GroupName> SetPause(const std::optional<Pause>& pause,
+                                  const Namespace& scope);  // Or lifts it.
   // Carries out the group's update, if it is still ready, and answers its parts.
   Decision Decide(GroupName group);
 
   // These are shard.proto's Heal, and are in healing.cc.
-  std::vector<HeldUpdate> Holds() const;
+  std::vector<HeldUpdate> Holds(const Namespace& scope) const;
   HeldUpdate Recall(HeldUpdate update) const;
   void EndHolders(std::span<const HeldUpdate> updates);
   std::vector<GroupName> SettleHolds(std::span<const HeldUpdate> updates);
 
   // `wanted` is how far other shards have come.
-  Cut CutAt(const Positions& wanted) const;
+  Cut CutAt(const Positions& wanted, const Namespace& scope) const;
 
   std::vector<Lapse> FindLapses(Clock::time_point now) const;
   void Expire(const Lapse& lapse);
@@ -140,18 +142,19 @@ class WriterRegistry {
 
   // These two need no update to be running. The first answers the parts that wait with UNAVAILABLE,
   // and the second forgets everything.
-  void TurnAway();
+  void TurnAway(const Namespace& scope = kEveryNamespace);
   void Clear();
   // After a resize, and with nothing staged: refers to the partitions that the shard has now.
-  absl::Status Rebind();
-  std::optional<Pause> pause() const;
+  absl::Status Rebind(const Namespace& scope);
+  std::map<Namespace, Pause> pauses() const;
 
   // After Drain or TurnAway. What belongs to dropped tables is left out.
-  Saved Save() const;
-  // For a new registry, on a shard that has the tables that it had.
+  Saved Save(const Namespace& scope = kEveryNamespace) const;
+  // For a registry that has none of them, on a shard that has the tables that it had.
   absl::Status Load(Saved saved);
 
-  std::map<std::pair<std::string, int>, Pace> paces() const;  // By job and rank.
+  std::map<std::pair<std::string, int>, Pace> paces()
+      const;  // By job, after any namespace and a slash, and rank.
 
  private:
   struct Entry {
@@ -166,6 +169,13 @@ class WriterRegistry {
     Histories inherited;
     Found found;
   };
+  // Of one namespace's writers.
+  struct Halt {
+    std::optional<Pause> pause;
+    // Since when they have been paused, or the shard draining. Nobody is late for that time.
+    std::optional<Clock::time_point> since;
+  };
+
   using Entries = std::map<uint64_t, Entry>;  // By id.
 
   // True if the group's latest change may still be on its way to other shards.
@@ -188,7 +198,11 @@ class WriterRegistry {
   void ForgetSuperseded() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Ends a writer, and forgets it. Returns the next.
   Entries::iterator Remove(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void ExcusePause() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Halt& HaltOf(const Namespace& space) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  const Halt& HaltOf(const Writer& writer) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return halts_.at(writer.definition().space);
+  }
+  void ExcusePause(const Namespace& space) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Forget(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status AddAlone(const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void NotePace(const Writer& writer, const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -203,9 +217,8 @@ class WriterRegistry {
   // The latest writers to be forgotten, so that a straggler of theirs cannot open them again.
   std::deque<uint64_t> forgotten_ ABSL_GUARDED_BY(mutex_);
   CommitLog commits_ ABSL_GUARDED_BY(mutex_);
-  std::optional<Pause> pause_ ABSL_GUARDED_BY(mutex_);
-  // Since when the shard has been paused or draining. Nobody is late for that time.
-  std::optional<Clock::time_point> stopped_ ABSL_GUARDED_BY(mutex_);
+  // A namespace that is new here starts with that of kEveryNamespace.
+  std::map<Namespace, Halt> halts_ ABSL_GUARDED_BY(mutex_) = {{kEveryNamespace, {}}};
   std::map<std::pair<std::string, int>, Pace> paces_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -19,7 +19,7 @@ TEST(WholeFileTest, OnlyACommitLeavesAFileWhetherOrNotItHadANameBefore) {
     const auto write = [&](size_t bytes, bool commit) {
       WholeFile file(path);
       ASSERT_OK((file.*open)());
-      ASSERT_OK(file.Append("abc", bytes));
+      ASSERT_OK(file.WriteAt(0, "abc", bytes));
       ASSERT_OK(commit ? file.Commit() : absl::OkStatus());
     };
     write(1, false);

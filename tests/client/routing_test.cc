@@ -19,7 +19,7 @@ int64_t Id(int32_t shard, int64_t row) { return kernels::Placement{3}.IdOf(shard
 TableState ThreeShards(Sharding sharding) {
   const TableDefinition definition{
       .name = "t", .rows = 30, .dim = 1, .padding_id = Id(0, 9), .sharding = sharding};
-  return {.definition = definition};
+  return {nullptr, definition, 0};
 }
 
 Ids Values(IndexView view) {
@@ -32,7 +32,7 @@ class SplitTest : public testing::Test {
  public:
   Split Divided(Sharding sharding, const kernels::Feature& feature) {
     const TableState table = ThreeShards(sharding);
-    const auto layout = std::make_shared<TableLayout>(TableLayout::Of(table.definition, 3));
+    const auto layout = std::make_shared<TableLayout>(TableLayout::Of(table.definition(), 3));
     Split split;
     wire::Work work(pools_);
     EXPECT_OK(Divide(std::array{Divisible{&table, layout, feature, &split}}, work, memory_));

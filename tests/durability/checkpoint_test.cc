@@ -11,8 +11,8 @@
 #include <optional>
 
 #include "server/checkpoint/file_system.h"
-#include "server/checkpoint/manifest.h"
 #include "tests/durability/job.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard {
 namespace {
@@ -284,7 +284,7 @@ TEST_P(CheckpointTest, PartsWithLongHeadersRestore) {
   const Snapshot saved = Train(0, 3);
   ASSERT_OK(fleet().Save("c"));
   const std::string path = folder_ / "c.manifest.json";
-  v1::Manifest manifest = ValueOf(server::DecodeManifest(ReadFile(path)));
+  v1::Manifest manifest = ValueOf(DecodeManifest(ReadFile(path)));
   for (v1::SavedTable& table : *manifest.mutable_tables()) {
     for (v1::SavedFile& file : *table.mutable_files()) {
       std::string part = ReadFile(folder_ / file.path());
@@ -295,10 +295,10 @@ TEST_P(CheckpointTest, PartsWithLongHeadersRestore) {
       std::memcpy(part.data(), &header, sizeof(header));
       WriteFile(folder_ / file.path(), part);
       file.set_bytes(std::ssize(part));
-      file.set_checksum(server::Checksum(part));
+      file.set_checksum(Checksum(part));
     }
   }
-  WriteFile(path, server::EncodeManifest(manifest));
+  WriteFile(path, EncodeManifest(manifest));
   Train(3, 4);
   EXPECT_TRUE(Restores("c", saved));
 }

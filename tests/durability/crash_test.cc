@@ -7,10 +7,10 @@
 #include <set>
 
 #include "base/status_macros.h"
-#include "server/checkpoint/checkpointer.h"
-#include "server/checkpoint/manifest.h"
+#include "server/checkpoint/checkpointers.h"
 #include "tests/durability/disk.h"
 #include "tests/harness/status_matchers.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::server {
 namespace {
@@ -22,15 +22,16 @@ using Values = std::vector<float>;
 // A shard of its own fleet, with one indexed table and one keyed.
 class Machine {
  public:
-  explicit Machine(Disk& disk) : disk_(disk), checkpointer_(kRoot, disk, state_, gates_) {}
+  explicit Machine(Disk& disk) : disk_(disk), checkpointers_(kRoot, disk, state_) {}
 
-  Checkpointer* operator->() { return &checkpointer_; }
+  Checkpointers* operator->() { return &checkpointers_; }
+  Checkpointer& checkpointer() { return checkpointer_; }
   absl::Status current() const { return shard_.CheckCurrent(0); }
 
   // Starts on an empty disk.
   void Create() {
-    EXPECT_OK(checkpointer_.LoadState());
-    EXPECT_OK(checkpointer_.NoteServing());
+    EXPECT_OK(checkpointers_.LoadState());
+    EXPECT_OK(checkpointers_.NoteServing(kDefaultNamespace));
     EXPECT_OK(shard_.Create({.name = "a", .rows = kRows, .dim = 1}, 1, timing_));
     EXPECT_OK(shard_.Create({.name = "b", .dim = 1, .keys = Keys{.capacity = kRows}}, 2, timing_));
   }
@@ -139,8 +140,8 @@ class Machine {
   Disk& disk_;
   Shard shard_{{}, ValueOf(kernels::OpenBackend("cpu", 1)), {}, [](const absl::Status&) {}};
   ShardState state_{shard_};
-  Gates gates_;
-  Checkpointer checkpointer_;
+  Checkpointers checkpointers_;
+  Checkpointer& checkpointer_ = *ValueOf(checkpointers_.Of(kDefaultNamespace));
   Timing timing_;
   uint64_t lease_ = 0;
   float load_ = 0;
@@ -327,14 +328,14 @@ TEST(LeaseTest, AShardThatLacksAnotherShardsUpdateRefusesToSave) {
   pause.set_lease(UINT64_MAX);
   pause.add_catch_up()->set_number(2);
   v1::PauseResponse paused;
-  ASSERT_OK(machine->Handle(pause, paused));
+  ASSERT_OK(machine.checkpointer().Handle(pause, paused));
   EXPECT_FALSE(paused.done());
   pause.clear_catch_up();  // As release 0.1.0's client gives up.
-  ASSERT_OK(machine->Handle(pause, paused));
+  ASSERT_OK(machine.checkpointer().Handle(pause, paused));
   v1::SaveRequest save;
   save.set_lease(pause.lease());
   v1::SaveResponse saved;
-  EXPECT_FAILS(machine->Handle(save, saved), kAborted, "still lacks a plain update");
+  EXPECT_FAILS(machine.checkpointer().Handle(save, saved), kAborted, "still lacks a plain update");
 }
 
 TEST(LeaseTest, OneClientAtATimePausesAShardAndNotForEver) {
@@ -347,7 +348,7 @@ TEST(LeaseTest, OneClientAtATimePausesAShardAndNotForEver) {
 
   v1::PauseRequest other;
   other.set_lease(UINT64_MAX);
-  ASSERT_OK(machine->Handle(other, paused));
+  ASSERT_OK(machine.checkpointer().Handle(other, paused));
   EXPECT_FAILS(machine.Save("d"), kUnavailable, "another client");
   machine->Expire(Clock::now() + std::chrono::seconds(16));
   EXPECT_FALSE(machine->paused());

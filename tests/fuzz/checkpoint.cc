@@ -7,11 +7,11 @@
 
 #include "absl/strings/str_format.h"
 #include "server/checkpoint/loader.h"
-#include "server/checkpoint/manifest.h"
 #include "server/checkpoint/restore_plan.h"
 #include "tests/durability/disk.h"
 #include "tests/fuzz/mutation.h"
 #include "tests/fuzz/targets.h"
+#include "wire/stored/manifest.h"
 
 namespace embedshard::fuzz {
 namespace {
@@ -30,7 +30,7 @@ const Sample& TheSample() {
     const auto read = [&](const std::string& path) {
       return server::RealFileSystem().ReadAll(folder / path).value();
     };
-    Sample sample{server::DecodeManifest(read("sample.manifest.json")).value()};
+    Sample sample{DecodeManifest(read("sample.manifest.json")).value()};
     for (const v1::SavedTable& table : sample.manifest.tables()) {
       for (const auto& file : table.files())
         sample.parts.emplace_back(file.path(), read(file.path()));
@@ -60,13 +60,13 @@ bool Run(std::string_view input) {
       for (v1::SavedFile& file : *table.mutable_files()) {
         if (file.path() != path) continue;
         file.set_bytes(std::ssize(bytes));
-        file.set_checksum(server::Checksum(bytes));
+        file.set_checksum(Checksum(bytes));
       }
     }
     json = JsonOf(sample.manifest);
   }
-  const absl::StatusOr<v1::Manifest> manifest = server::DecodeManifest(absl::StrFormat(
-      "{\"checksum\": \"%016x\", \"manifest\":\n%s}\n", server::Checksum(json), json));
+  const absl::StatusOr<v1::Manifest> manifest = DecodeManifest(
+      absl::StrFormat("{\"checksum\": \"%016x\", \"manifest\":\n%s}\n", Checksum(json), json));
   if (!manifest.ok()) return false;
 
   server::Disk disk;

@@ -99,7 +99,8 @@ TEST_P(BackendTest, InitialValuesHaveTheirDistribution) {
 TEST_P(BackendTest, InitializeResetsEachOptimizersState) {
   using Kind = Optimizer::Kind;
   Generator draw(0);
-  for (const Kind kind : {Kind::kRowwiseAdagrad, Kind::kAdagrad, Kind::kSgd, Kind::kAdam}) {
+  for (const Kind kind :
+       {Kind::kRowwiseAdagrad, Kind::kAdagrad, Kind::kSgd, Kind::kAdam, Kind::kFtrl}) {
     const HostTable table = draw.Table(33, 6, DType::kFloat32, {kind, 0, 1, 0.25F});
     const TableValues got = Initialized(backend(), table, {});
     EXPECT_TRUE(SameBits(

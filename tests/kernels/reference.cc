@@ -133,6 +133,16 @@ std::vector<Sum> IdWeightGradients(const HostTable& table, const HostFeature& fe
   return results;
 }
 
+// Algorithm 1 of McMahan et al. (2013), in its names.
+static void StepFtrl(const Optimizer& o, double alpha, double g, double& w, double& n, double& z) {
+  const double sigma = (std::sqrt(n + g * g) - std::sqrt(n)) / alpha;
+  z += g - sigma * w;
+  n += g * g;
+  w = std::abs(z) <= o.l1
+          ? 0
+          : -(z - std::copysign(o.l1, z)) / ((o.beta + std::sqrt(n)) / alpha + o.l2);
+}
+
 Row Step(const HostTable& table, const TableValues& before, int64_t row,
          const std::vector<Sum>& gradient) {
   Row after{RowOf(before.weights, table.rows, row), RowOf(before.state, table.rows, row),
@@ -143,6 +153,11 @@ Row Step(const HostTable& table, const TableValues& before, int64_t row,
   const double lr = table.step.lr;
   if (optimizer.kind == Optimizer::Kind::kRowwiseAdagrad) {
     StepRowwiseAdagrad(optimizer, lr, g, after.weights, after.state[0]);
+    return after;
+  }
+  if (optimizer.kind == Optimizer::Kind::kFtrl) {
+    for (int64_t c = 0; c < table.dim && lr != 0; ++c)
+      StepFtrl(optimizer, lr, g[c], after.weights[c], after.state[c], after.second_state[c]);
     return after;
   }
   const double b1 = optimizer.beta1;

@@ -117,6 +117,7 @@ HostTable Generator::Table(int64_t rows, int64_t dim, DType dtype, const Optimiz
     table.values.second_state = std::move(squares);
   } else {
     table.values.state = std::move(squares);
+    if (shape.arrays == 2) table.values.second_state = Values(rows * dim, DType::kFloat32);
   }
   return table;
 }
@@ -135,14 +136,17 @@ Optimizer Generator::AnyOptimizer() {
   using Kind = Optimizer::Kind;
   // Every field is set, since a kind must ignore those that it does not name.
   return {.kind = Pick(std::array{Kind::kRowwiseAdagrad, Kind::kRowwiseAdagrad, Kind::kAdagrad,
-                                  Kind::kSgd, Kind::kAdam}),
+                                  Kind::kSgd, Kind::kAdam, Kind::kFtrl}),
           .lr = 7,  // The step's rate is the one that counts.
           .eps = Pick(std::array{1e-8F, 0.1F}),
           .weight_decay = 0.25F,
           .weight_decay_mode = static_cast<Optimizer::Decay>(Between(0, 2)),
           .max_norm = Pick(std::array{0.0F, 0.0F, 1.0F, 4.0F}),
           .beta1 = Pick(std::array{0.9F, 0.5F}),
-          .beta2 = Pick(std::array{0.999F, 0.9F})};
+          .beta2 = Pick(std::array{0.999F, 0.9F}),
+          .l1 = Pick(std::array{0.0F, 0.5F}),
+          .l2 = Pick(std::array{0.0F, 2.0F}),
+          .beta = Pick(std::array{0.0F, 1.0F})};
 }
 
 HostTable Generator::AnyTable(int64_t rows, int64_t dim) {

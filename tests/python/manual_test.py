@@ -43,6 +43,22 @@ def test_a_fleet_grows():
     assert {shard for (shard,) in names["shards"].values()} == {0, 1, 2}
 
 
+def test_two_experiments_share_a_fleet():
+    (sample,) = samples("docs/sharing.md")
+    names = {}
+    exec(sample, names)
+    assert (names["summary"].rows, names["summary"].step) == (1000, 2)
+
+
+def test_changes_are_served(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (sample,) = samples("docs/serving.md")
+    names = {}
+    exec(sample, names)
+    assert names["changes"]["ids"].tolist() == [3, 7]
+    assert np.allclose(names["pooled"], -0.2, atol=0.08)  # The rows start within 0.04 of 0.
+
+
 def test_a_save_is_begun(saving_fleet, monkeypatch):
     monkeypatch.setenv("EMBEDSHARD_ADDRESSES", saving_fleet.addresses)
     (sample,) = samples("docs/checkpoints.md")

@@ -52,9 +52,9 @@ class Soak:
         return {"steps": jobs.steps, "faults": dict(self.faults)}
 
     def _round(self):
-        """One fault, and often another during a failover, a fill, a save or a resize."""
+        """One fault, and often another during a failover, a fill, a save, a resize or an alter."""
         cluster, chance = self._cluster, self._random
-        during = chance.choice([None, "failover", "fill", "save", "resize"])
+        during = chance.choice([None, "failover", "fill", "save", "resize", "alter"])
         if during == "resize":
             shards = chance.choice([n for n in self._sizes if n != cluster.shards])
             addresses = cluster.grow(shards)
@@ -63,13 +63,17 @@ class Soak:
             resizing = self._saver.submit(self._fleet.resize, addresses=addresses)
             self.faults["resize"] += 1
             time.sleep(chance.uniform(0, 0.06))
+        if during == "alter":  # A budget changes no bit.
+            table = self._fleet.table(chance.choice(["plain", "recent", "refusing"]))
+            altering = self._saver.submit(table.alter, gpu_budget_bytes=5000)
+            time.sleep(chance.uniform(0, 0.02))
         shard = chance.randrange(cluster.shards)
         if during == "save":
             self._saves.append(
                 self._saver.submit(self._fleet.save, f"s-{len(self._saves)}", keep=2)
             )
             time.sleep(chance.uniform(0, 0.03))
-        self._strike(shard, during if during in ("save", "resize") else None)
+        self._strike(shard, during if during in ("save", "resize", "alter") else None)
         if during == "failover":
             time.sleep(chance.choice([0.05, 1.5 * self._timeout]) * chance.random())
             self._strike(shard, during)
@@ -90,6 +94,11 @@ class Soak:
                 self._fleet.wait_until_replicated(PATIENCE)
                 self._fleet.resize(addresses=addresses)
             cluster.shrink(shards)
+        if during == "alter":
+            if failure := altering.exception(PATIENCE):
+                assert failure.code not in ("DATA_LOSS", "INVALID_ARGUMENT", "INTERNAL"), failure
+            self._fleet.wait_until_replicated(PATIENCE)
+            table.alter(gpu_budget_bytes=None)
 
     def _has_spare(self, shard):
         cluster = self._cluster

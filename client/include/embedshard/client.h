@@ -2,6 +2,7 @@
 // that a program needs.
 #pragma once
 
-#include "base/status_macros.h"        // IWYU pragma: export
-#include "embedshard/client/fleet.h"   // IWYU pragma: export
-#include "embedshard/client/writer.h"  // IWYU pragma: export
+#include "base/status_macros.h"                  // IWYU pragma: export
+#include "embedshard/client/fleet.h"             // IWYU pragma: export
+#include "embedshard/client/saved_checkpoint.h"  // IWYU pragma: export
+#include "embedshard/client/writer.h"            // IWYU pragma: export

@@ -11,6 +11,7 @@ from embedshard._definition import (
     Adagrad,
     Adam,
     Constant,
+    Ftrl,
     Initializer,
     Normal,
     Optimizer,
@@ -22,8 +23,18 @@ from embedshard._errors import Error, InvalidArgumentError
 from embedshard._fleet import Fleet, Prefetched, connect
 from embedshard._layout import PartitionStatus, Resized, TablePlacement
 from embedshard._local_fleet import LocalFleet, local_fleet
-from embedshard._reports import Checkpoint, CopyStatus, Progress, Statistics, TableStatus
+from embedshard._reports import (
+    Checkpoint,
+    CopyStatus,
+    Exported,
+    Progress,
+    Spread,
+    Statistics,
+    TableStatus,
+    TableSummary,
+)
 from embedshard._saving import Saving
+from embedshard._serving import SavedCheckpoint, open_checkpoint
 from embedshard._table import Feature, Pooling, Table
 from embedshard._warnings import EmbedshardWarning
 from embedshard._writer import Reduction, StepResult, Writer, new_writer_id
@@ -39,8 +50,10 @@ __all__ = [
     "Credentials",
     "EmbedshardWarning",
     "Error",
+    "Exported",
     "Feature",
     "Fleet",
+    "Ftrl",
     "Initializer",
     "InvalidArgumentError",
     "LocalFleet",
@@ -53,18 +66,22 @@ __all__ = [
     "Reduction",
     "Resized",
     "RowwiseAdagrad",
+    "SavedCheckpoint",
     "SavedFeature",
     "Saving",
+    "Spread",
     "Statistics",
     "StepResult",
     "Table",
     "TableDefinition",
     "TablePlacement",
     "TableStatus",
+    "TableSummary",
     "Uniform",
     "Writer",
     "__version__",
     "connect",
     "local_fleet",
     "new_writer_id",
+    "open_checkpoint",
 ]

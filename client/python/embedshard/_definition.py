@@ -61,6 +61,18 @@ class Adam:
 
 
 @dataclass(frozen=True)
+class Ftrl:
+    """FTRL-Proximal, of McMahan et al. (2013). `lr` is their alpha, and `l1` makes weights 0."""
+
+    lr: float = 0.01
+    _: KW_ONLY
+    l1: float = 0.0
+    l2: float = 0.0
+    beta: float = 1.0
+    initial_accumulator: float = 0.0
+
+
+@dataclass(frozen=True)
 class Normal:
     """Initial values from a normal distribution."""
 
@@ -83,7 +95,7 @@ class Constant:
     value: float = 0.0
 
 
-Optimizer: TypeAlias = RowwiseAdagrad | Adagrad | SGD | Adam
+Optimizer: TypeAlias = RowwiseAdagrad | Adagrad | SGD | Adam | Ftrl
 Initializer: TypeAlias = Normal | Uniform | Constant
 
 DEFAULT_INIT = Normal()
@@ -107,3 +119,4 @@ class TableDefinition:
     admit_after: int = 1
     time_to_live: int = 0
     gpu_budget_bytes: int | None = None
+    unknown_as_zeros: bool = False

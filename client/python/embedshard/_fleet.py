@@ -14,6 +14,7 @@ from embedshard._deferred import DeferredQueue
 from embedshard._definition import (
     DEFAULT_INIT,
     DType,
+    Ftrl,
     Initializer,
     Optimizer,
     Sharding,
@@ -144,6 +145,7 @@ class Fleet:
         admit_after: int = 1,
         time_to_live: int = 0,
         gpu_budget_bytes: int | None = None,
+        unknown_as_zeros: bool = False,
     ) -> Table:
         """Creates a table, or attaches to it if it exists with this definition.
 
@@ -157,13 +159,14 @@ class Fleet:
             time_to_live: A row goes after this many updates without it. 0 means never.
             gpu_budget_bytes: The GPU memory, over all shards, for the rows in recent use. The rest
                 wait in host memory.
+            unknown_as_zeros: An id without a row reads as zeros, as it will in serving.
         """
         options = (dtype, padding_id, sharding, init, seed)
-        keys = (capacity, when_full, admit_after, time_to_live)
+        keys = (capacity, when_full, admit_after, time_to_live, gpu_budget_bytes, unknown_as_zeros)
         if (rows is None) != (capacity is None) and dim is not None and optimizer is not None:
-            wanted = TableDefinition(name, rows, dim, optimizer, *options, *keys, gpu_budget_bytes)
+            wanted = TableDefinition(name, rows, dim, optimizer, *options, *keys)
             return self._create(wanted)
-        if (rows, dim, optimizer, *options, *keys, gpu_budget_bytes) != _NO_DEFINITION:
+        if (rows, dim, optimizer, *options, *keys) != _NO_DEFINITION:
             raise InvalidArgumentError(
                 f"table '{name}': a definition needs dim, optimizer and one of rows and capacity; "
                 "to attach to the table as it is, give only its name"
@@ -173,7 +176,11 @@ class Fleet:
     def _create(self, definition: TableDefinition, step: int = 0) -> Table:
         table = Table(self, self._client.create_table(definition, step))
         rule = definition.optimizer
-        if rule.weight_decay > 0 and rule.weight_decay_mode == "none":
+        if (
+            not isinstance(rule, Ftrl)
+            and rule.weight_decay > 0
+            and rule.weight_decay_mode == "none"
+        ):
             warn(
                 f"table '{table.name}': weight_decay does nothing without a weight_decay_mode of "
                 "'l2' or 'decoupled'"
@@ -278,14 +285,21 @@ class Fleet:
         """
         self._changing.heal(bool(accept_half_step))
 
-    def restore(self, name: str | None = None, *, progress: Progress | None = None) -> Checkpoint:
-        """Replaces all tables with a checkpoint's, by default the latest's.
+    def restore(
+        self,
+        name: str | None = None,
+        *,
+        tables: Sequence[str] | None = None,
+        progress: Progress | None = None,
+    ) -> Checkpoint:
+        """Replaces all tables, or those named, with a checkpoint's, by default the latest's.
 
-        Nothing changes unless it is whole and fits. Every writer ends. Handles to tables whose
-        definitions are as saved stay good, but other connections must call `refresh`.
+        Nothing changes unless it is whole and fits. Every writer of the namespace ends. Handles to
+        tables stay good unless they have been made anew since, but other connections must call
+        `refresh`. A definition that changes is warned of.
         """
         self._deferred.settle()
-        checkpoint = Checkpoint(*self._client.restore(name, progress))
+        checkpoint = Checkpoint(*self._client.restore(name, tables, progress))
         self._restores += 1
         self._steps_when_restored = {name: table.steps for name, table in self.status().items()}
         return checkpoint
@@ -372,6 +386,7 @@ _NO_DEFINITION = (None, None, None, *(field.default for field in fields(TableDef
 def connect(
     addresses: str | Sequence[str] | None = None,
     *,
+    namespace: str | None = None,
     credentials: Credentials | None = None,
     timeout: float = 60.0,
     connect_timeout: float = 10.0,
@@ -388,6 +403,8 @@ def connect(
         addresses: Every shard's host:port in any order, as a list or with commas between; or one
             with "{i}" where a shard's index goes. A shard's copies have "|" between them, or "{r}"
             for their index. The default is $EMBEDSHARD_ADDRESSES.
+        namespace: Scopes tables, jobs, checkpoints and restores, so that experiments can share a
+            fleet. It has the form of a checkpoint's name.
         credentials: For TLS and tokens. The default is what the environment names, as in
             $EMBEDSHARD_TLS_CA_FILE.
         timeout: The deadline of each round trip, in seconds.
@@ -407,6 +424,7 @@ def connect(
     files = {} if credentials is None else vars(credentials)
     options: dict[str, object] = {
         "addresses": _joined(addresses),
+        "namespace": "" if namespace is None else namespace,
         "timeout": timeout,
         "connect_timeout": connect_timeout,
         "retry_timeout": retry_timeout,

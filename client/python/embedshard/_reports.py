@@ -29,6 +29,49 @@ class TableStatus:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """Quantiles of one number for each row."""
+
+    min: float
+    p10: float
+    median: float
+    p90: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class TableSummary:
+    """What `Table.inspect` finds.
+
+    Attributes:
+        rows: Those in use.
+        sampled: How many of them the spreads are of.
+        accumulators: Of each row's mean accumulator, or for Adam its mean exp_avg_sq. SGD has none.
+    """
+
+    step: int
+    rows: int
+    sampled: int
+    norms: Spread
+    accumulators: Spread | None
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What an export has written.
+
+    Attributes:
+        step: The updates that its rows have had. None if a shard is of release 0.1.0.
+        removed: With `since`, how many ids have gone.
+    """
+
+    step: int | None
+    rows: int
+    removed: int
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A saved state of all tables.
 

@@ -55,8 +55,8 @@ groups:
       - alert: EmbedshardShardBehind
         expr: |
           embedshard_table_step{job="embedshard"}
-          < on (job, table) group_left ()
-          max by (job, table) (
+          < on (job, training_namespace, table) group_left ()
+          max by (job, training_namespace, table) (
             min_over_time(embedshard_table_step{job="embedshard"}[1m])
             unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0)
           unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0
@@ -119,8 +119,8 @@ groups:
       # Loss scaling overflows now and then on purpose, so this allows one step in a hundred.
       - alert: EmbedshardNonFiniteGradients
         expr: |
-          max by (job, table) (increase(embedshard_non_finite_updates_total{job="embedshard"}[10m]))
-          > 0.01 * max by (job, table) (
+          max by (job, training_namespace, table) (increase(embedshard_non_finite_updates_total{job="embedshard"}[10m]))
+          > 0.01 * max by (job, training_namespace, table) (
             clamp_min(delta(embedshard_table_step{job="embedshard"}[10m]), 0)
             unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0)
         labels: {severity: warning}

@@ -17,7 +17,7 @@ ES_INLINE void DrawRow(const Initializer& init, uint64_t row_key, int64_t dim, f
     row[c] = InitialValue(known, row_key, c);
 }
 
-ES_INLINE void InitializeSlot(const TableView& table, const Initializer& init, int64_t slot) {
+ES_INLINE void InitializeWeights(const TableView& table, const Initializer& init, int64_t slot) {
   using Kind = Initializer::Kind;
   const int64_t dim = table.weights.cols;
   std::array<float, kMaxDim> row;
@@ -26,15 +26,16 @@ ES_INLINE void InitializeSlot(const TableView& table, const Initializer& init, i
   if (init.kind == Kind::kUniform) DrawRow<Kind::kUniform>(init, key, dim, row.data());
   if (init.kind == Kind::kNormal) DrawRow<Kind::kNormal>(init, key, dim, row.data());
   StoreRow(row.data(), dim, table.weights.Row(slot), table.weights.dtype, 1);
+}
 
+ES_INLINE void InitializeState(const TableView& table, int64_t slot) {
   const Optimizer& optimizer = table.optimizer;
-  const StateShape shape = StateShapeOf(optimizer.kind, dim);
+  const StateShape shape = StateShapeOf(optimizer.kind, table.weights.cols);
   const auto fill = [&](float* state, float value) {
     if (state != nullptr) std::fill_n(state + slot * shape.width, shape.width, value);
   };
-  const bool adam = optimizer.kind == Optimizer::Kind::kAdam;
-  fill(table.state, adam ? 0 : optimizer.initial_accumulator);
-  if (adam) fill(table.second_state, 0);
+  fill(table.state, shape.accumulates ? optimizer.initial_accumulator : 0);
+  if (shape.arrays > 1) fill(table.second_state, 0);
 }
 
 }  // namespace
@@ -47,7 +48,9 @@ void InitializeSlots(std::span<const Initialization> lists, Workspace& workspace
                            [&](auto /*isa*/, int64_t task) {
                              const int64_t end = std::min((task + 1) * step, count);
                              for (int64_t i = task * step; i < end; ++i) {
-                               InitializeSlot(list.table, list.init, list.Slot(i));
+                               if (!list.keeps_weights)
+                                 InitializeWeights(list.table, list.init, list.Slot(i));
+                               InitializeState(list.table, list.Slot(i));
                              }
                            });
   }

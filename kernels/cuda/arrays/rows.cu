@@ -53,14 +53,16 @@ __global__ void InitializeKernel(SegmentList<InitializeSegment> segments) {
   const Initializer init = list.init;
   const Optimizer::Kind kind = table.optimizer.kind;
   const StateShape shape = StateShapeOf(kind, segment.grid.dim);
-  const float state = kind == Optimizer::Kind::kAdam ? 0 : table.optimizer.initial_accumulator;
+  const float state = shape.accumulates ? table.optimizer.initial_accumulator : 0;
   segment.grid.ForEach(block, [&](int64_t index, Place place, int quad) {
     const int64_t row = list.Slot(index);
     const uint64_t key = Derive(table.key, table.ids.IdOf(row));
     for (int i = 0; i < kQuad && place.Has(quad, i); ++i) {
       const uint32_t column = place.Column(quad, i);
-      StoreElement(table.weights.Row(row), table.weights.dtype, column,
-                   InitialValue(init, key, column));
+      if (!list.keeps_weights) {
+        StoreElement(table.weights.Row(row), table.weights.dtype, column,
+                     InitialValue(init, key, column));
+      }
       if (column >= shape.width) continue;
       if (table.state != nullptr) table.state[row * shape.width + column] = state;
       if (table.second_state != nullptr && shape.arrays == 2) {

@@ -31,6 +31,8 @@ class UpdateSink {
       return RowFormat::Of({.data = state, .cols = dim_}).aligned;
     };
     state_aligned_ = aligned(state_) && aligned(second_state_);
+    const bool rowwise = rule_.kind == Optimizer::Kind::kRowwiseAdagrad;
+    column_arrays_ = rowwise ? 0 : static_cast<uint8_t>(StateShapeOf(rule_.kind, dim_).arrays);
   }
 
   bool Fits(const RowFormat& format, bool column_state) const {
@@ -72,7 +74,7 @@ class UpdateSink {
     fetched.accumulator = IsRowwise() && place.dim != 0 ? __ldcg(state_ + row) : 1;
     if constexpr (Path::kColumnState) {
       load(StateOf(state_, row), StateFormat<Path>(), HasColumnState(), fetched.first);
-      load(StateOf(second_state_, row), StateFormat<Path>(), IsAdam(), fetched.second);
+      load(StateOf(second_state_, row), StateFormat<Path>(), HasSecondState(), fetched.second);
     }
     return fetched;
   }
@@ -113,7 +115,7 @@ class UpdateSink {
     };
     if constexpr (Path::kColumnState) {
       if (HasColumnState()) store(StateOf(state_, row), StateFormat<Path>(), values.first);
-      if (IsAdam()) store(StateOf(second_state_, row), StateFormat<Path>(), values.second);
+      if (HasSecondState()) store(StateOf(second_state_, row), StateFormat<Path>(), values.second);
     }
     void* const weights = WeightsOf(row);
     if (format.dtype == DType::kFloat32) {
@@ -213,11 +215,10 @@ class UpdateSink {
     return {.aligned = Path::kPlain || state_aligned_};
   }
 
-  __device__ bool IsAdam() const { return rule_.kind == Optimizer::Kind::kAdam; }
   __device__ bool IsRowwise() const { return rule_.kind == Optimizer::Kind::kRowwiseAdagrad; }
-  __host__ __device__ bool HasColumnState() const {
-    return rule_.kind == Optimizer::Kind::kAdagrad || rule_.kind == Optimizer::Kind::kAdam;
-  }
+  __host__ __device__ bool HasColumnState() const { return column_arrays_ > 0; }
+  __device__ bool HasSecondState() const { return column_arrays_ > 1; }
+
   __device__ char* WeightsOf(uint32_t row) const { return weights_ + uint64_t{row} * row_bytes_; }
   __device__ float* StateOf(float* state, uint32_t row) const {
     return state + uint64_t{row} * dim_;
@@ -235,6 +236,7 @@ class UpdateSink {
   RowFormat format_;
   SlotIds ids_;
   bool state_aligned_;
+  uint8_t column_arrays_;  // Of state that has a value in each column.
 };
 
 }  // namespace embedshard::kernels::cuda

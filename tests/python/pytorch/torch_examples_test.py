@@ -33,6 +33,25 @@ def test_dlrm_learns_generated_clicks(monkeypatch, device, ranks):
     assert auc > 0.7  # Without the tables it would be 0.5.
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("clicks", ["generated", "criteo"])
+def test_two_experiments_outgrow_their_tables_and_are_served_from_int8_changes(device, clicks):
+    arguments = ["--device=cpu" if device == "cpu" else "--device=cuda:0"]
+    if clicks == "criteo":
+        if not os.environ.get("EMBEDSHARD_TEST_DATA"):
+            pytest.skip("needs $EMBEDSHARD_TEST_DATA")
+        arguments.append(f"{os.environ['EMBEDSHARD_TEST_DATA']}/criteo_sample.tsv.gz")
+    output = launch(EXAMPLES / "experiments.py", *arguments)
+    results = re.findall(r"capacity (\d+), AUC (\S+), served (\S+)", output)
+    assert len(results) == 2
+    for capacity, trained, served in results:
+        assert int(capacity) > 2000
+        assert float(trained) > 0.68
+        assert abs(float(trained) - float(served)) <= 0.002
+    sent, held = map(int, re.findall(r"sends (\d+) of (\d+)", output)[-1])
+    assert sent < held
+
+
 def test_keyed_dlrm_recovers_unattended_from_a_killed_shard(tmp_path):
     with es.local_fleet(2, "cpu", tmp_path) as fleet, ThreadPoolExecutor(1) as pool:
         args = ["--device=cpu", "--keyed", f"--addresses={fleet.addresses}"]

@@ -92,6 +92,8 @@ class Prefetched {
 // change twice. Bad input is INVALID_ARGUMENT and changes no shard. DATA_LOSS means that a shard
 // has lost updates, and says which checkpoint to restore.
 //
+// All that it does stays in its namespace, apart from resizes and switchovers.
+//
 // gRPC does not survive fork. In the child of a process that has connected, every call that can
 // fail is FAILED_PRECONDITION at once, Connect included, and handles can be destroyed safely.
 class Fleet {
@@ -181,6 +183,11 @@ class Fleet {
   // whose definitions are as saved stay good, but other clients must call Refresh.
   absl::StatusOr<Checkpoint> Restore(const std::string& name = "",
                                      const Progress& progress = nullptr) const;
+  // The same for some of its tables. The others keep their rows, but every writer still ends.
+  absl::StatusOr<Checkpoint> RestoreTables(const std::string& name,
+                                           std::span<const std::string> tables,
+                                           const Progress& progress = nullptr) const;
+
   // Deletes all tables. Use it when a shard has lost data and there is no checkpoint.
   absl::Status Reset() const;
   // Accepts the rows that the shards have now, after another client's restore.
@@ -207,6 +214,9 @@ class Fleet {
   absl::StatusOr<Resized> Resize(const ResizeOptions& options = {}) const;
 
   Statistics statistics() const;
+
+  // Changes whenever the definition of one of its Tables has, after an alter or a restore.
+  int64_t redefinitions() const;
 
  private:
   friend class Table;

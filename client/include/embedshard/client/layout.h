@@ -34,8 +34,10 @@ struct ResizeOptions {
 
 struct Resized {
   std::vector<std::string> addresses;  // In the order of the shards.
-  std::vector<TablePlacement> tables;  // Sorted by name. Sizes and traffic are as planned.
-  int64_t moved_bytes = 0;             // Of the partitions that are moved or split.
+  // Sorted by name. Those of other namespaces have that and a slash before it. Sizes and traffic
+  // are as planned.
+  std::vector<TablePlacement> tables;
+  int64_t moved_bytes = 0;  // Of the partitions that are moved or split.
 };
 
 }  // namespace embedshard

@@ -58,6 +58,10 @@ struct FleetOptions {
   // Sends rows and gradients over plain sockets to the shards' ports, where that works. Otherwise
   // they go by gRPC.
   bool lanes = true;
+
+  // The namespace, which scopes tables, jobs, checkpoints and restores. It has the form of a
+  // checkpoint's name. Empty means the default one.
+  std::string space;
 };
 
 }  // namespace embedshard

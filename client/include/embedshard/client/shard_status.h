@@ -10,6 +10,16 @@
 
 namespace embedshard {
 
+// What one shard has of a namespace.
+struct NamespaceInfo {
+  std::string name;  // Empty for the default one.
+  int64_t tables = 0;
+  int64_t table_bytes = 0;
+  int64_t host_table_bytes = 0;
+  std::string needs_restore;
+};
+
+// Its tables, epoch and checkpoints are those of the client's namespace.
 struct ShardInfo {
   int index = 0;
   int count = 0;  // Of the shards in its fleet.
@@ -35,6 +45,7 @@ struct ShardInfo {
   uint64_t fleet = 0;
   std::vector<uint64_t> runs;
   bool saving = false;
+  std::vector<NamespaceInfo> namespaces;  // All that have tables, or have lost them.
 };
 
 // One copy of a shard that has replicas.

@@ -21,8 +21,10 @@
 namespace embedshard {
 
 namespace client {
-struct TableState;
+class TableState;
 }  // namespace client
+
+class SavedCheckpoint;
 
 inline constexpr int kHost = -1;
 
@@ -59,12 +61,58 @@ struct Input {
 template <typename View>
 struct BasicRows {
   std::optional<View> weights;      // `dim` columns.
-  std::optional<View> accumulator;  // Row-wise Adagrad: 1 column. Adagrad: `dim` columns.
+  std::optional<View> accumulator;  // Row-wise Adagrad: 1 column. Adagrad, FTRL: `dim` columns.
   std::optional<View> exp_avg;      // Adam: `dim` columns.
   std::optional<View> exp_avg_sq;   // Adam: `dim` columns.
+  std::optional<View> linear;       // FTRL: `dim` columns.
 };
 using Rows = BasicRows<MatrixView>;
 using ConstRows = BasicRows<ConstMatrixView>;
+
+// Of the weights in an export. kInt8 has `dim` bytes a row, then a float32 scale and offset.
+enum class ExportType : uint8_t { kAsStored, kFloat32, kFloat16, kBFloat16, kInt8 };
+
+struct ExportOptions {
+  ExportType dtype = ExportType::kAsStored;
+  // Writes only the rows that differ from this checkpoint's, with their "ids", and as "removed" the
+  // ids that have gone.
+  const SavedCheckpoint* since = nullptr;
+  Progress progress;
+  std::function<bool()> interrupted;  // As in FleetOptions, for the work on files.
+};
+
+struct Exported {
+  std::optional<int64_t>
+      step;  // Unset if a shard is of release 0.1.0, and so may have mixed steps.
+  int64_t rows = 0;
+  int64_t removed = 0;
+};
+
+struct ImportOptions {
+  std::string tensor;            // Names the weights, where a file has several matrices.
+  std::string ids_tensor;        // Names their ids.
+  std::optional<IndexView> ids;  // In place of any in the file: the id of each of its rows.
+  Progress progress;
+};
+
+// Quantiles of one number for each row.
+struct Spread {
+  double min = 0;
+  double p10 = 0;
+  double median = 0;
+  double p90 = 0;
+  double p99 = 0;
+  double max = 0;
+};
+
+struct TableSummary {
+  int64_t step = 0;
+  int64_t rows = 0;     // In use.
+  int64_t sampled = 0;  // How many of those the rest are of.
+  Spread norms;
+  // Of each row's mean accumulator, or for Adam its mean exp_avg_sq. SGD has none.
+  std::optional<Spread> accumulators;
+};
 
 // Comes from a Fleet, and keeps its connections open. Cheap to copy; any thread may call it. Once
 // the table is dropped its shards answer NOT_FOUND, even if another table has taken the name.
@@ -72,7 +120,7 @@ class Table {
  public:
   explicit Table(std::shared_ptr<const client::TableState> state) : state_(std::move(state)) {}
 
-  // Its sharding is never kAuto.
+  // As of the last call to the shards. Its sharding is never kAuto.
   const TableDefinition& definition() const;
   const std::string& name() const { return definition().name; }
 
@@ -93,12 +141,21 @@ class Table {
   absl::StatusOr<std::vector<int64_t>> Ids() const;
 
   // Writes a safetensors file with the tensor "weight" and, for a keyed table, "ids". The file is
-  // whole or is not there. As with Read, other clients' updates may fall between its rows.
+  // whole or is not there. It has the rows of one step, and training goes on meanwhile.
   absl::Status Export(const std::string& path, const Progress& progress = nullptr) const;
+  absl::StatusOr<Exported> ExportWith(const std::string& path, const ExportOptions& options) const;
   // Stores the weights in a safetensors or .npy file, which is checked first. A keyed table needs
   // "ids" beside them. `tensor` names them, where a file has several matrices.
   absl::Status Import(const std::string& path, const std::string& tensor = "",
                       const Progress& progress = nullptr) const;
+  absl::Status ImportWith(const std::string& path, const ImportOptions& options) const;
+
+  // Changes the table on all shards or on none, between two steps, and keeps its rows. All clients
+  // follow by themselves. An update's learning rate that was the optimizer's becomes the new one.
+  absl::Status Alter(const Alteration& change) const;
+
+  // From a sample of its rows. Holds no update up.
+  absl::StatusOr<TableSummary> Inspect() const;
 
   const client::TableState& state() const { return *state_; }  // For the library itself.
 

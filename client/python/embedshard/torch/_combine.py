@@ -103,13 +103,18 @@ class CombinedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         groups = self.sparse.param_groups
         unscheduled = [group["lr"] for group in groups]  # Another `combine` starts from these.
-        for group, (place, share) in zip(groups, self._shares, strict=True):
-            group["lr"] = share * float(self._own_groups[place]["lr"])
+        scheduled = [share * float(self._own_groups[place]["lr"]) for place, share in self._shares]
+        for group, lr in zip(groups, scheduled, strict=True):
+            group["lr"] = lr
         try:
             self.sparse.step()
         finally:
-            for group, lr in zip(groups, unscheduled, strict=True):
-                group["lr"] = lr
+            for index, group in enumerate(groups):
+                if group["lr"] == scheduled[index]:
+                    group["lr"] = unscheduled[index]
+                elif scheduled[index]:  # The table's optimizer has been altered.
+                    place, share = self._shares[index]
+                    self._shares[index] = place, share * group["lr"] / scheduled[index]
         self.sparse.zero_grad()
         self.dense.step()
         return loss

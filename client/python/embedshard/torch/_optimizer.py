@@ -35,6 +35,7 @@ from embedshard.torch._packed import PackedCollection
 from embedshard.torch._pending import Pending, review
 from embedshard.torch._probes import Probes
 from embedshard.torch._ranks import Ranks
+from embedshard.torch._rates import RateWatch
 from embedshard.torch._restore import restore
 from embedshard.torch._step_records import callback_will_restore, steps_of
 
@@ -134,6 +135,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         torch.optim.Optimizer.__init__(self, groups.values(), defaults)
         Joinable.__init__(self)  # type: ignore[no-untyped-call,unused-ignore]
 
+        self._rate_watch = RateWatch(list(self._tables.values()))
         self._ranks = Ranks(process_group)
         self._independent = not synchronous and self._ranks.size > 1
         self._pipelined = pipelined
@@ -404,6 +406,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             self._writer.fail(str(error))
             raise
         rates = tuple(map(_rate, self.param_groups))
+        if self._rate_watch.has_news():
+            for place, lr in self._rate_watch.follow(list(map(float, rates))):
+                self.param_groups[place]["lr"] = lr
+            rates = tuple(map(_rate, self.param_groups))
         # On another stream, PyTorch could give the gradient's memory away while it is read.
         in_order = len(gradients) == 1 and entry.stream == raw_stream(entry.gradient.device)
         options = (rates, reading.scales, self._reduction, skip_non_finite, known_finite, in_order)

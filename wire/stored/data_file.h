@@ -8,10 +8,10 @@
 
 #include "absl/status/statusor.h"
 #include "embedshard/v1/manifest.pb.h"
-#include "server/engine/op.h"
+#include "table/row_field.h"
 #include "table/safetensors.h"
 
-namespace embedshard::server {
+namespace embedshard {
 
 inline constexpr int64_t kHeaderRoom =
     1024;  // Enough for the header of a file that a shard writes.
@@ -29,9 +29,9 @@ struct DataFile {
                                         std::span<char> file);
 
   std::span<int64_t> ids;
-  std::vector<RowsOp::Field> fields;  // Of ROWS.
-  uint32_t* stamps = nullptr;         // Of the other kinds.
+  std::vector<FieldValues> fields;  // Of ROWS.
+  uint32_t* stamps = nullptr;       // Of the other kinds.
   uint32_t* uses = nullptr;
 };
 
-}  // namespace embedshard::server
+}  // namespace embedshard

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,37 @@ void PrintShardLines(const std::vector<ShardStatus>& shards) {
                      info->version});
   }
   PrintColumns(lines);
+}
+
+// Only where some namespace is not the default one.
+void PrintNamespaceLines(const std::vector<ShardStatus>& shards) {
+  std::map<std::string, NamespaceInfo> sums;
+  for (const auto& [address, info] : shards) {
+    if (!info.ok()) continue;
+    for (const NamespaceInfo& own : info->namespaces) {
+      NamespaceInfo& sum = sums[own.name];
+      sum.tables = std::max(sum.tables, own.tables);
+      sum.table_bytes += own.table_bytes;
+      sum.host_table_bytes += own.host_table_bytes;
+      sum.needs_restore += own.needs_restore;
+    }
+  }
+  if (sums.size() == sums.count("")) return;
+  std::vector<Line> lines = {{"NAMESPACE", "STATE", "TABLES", "TABLE MEMORY", "HOST MEMORY"}};
+  for (const auto& [name, sum] : sums) {
+    lines.push_back(
+        {name.empty() ? "(default)" : name, sum.needs_restore.empty() ? "SERVING" : "NEEDS_RESTORE",
+         absl::StrCat(sum.tables), BytesText(sum.table_bytes), BytesText(sum.host_table_bytes)});
+  }
+  absl::PrintF("\n");
+  PrintColumns(lines);
+}
+
+void AppendNamespaceJson(std::string* json, const NamespaceInfo& own) {
+  absl::StrAppendFormat(
+      json, R"({"name":%s,"tables":%d,"table_bytes":%d,"host_table_bytes":%d,"needs_restore":%s})",
+      JsonString(own.name), own.tables, own.table_bytes, own.host_table_bytes,
+      own.needs_restore.empty() ? "false" : "true");
 }
 
 using Copies = std::vector<CopyStatus>;  // Of one shard.
@@ -104,6 +136,8 @@ void AppendShardJson(std::string* json, const ShardStatus& shard, const Copies& 
     absl::StrAppendFormat(json, R"("error":%s})", JsonString(std::string(info.status().message())));
     return;
   }
+  absl::StrAppendFormat(json, R"("namespaces":[%s],)",
+                        absl::StrJoin(info->namespaces, ",", AppendNamespaceJson));
   absl::StrAppendFormat(json,
                         R"("index":%d,"count":%d,"device":%s,"description":%s,"tables":%d,)"
                         R"("table_bytes":%d,"free_bytes":%d,"total_bytes":%d,)"
@@ -137,6 +171,7 @@ absl::Status PrintStatus(const FleetOptions& options, bool json) {
                  absl::StrJoin(shards, ",", append));
   } else if (probed.ok()) {
     PrintShardLines(shards);
+    PrintNamespaceLines(shards);
     PrintCopyLines(copies);
   }
   return status;

@@ -1,4 +1,4 @@
-#include "server/checkpoint/manifest.h"
+#include "wire/stored/manifest.h"
 
 #include <google/protobuf/util/json_util.h>
 
@@ -9,11 +9,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/file_system.h"
 #include "table/checks.h"
+#include "wire/stored/checksum.h"
 #include "wire/table_codec.h"
 
-namespace embedshard::server {
+namespace embedshard {
 namespace {
 
 namespace util = google::protobuf::util;
@@ -39,11 +39,12 @@ absl::Status CheckManifest(const v1::Manifest& manifest) {
         absl::StrFormat("its format is version %d, and this release reads version %d",
                         manifest.format_version(), kFormatVersion));
   }
-  std::set<std::string> names;
+  std::set<std::pair<std::string, std::string>> names;
   for (const v1::SavedTable& table : manifest.tables()) {
     ES_ASSIGN_OR_RETURN(const TableDefinition definition, wire::Decode(table.definition()));
     const auto good = [&](const auto& file) { return IsGood(file, definition.keys.has_value()); };
-    if (!names.insert(definition.name).second || table.instance() == 0 || table.step() < 0 ||
+    if (!names.emplace(table.space(), definition.name).second ||
+        !CheckNamespace(table.space()).ok() || table.instance() == 0 || table.step() < 0 ||
         table.step() > INT64_MAX / 2 || !std::ranges::all_of(table.files(), good) ||
         (!table.layout().owners().empty() &&
          !wire::Decode(table.layout(), definition, manifest.shard_count()).ok())) {
@@ -111,4 +112,4 @@ v1::CheckpointInfo InfoOf(const v1::Manifest& manifest) {
   return info;
 }
 
-}  // namespace embedshard::server
+}  // namespace embedshard

@@ -1,4 +1,4 @@
-#include "client/admin/table_files.h"
+#include "client/files/import.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -29,6 +29,9 @@ namespace {
 // The values that are in memory at a time.
 constexpr int64_t kPieceValues = int64_t{4} << 20;
 
+// A keyed table takes memory only for the rows that it has.
+constexpr int64_t kLeastCapacity = 1 << 20;
+
 absl::Status InFile(const std::string& path, const absl::Status& status) {
   return status.ok() ? status
                      : absl::Status(status.code(), absl::StrCat(path, ": ", status.message()));
@@ -39,7 +42,7 @@ struct MappedWeights {
   WeightsFile file;
 };
 
-absl::StatusOr<MappedWeights> MapWeights(const std::string& path, const std::string& tensor) {
+absl::StatusOr<MappedWeights> MapWeights(const std::string& path, const ImportOptions& options) {
   const Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
   if (!descriptor || fstat(descriptor.get(), &status) != 0) return FileError("read", path);
@@ -50,28 +53,36 @@ absl::StatusOr<MappedWeights> MapWeights(const std::string& path, const std::str
   void* const data = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, descriptor.get(), 0);
   if (data == MAP_FAILED) return FileError("read", path);
   kernels::Buffer mapping(data, bytes, [bytes](void* mapped) { munmap(mapped, bytes); });
-  const absl::StatusOr<WeightsFile> file =
-      WeightsFile::Parse({mapping.data<char>(), bytes}, tensor);
+  absl::StatusOr<WeightsFile> file =
+      WeightsFile::Parse({mapping.data<char>(), bytes}, options.tensor,
+                         options.ids ? std::nullopt : std::optional(options.ids_tensor));
   ES_RETURN_IF_ERROR(InFile(path, file.status()));
+  if (options.ids) ES_RETURN_IF_ERROR(InFile(path, file->SetIds(*options.ids)));
   return MappedWeights{std::move(mapping), *file};
 }
 
 absl::Status CheckFits(const WeightsFile& file, const TableDefinition& table) {
   const bool fits = file.has_ids() ? file.rows() <= table.most_rows() : file.rows() == table.rows;
   if (table.keys && !file.has_ids()) {
-    return absl::InvalidArgumentError("a keyed table needs a safetensors file with 'ids'");
+    return absl::InvalidArgumentError(
+        "a keyed table needs the rows' ids: a tensor 'ids' beside them, or --ids or ids=");
   }
   if (!fits || file.cols() != table.dim) {
-    return absl::InvalidArgumentError(absl::StrFormat("it is %d x %d, want %s%d x %d", file.rows(),
-                                                      file.cols(), file.has_ids() ? "at most " : "",
-                                                      table.most_rows(), table.dim));
+    return absl::InvalidArgumentError(
+        absl::StrFormat("it is %d x %d, want %s%d x %d%s", file.rows(), file.cols(),
+                        file.has_ids() ? "at most " : "", table.most_rows(), table.dim,
+                        file.cols() != table.dim          ? ""
+                        : file.rows() < table.most_rows() ? "; ids= places fewer rows"
+                                                          : "; alter the table to make it larger"));
   }
   if (!file.has_ids()) return absl::OkStatus();
   std::vector<int64_t> ids(file.rows());
   file.ReadIds(0, ids);
   absl::Status good = table.keys ? absl::OkStatus() : kernels::CheckIds(ids, table.rows);
   if (good.ok()) good = CheckDistinct(ids);
-  return InFile(absl::StrCat("tensor '", absl::CHexEscape(file.ids_name()), "'"), good);
+  return file.ids_name().empty()
+             ? good
+             : InFile(absl::StrCat("tensor '", absl::CHexEscape(file.ids_name()), "'"), good);
 }
 
 // Calls move(first, count) on one piece of `rows` after another. Progress counts from `done`.
@@ -95,43 +106,14 @@ absl::Status InPieces(const Table& table, int64_t rows, int64_t done, int64_t to
 
 }  // namespace
 
-absl::Status Export(const Table& table, const std::string& path, const Progress& progress) {
-  const TableDefinition& definition = table.definition();
-  WholeFile file(path);
-  ES_RETURN_IF_ERROR(file.Open());
-
-  std::vector<int64_t> ids;
-  std::vector<safetensors::Entry> tensors;
-  if (definition.keys) {
-    ES_ASSIGN_OR_RETURN(ids, ListIds(table.state()));
-    tensors.push_back({"ids", "I64", {std::ssize(ids)}});
-  }
-  const int64_t rows = definition.keys ? std::ssize(ids) : definition.rows;
-  tensors.push_back({"weight", safetensors::TypeName(definition.dtype), {rows, definition.dim}});
-  const std::string header = safetensors::MakeHeader(tensors);
-  ES_RETURN_IF_ERROR(file.Append(header.data(), header.size()));
-  ES_RETURN_IF_ERROR(file.Append(ids.data(), 8 * ids.size()));
-
-  std::vector<float> room(std::min(kPieceValues, rows * definition.dim));
-  ES_RETURN_IF_ERROR(InPieces(table, rows, 0, rows, progress, [&](int64_t first, int64_t count) {
-    if (!definition.keys) {
-      ids.resize(count);
-      std::iota(ids.begin(), ids.end(), first);
-    }
-    const MatrixView weights{room.data(), definition.dtype, count, definition.dim};
-    ES_RETURN_IF_ERROR(
-        Read(table.state(), IndexView(ids).Slice(definition.keys ? first : 0, count), {weights}));
-    return file.Append(weights.data, weights.bytes());
-  }));
-  return file.Commit();
-}
-
-absl::Status Import(const Table& table, const std::string& path, const std::string& tensor,
-                    const Progress& progress) {
-  const TableDefinition& definition = table.definition();
-  ES_ASSIGN_OR_RETURN(const MappedWeights mapped, MapWeights(path, tensor));
+absl::Status Import(const Table& table, const std::string& path, const ImportOptions& options) {
+  const Progress& progress = options.progress;
+  ES_ASSIGN_OR_RETURN(const MappedWeights mapped, MapWeights(path, options));
   const WeightsFile& file = mapped.file;
-  ES_RETURN_IF_ERROR(InTable(table.name(), InFile(path, CheckFits(file, definition))));
+  const absl::Status fits =
+      table.state().connection->Rechecking([&] { return CheckFits(file, table.definition()); });
+  ES_RETURN_IF_ERROR(InTable(table.name(), InFile(path, fits)));
+  const TableDefinition& definition = table.definition();
 
   const int64_t rows = file.rows();
   std::vector<float> values;
@@ -158,11 +140,11 @@ absl::Status Import(const Table& table, const std::string& path, const std::stri
 }
 
 absl::StatusOr<TableDefinition> DefinitionForFile(const std::string& path,
-                                                  const std::string& tensor) {
-  ES_ASSIGN_OR_RETURN(const MappedWeights mapped, MapWeights(path, tensor));
+                                                  const ImportOptions& options) {
+  ES_ASSIGN_OR_RETURN(const MappedWeights mapped, MapWeights(path, options));
   TableDefinition definition{.dim = mapped.file.cols(), .dtype = mapped.file.dtype()};
   if (mapped.file.has_ids()) {
-    definition.keys = {.capacity = std::max<int64_t>(mapped.file.rows(), 1)};
+    definition.keys = {.capacity = std::max(2 * mapped.file.rows(), kLeastCapacity)};
   } else {
     definition.rows = mapped.file.rows();
   }

@@ -1,4 +1,4 @@
-#include "server/checkpoint/data_file.h"
+#include "wire/stored/data_file.h"
 
 #include <algorithm>
 #include <ranges>
@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 
-namespace embedshard::server {
+namespace embedshard {
 
 std::vector<safetensors::Entry> TensorsOf(const TableDefinition& table, v1::SavedFile::Kind kind,
                                           int64_t rows) {
@@ -58,4 +58,4 @@ absl::StatusOr<DataFile> DataFile::Parse(const TableDefinition& table, const v1:
   return DataFile(table, tensors, file.data());
 }
 
-}  // namespace embedshard::server
+}  // namespace embedshard

@@ -1,0 +1,1 @@
+embedshard_python_tests(Lifecycle)
