@@ -9,9 +9,13 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/optimizer.h"
-#include "table/row_field.h"
+#include "table/definition.h"
+#include <cstdint>
 
 namespace embedshard {
+
+// The arrays of a table: its weights, and what the optimizers keep.
+enum class RowField : uint8_t { kWeights, kAccumulator, kExpAvg, kExpAvgSq, kLinear };
 
 struct OptimizerKind {
   const char* name;

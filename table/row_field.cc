@@ -10,7 +10,6 @@
 #include "base/status_macros.h"
 #include "kernels/check.h"
 #include "kernels/half.h"
-#include "table/optimizers.h"
 
 namespace embedshard {
 

@@ -9,10 +9,9 @@
 #include "absl/status/statusor.h"
 #include "kernels/views.h"
 #include "table/definition.h"
+#include "table/optimizers.h"
 
 namespace embedshard {
-
-enum class RowField : uint8_t { kWeights, kAccumulator, kExpAvg, kExpAvgSq, kLinear };
 
 inline constexpr std::array kRowFields = {RowField::kWeights, RowField::kAccumulator,
                                           RowField::kExpAvg, RowField::kExpAvgSq,

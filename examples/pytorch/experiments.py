@@ -59,7 +59,8 @@ class Experiment:
         while True:
             self.dense.zero_grad()
             logits = self.head(counts, self.trained(ids))
-            F.binary_cross_entropy_with_logits(logits, labels).backward()
+            loss = F.binary_cross_entropy_with_logits(logits, labels)
+            loss.backward()  # type: ignore[no-untyped-call]
             try:
                 self.sparse.step()
                 break
@@ -88,7 +89,7 @@ def main() -> None:
     counts, ids, labels = load(arguments.file, partial(read, keyed=True), generate)
     ids = ids * CATEGORIES + torch.arange(CATEGORIES)  # All columns share one table.
     split = len(labels) * 4 // 5
-    batches = list(torch.arange(split).split(BATCH))
+    batches = torch.split(torch.arange(split), BATCH)
 
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from tools import ROOT
 
 
@@ -28,15 +29,19 @@ def test_the_security_page_starts_a_shard_that_wants_its_token(shell):
 
 def test_a_fleet_from_the_operations_page_takes_the_commands_for_checkpoints(shell, tmp_path):
     (start,) = samples("operations.md")
-    timer, files, *_ = samples("checkpoints.md")
+    timer, *_ = samples("checkpoints.md")
+    export, imports = samples("serving.md")
     np.save(tmp_path / "vectors.npy", np.ones((4, 2), np.float32))
+    save_file({"weight": np.ones((3, 2), np.float32)}, tmp_path / "users.safetensors")
     output = shell(
         start,
         "embedshard import items vectors.npy --optimizer=sgd",
-        files,
+        export,
+        imports,
         timer.replace("10m", "1s").partition("#")[0] + "& timer=$!",
         "until embedshard checkpoints | grep auto-; do kill -0 $timer; sleep 0.1; done",
     )
     assert output.count("SERVING") == 2
     assert output.count("imported items") == 2
+    assert "imported users" in output
     assert (tmp_path / "items.safetensors").read_bytes().endswith(np.ones(8, np.float32).tobytes())

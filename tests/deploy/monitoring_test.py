@@ -155,6 +155,7 @@ def test_each_query_gives_numbers_with_the_labels_of_its_legend(request, fleet, 
         result = prometheus.get("query", query=expand(target))["result"]
         assert any(math.isfinite(float(each["value"][1])) for each in result), target["expr"]
         legend = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+        legend.discard("training_namespace")  # The default namespace has no such label.
         assert all(legend <= each["metric"].keys() for each in result), target["expr"]
 
 

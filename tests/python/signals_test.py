@@ -15,6 +15,7 @@ from embedshard import _programs
 from scrape import metric
 
 STOPS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+RESUMES = ("embedshard_requests_total", 'method="Resume"')
 
 
 class Tollgate:
@@ -84,15 +85,25 @@ def table(tmp_path_factory):
 @pytest.mark.parametrize("stop", [*STOPS, signal.SIGKILL])
 def test_a_stopped_export_leaves_only_what_was_there(table, tmp_path, stop):
     (tmp_path / "t").write_text("earlier")
-    with held_at("Shard/ReadRows", table.fleet, "export", "t", tmp_path / "t") as (process, _):
+    with held_at("Checkpoints/Export", table.fleet, "export", "t", tmp_path / "t") as (
+        process,
+        gate,
+    ):
+        before = metric(table.fleet, *RESUMES)
         process.send_signal(stop)
+        while stop != signal.SIGKILL and metric(table.fleet, *RESUMES) == before:
+            assert process.poll() is None, "it has died with the lease"
+        gate.open.set()
         assert process.wait() == -stop
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_an_export_under_nohup_outlasts_a_hangup(table, tmp_path):
     words = "export", "t", tmp_path / "t"
-    with held_at("Shard/ReadRows", table.fleet, *words, hangup=signal.SIG_IGN) as (process, gate):
+    with held_at("Checkpoints/Export", table.fleet, *words, hangup=signal.SIG_IGN) as (
+        process,
+        gate,
+    ):
         process.send_signal(signal.SIGHUP)
         gate.open.set()
         assert process.wait() == 0
@@ -119,10 +130,9 @@ def test_a_stopped_command_lets_updates_go_on(table, method, words, stop):
     fleet.save("a")
     with held_at(method, fleet, *words) as (process, gate):
         assert states(fleet)[1] == "PAUSED"
-        resumes = ("embedshard_requests_total", 'method="Resume"')
-        before = metric(fleet, *resumes)
+        before = metric(fleet, *RESUMES)
         process.send_signal(stop)
-        while metric(fleet, *resumes) == before:
+        while metric(fleet, *RESUMES) == before:
             assert process.poll() is None, "it has died with the lease"
         gate.open.set()
         assert process.wait() == -stop

@@ -4,11 +4,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import embedshard as es
 import pytest
-from shards import PATIENCE, count, counter, counts, until
+from safetensors.numpy import load_file
+from shards import PATIENCE, ROWS, count, counter, counts, until
 
 
 def assert_lost(call):
@@ -123,13 +124,23 @@ def test_a_dead_rank_times_out_however_often_the_wait_is_disturbed(start, distur
     assert error.code == "DEADLINE_EXCEEDED"
 
 
-def test_an_export_does_not_mix_rows_from_before_and_after_a_restore(shards, tmp_path):
+def test_a_restore_waits_for_an_export(shards, tmp_path):
     fleet = shards.connect()
-    table = counter(fleet, rows=1_100_000)  # Two pieces.
+    table = counter(fleet, rows=1_100_000)  # Several pieces.
     fleet.save("start")
-    with pytest.raises(es.Error, match="restored in the middle"):
-        table.export(tmp_path / "mixed", progress=lambda *_: fleet.restore())
-    assert not (tmp_path / "mixed").exists()
+    count(table)
+    restores = []
+
+    def restore_once(*_):
+        if not restores:
+            restores.append(pool.submit(shards.connect().restore))
+            assert not wait(restores, timeout=1).done
+
+    with ThreadPoolExecutor(1) as pool:
+        table.export(tmp_path / "whole", progress=restore_once)
+        restores[0].result()
+    assert load_file(tmp_path / "whole")["weight"].sum() == 4 * ROWS
+    assert counts(shards.connect().table("t")) == {0}
 
 
 def test_a_restore_waits_for_a_dead_savers_lease_and_says_so(shards):

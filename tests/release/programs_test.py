@@ -25,7 +25,7 @@ def test_changed_programs_are_noticed(today, tmp_path):
         "embedshard": """
             unset EMBEDSHARD_TOKEN_FILE
             [[ $1 != delete ]] || exit 2
-            "$real" "$@" | sed 's/"tables":\\([0-9]*\\)/"tables":"\\1"/; s/--keep /--retain /'""",
+            "$real" "$@" | sed 's/"tables":\\([0-9]*\\)/"tables":"\\1"/g; s/--keep /--retain /'""",
         "embedshard-server": """
             exec "$real" "$@" > >(sed -u 's/default: 4096/default: 9/; s/ device=/ unit=/')""",
     }

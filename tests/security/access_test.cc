@@ -131,7 +131,7 @@ TEST_F(AccessTest, OnlyAWholeKnownTokenIsAccepted) {
   ExpectTrains(Connect(server, Bearing(kToken, tls)));
 }
 
-TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseOfALookupAndStatus) {
+TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseThatRead) {
   const Server server(Tokens());
   const RawClient nobody(server.address());
   const RawClient reader(server.address(), Bearing(kReadOnlyToken));
@@ -147,7 +147,7 @@ TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseOfALooku
     }
   }
   EXPECT_THAT(open, testing::UnorderedElementsAre("GetShardInfo", "DescribeTable", "ListTables",
-                                                  "Lookup", "Upload", "Download", "Audit"));
+                                                  "Lookup", "Upload", "Download", "Audit", "Export", "Resume"));
 }
 
 TEST_F(AccessTest, AReadOnlyClientLooksUpWithoutTicketsAndChangesNothing) {

@@ -135,8 +135,9 @@ TEST_F(LaneAccessTest, EveryMethodNeedsATokenAndAReadOnlyOneOpensWhatItDoesByGrp
       SCOPED_TRACE(frame.head.path());
       EXPECT_FAILS(lane.Call(frame), kUnauthenticated, "bearer token");
       EXPECT_FAILS(lane.Call(frame.Bearing(kOtherToken)), kUnauthenticated, "bearer token");
-      EXPECT_EQ(absl::IsPermissionDenied(lane.Call(frame.Bearing(kReadOnlyToken)).status()),
-                absl::IsPermissionDenied(grpc.Call(frame.head.path(), empty).status()));
+      const absl::Status by_lane = lane.Call(frame.Bearing(kReadOnlyToken)).status();
+EXPECT_EQ(absl::IsPermissionDenied(by_lane),
+ absl::IsPermissionDenied(grpc.Call(frame.head.path(), empty).status())) << by_lane;
     }
   }
   EXPECT_EQ(servers.Metric(R"(embedshard_requests_total{code="UNAUTHENTICATED",method="Lookup"})"),

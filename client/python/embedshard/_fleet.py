@@ -164,8 +164,8 @@ class Fleet:
         options = (dtype, padding_id, sharding, init, seed)
         keys = (capacity, when_full, admit_after, time_to_live, gpu_budget_bytes, unknown_as_zeros)
         if (rows is None) != (capacity is None) and dim is not None and optimizer is not None:
-            wanted = TableDefinition(name, rows, dim, optimizer, *options, *keys)
-            return self._create(wanted)
+            arguments = (name, rows, dim, optimizer, *options, *keys)
+            return self._create(TableDefinition(*arguments))
         if (rows, dim, optimizer, *options, *keys) != _NO_DEFINITION:
             raise InvalidArgumentError(
                 f"table '{name}': a definition needs dim, optimizer and one of rows and capacity; "
