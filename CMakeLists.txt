@@ -4,6 +4,8 @@ project(embedshard VERSION 0.1.0 LANGUAGES C CXX)
 
 option(EMBEDSHARD_TESTS "Build the tests and benchmarks" ON)
 option(EMBEDSHARD_PYTHON "Build the Python package, for the interpreter Python_EXECUTABLE" OFF)
+# A newer compiler's or library's warning must not stop a user's build, so only CI turns this on.
+option(EMBEDSHARD_WERROR "Make warnings errors" "$ENV{EMBEDSHARD_WERROR}")
 set(EMBEDSHARD_SANITIZE "" CACHE STRING "With Clang: address (which includes UBSan) or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -18,8 +20,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-# Warnings are errors with CI's compiler alone: another's new warning must not stop a user's build.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12\\.")
+if(EMBEDSHARD_WERROR)
   set(warnings_as_errors -Werror)
 endif()
 # Designated initializers leave fields at their defaults on purpose.

@@ -30,5 +30,8 @@ target_compile_definitions(embedshard_kernels PRIVATE EMBEDSHARD_WITH_CUDA)
 target_link_libraries(embedshard_kernels PRIVATE CUDA::cudart_static)
 set_target_properties(embedshard_kernels PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
 # Only the multiply-adds that are written as fmaf are fused, so that every path rounds alike.
-target_compile_options(embedshard_kernels PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
+target_compile_options(embedshard_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>)
+if(EMBEDSHARD_WERROR)
+  target_compile_options(embedshard_kernels PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
+endif()

@@ -266,15 +266,27 @@ class CudaBackend final : public Backend {
   size_t marks_ = 0;
 };
 
+// The latest CUDA that the driver supports, as in CUDART_VERSION. 0 if there is no driver.
+int DriverVersion() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : CUDART_VERSION;
+}
+
 }  // namespace
 
 absl::StatusOr<int> CountDevices() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) return 0;
+  const int driver = DriverVersion();
+  if (driver == 0) return 0;
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
   const absl::Status status = ToStatus(error, "looking for GPUs");
   if (error == cudaErrorNoDevice || error == cudaErrorStubLibrary) return 0;
+  if (error == cudaErrorInsufficientDriver) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the NVIDIA driver supports CUDA %d.%d, and this build needs CUDA %d; upgrade the driver "
+        "(CUDA 12 needs 525, and CUDA 13 needs 580), or build with an older toolkit",
+        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000));
+  }
   if (!status.ok()) return absl::FailedPreconditionError(status.message());
   return count;
 }
@@ -283,9 +295,12 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenCudaBackend(int index) {
   ES_ASSIGN_OR_RETURN(const int count, CountDevices());
   if (index >= count) {
     return absl::FailedPreconditionError(absl::StrFormat(
-        "device 'cuda:%d' needs a GPU, but CUDA finds %d here; check nvidia-smi and "
-        "CUDA_VISIBLE_DEVICES, or use device 'cpu'",
-        index, count));
+        "device 'cuda:%d' needs a GPU, but CUDA finds %d here; %s, or use device 'cpu'", index,
+        count,
+        DriverVersion() == 0
+            ? "there is no libcuda.so.1: install the NVIDIA driver, or in a container check its "
+              "runtime class and LD_LIBRARY_PATH"
+            : "check nvidia-smi and CUDA_VISIBLE_DEVICES"));
   }
   const DeviceScope scope(index);
   if (const absl::Status opened = ToStatus(cudaSetDevice(index), "opening the GPU"); !opened.ok()) {

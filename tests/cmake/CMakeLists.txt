@@ -32,8 +32,8 @@ if(EMBEDSHARD_WITH_CUDA)
   architectures_test(BuildsForSm90WithoutAGpu "" "90-real")
   architectures_test(BuildsForTheHostsGpusWithPtxForAnUnknownOne "8.0 8.0 7.5 99.0"
     "80-real.75-real.90-virtual")
-  architectures_test(ReleaseBuildsThreeArchitecturesAndPtx "8.6"
-    "75-real.80-real.90-real.90-virtual" -DCMAKE_CUDA_ARCHITECTURES=release)
+  architectures_test(ReleaseBuildsEachGenerationAndPtx "8.6"
+    "75-real.80-real.90-real.(100-real.120-real.)?90-virtual" -DCMAKE_CUDA_ARCHITECTURES=release)
 endif()
 
 if(NOT EMBEDSHARD_SANITIZE)  # The outside project would lack the sanitizer's runtime.
