@@ -45,9 +45,10 @@ FROM user AS trainer
 RUN --mount=type=bind,from=build-wheel,source=/src/dist,target=/mnt \
     apt-get -q update && apt-get -q install --yes --no-install-recommends python3-venv && \
     apt-get clean && rm -rf /var/lib/apt/lists/* && \
-    python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir /mnt/*.whl torch tqdm
+    python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir /mnt/*.whl prometheus-client torch tqdm
 COPY examples/pytorch /opt/examples
-ENV PATH=/opt/venv/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV PATH=/opt/venv/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 
 # The server refuses to start on these addresses until it is given credentials, or --insecure.
@@ -69,5 +70,6 @@ FROM server AS gpu
 RUN --mount=type=bind,from=build-gpu,source=/out,target=/mnt \
     apt-get -q update && xargs apt-get -q install --yes --no-install-recommends </mnt/packages && \
     apt-get clean && rm -rf /var/lib/apt/lists/* && cp -r /mnt/bin /mnt/lib /usr/local/
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and does not tell the loader.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001

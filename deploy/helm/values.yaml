@@ -28,6 +28,8 @@ image:
   repository: embedshard
   # Empty means <appVersion>-gpu, or <appVersion>-cpu if gpu.enabled is false.
   tag: ""
+  # As in sha256:..., to pin the image.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -52,8 +54,16 @@ server:
   # pod to be ready, so it stops at a shard that needs a restore. With replicas,
   # replication.updateStrategy applies instead.
   updateStrategy: OnDelete
+  # The pod's settings. `checkpoints.pod` and `trainer` take all of these too.
+  # Some clusters give GPUs only to a runtime class, such as "nvidia".
+  runtimeClassName: ""
+  serviceAccountName: ""
   priorityClassName: ""
+  podLabels: {}
   podAnnotations: {}
+  # Each is a container's `env` entry.
+  extraEnv: []
+  topologySpreadConstraints: []
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -89,6 +99,8 @@ checkpoints:
   keep: 3
   incremental: false
   deadlineSeconds: 3600
+  # `resources` and the pod's settings, as under `server`, whose tolerations are the default.
+  pod: {}
 
 disruptionBudget:
   enabled: true
@@ -120,7 +132,7 @@ monitoring:
 # An example Job: examples/pytorch/dlrm.py under torchrun. Delete it before changing its settings.
 trainer:
   enabled: false
-  # Empty means <image.repository>:<appVersion>-trainer.
+  # Empty means the shards' image, with "-trainer" in place of its tag's "-gpu" or "-cpu".
   image: ""
   nodes: 2
   # With gpu.enabled, each process has a GPU.

@@ -1,6 +1,7 @@
 """Runs the pods of a release in a sandbox, each with its command, environment and volumes."""
 
 import base64
+import copy
 import functools
 import json
 import re
@@ -43,6 +44,7 @@ class Kubelet:
     def _volume(self, volume):
         if claim := volume.get("persistentVolumeClaim"):
             uid = self._objects["PersistentVolumeClaim", claim["claimName"]]["metadata"]["uid"]
+            (self._network.folder / uid).mkdir(exist_ok=True)
             return self._network.folder / uid
         folder = Path(tempfile.mkdtemp(dir=self._network.folder))
         if "secret" in volume:
@@ -67,9 +69,15 @@ class Kubelet:
             field = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
             host.environment[each["name"]] = fields[field] if field else each["value"]
         volumes = {volume["name"]: self._volume(volume) for volume in spec["volumes"]}
+        for first in spec.get("initContainers", []):
+            self._mount(first, volumes, copy.copy(host)).run(*first["command"])
+        return self._mount(container, volumes, host)
+
+    @staticmethod
+    def _mount(container, volumes, host):
         for mount in container["volumeMounts"]:
             source = volumes[mount["name"]] / mount.get("subPath", "")
-            source.mkdir(parents=True, exist_ok=True)
+            assert source.exists(), "kubelet would make it, and the pod could not write there"
             host.mount(source, mount["mountPath"], writable=not mount.get("readOnly"))
         return host
 

@@ -103,7 +103,8 @@ class Host:
         self.mount(network.folder / "hosts", "/etc/hosts")
 
     def mount(self, source, target, writable=False):
-        self._mounts += ["--bind" if writable else "--ro-bind", source, target]
+        # A new list, so that a copy of the host has mounts of its own.
+        self._mounts = [*self._mounts, "--bind" if writable else "--ro-bind", source, target]
 
     def add_tool(self, name):
         self.mount(tool(name), f"/opt/tools/{name}")

@@ -23,7 +23,12 @@
 
 {{- define "embedshard.image" -}}
 {{- $default := printf "%s-%s" .Chart.AppVersion (ternary "gpu" "cpu" .Values.gpu.enabled) -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default $default }}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default $default }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end -}}
+
+{{- define "embedshard.trainerImage" -}}
+{{- $version := .Values.image.tag | default .Chart.AppVersion | trimSuffix "-gpu" | trimSuffix "-cpu" -}}
+{{ .Values.trainer.image | default (printf "%s:%s-trainer" .Values.image.repository $version) }}
 {{- end -}}
 
 {{- define "embedshard.claim" -}}

@@ -1,12 +1,46 @@
 {{/* What all of the chart's pods have. Each is a client: a shard's pod is where to run the CLI. */}}
 
+{{/* This and the next take a list: the root, and the values of one kind of pod. */}}
 {{- define "embedshard.podSettings" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
-securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
-{{- with .Values.image.pullSecrets }}
+securityContext: {{- toYaml (first .).Values.podSecurityContext | nindent 2 }}
+{{- with (first .).Values.image.pullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- range $key, $value := pick (last .) "affinity" "nodeSelector" "priorityClassName" "runtimeClassName" "serviceAccountName" "tolerations" "topologySpreadConstraints" }}
+{{- with $value }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* The list has the chart's own labels in between, which the user's cannot replace. */}}
+{{- define "embedshard.podMetadata" -}}
+{{- $client := include "embedshard.clientLabel" (first .) | fromYaml -}}
+labels: {{- merge $client (index . 1) ((last .).podLabels | default dict) | toYaml | nindent 2 }}
+annotations: {{- (last .).podAnnotations | default dict | toYaml | nindent 2 }}
+{{- end -}}
+
+{{/*
+Takes a list: the root, an image, and a subPath of the checkpoint volume. If kubelet had to make that
+folder it would be root's, and drivers that ignore fsGroup would leave it so.
+*/}}
+{{- define "embedshard.makeFolder" -}}
+initContainers:
+  - name: folder
+    image: {{ index . 1 | quote }}
+    {{- include "embedshard.containerSettings" (first .) | nindent 4 }}
+    command: [mkdir, -p, /volume/{{ last . }}]
+    resources:
+      requests: {cpu: 100m, memory: 64Mi}
+      limits: {cpu: 100m, memory: 64Mi}
+    volumeMounts:
+      - {name: checkpoints, mountPath: /volume}
+{{- end -}}
+
+{{- define "embedshard.extraEnvironment" -}}
+{{- with .extraEnv }}{{ toYaml . }}{{ end -}}
 {{- end -}}
 
 {{- define "embedshard.containerSettings" -}}

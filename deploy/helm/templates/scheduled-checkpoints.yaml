@@ -1,5 +1,7 @@
 {{- $checkpoints := .Values.checkpoints }}
 {{- if $checkpoints.schedule }}
+{{- $pod := $checkpoints.pod | default dict | deepCopy }}
+{{- $_ := set $pod "tolerations" ($pod.tolerations | default .Values.server.tolerations) }}
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -15,15 +17,11 @@ spec:
       activeDeadlineSeconds: {{ int64 $checkpoints.deadlineSeconds }}
       template:
         metadata:
-          labels:
-            {{- include "embedshard.labels" (list . "checkpoint") | nindent 12 }}
-            {{- include "embedshard.clientLabel" . | nindent 12 }}
+          {{- $labels := include "embedshard.labels" (list . "checkpoint") | fromYaml }}
+          {{- include "embedshard.podMetadata" (list . $labels $pod) | nindent 10 }}
         spec:
-          {{- include "embedshard.podSettings" . | nindent 10 }}
+          {{- include "embedshard.podSettings" (list . $pod) | nindent 10 }}
           restartPolicy: Never
-          {{- with .Values.server.tolerations }}
-          tolerations: {{- toYaml . | nindent 12 }}
-          {{- end }}
           # The shards write the files, so this needs neither the volume nor a GPU.
           containers:
             - name: save
@@ -36,9 +34,10 @@ spec:
                 {{- if $checkpoints.incremental }}
                 - --incremental
                 {{- end }}
-              env: {{- include "embedshard.clientEnvironment" . | nindent 16 }}
-              resources:
-                requests: {cpu: 100m, memory: 128Mi}
+              env:
+                {{- include "embedshard.clientEnvironment" . | nindent 16 }}
+                {{- include "embedshard.extraEnvironment" $pod | nindent 16 }}
+              resources: {{ $pod.resources | default (dict "requests" (dict "cpu" "100m" "memory" "128Mi")) | toJson }}
               volumeMounts: {{- include "embedshard.clientMount" . | nindent 16 }}
           volumes: {{- include "embedshard.clientVolume" . | nindent 12 }}
 {{- end }}

@@ -21,21 +21,13 @@ spec:
     matchLabels: {{- toYaml $set.selector | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "embedshard.labels" (list . "shard") | fromYaml | merge (dict) $set.selector | toYaml | nindent 8 }}
-        {{- include "embedshard.clientLabel" . | nindent 8 }}
-      annotations: {{- toYaml $server.podAnnotations | nindent 8 }}
+      {{- $labels := include "embedshard.labels" (list . "shard") | fromYaml | merge (dict) $set.selector }}
+      {{- include "embedshard.podMetadata" (list . $labels $server) | nindent 6 }}
     spec:
-      {{- include "embedshard.podSettings" . | nindent 6 }}
+      {{- $affinity := include "embedshard.affinity" (list . $set.selector) | fromYaml }}
+      {{- include "embedshard.podSettings" (list . (set (deepCopy $server) "affinity" $affinity)) | nindent 6 }}
       terminationGracePeriodSeconds: {{ int64 $server.terminationGracePeriodSeconds }}
-      {{- range $key, $value := pick $server "priorityClassName" "nodeSelector" "tolerations" }}
-      {{- with $value }}
-      {{ $key }}: {{ toJson . }}
-      {{- end }}
-      {{- end }}
-      {{- with include "embedshard.affinity" (list . $set.selector) | fromYaml }}
-      affinity: {{ toJson . }}
-      {{- end }}
+      {{- include "embedshard.makeFolder" (list . (include "embedshard.image" .) "shards") | nindent 6 }}
       containers:
         - name: shard
           image: {{ include "embedshard.image" . | quote }}
@@ -82,6 +74,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             {{- include "embedshard.clientEnvironment" . | nindent 12 }}
+            {{- include "embedshard.extraEnvironment" $server | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 7470}
             - {name: health, containerPort: 8470}

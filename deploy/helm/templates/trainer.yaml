@@ -13,21 +13,16 @@ spec:
   backoffLimit: {{ mul $trainer.nodes $trainer.maxRestarts }}
   template:
     metadata:
-      labels:
-        {{- include "embedshard.labels" (list . "trainer") | nindent 8 }}
-        {{- include "embedshard.clientLabel" . | nindent 8 }}
+      {{- $labels := include "embedshard.labels" (list . "trainer") | fromYaml }}
+      {{- include "embedshard.podMetadata" (list . $labels $trainer) | nindent 6 }}
     spec:
-      {{- include "embedshard.podSettings" . | nindent 6 }}
+      {{- include "embedshard.podSettings" (list . $trainer) | nindent 6 }}
       subdomain: {{ $name }}
       restartPolicy: Never
-      {{- range $key, $value := pick $trainer "nodeSelector" "tolerations" }}
-      {{- with $value }}
-      {{ $key }}: {{ toJson . }}
-      {{- end }}
-      {{- end }}
+      {{- include "embedshard.makeFolder" (list . (include "embedshard.trainerImage" .) "trainer") | nindent 6 }}
       containers:
         - name: trainer
-          image: {{ $trainer.image | default (printf "%s:%s-trainer" .Values.image.repository .Chart.AppVersion) | quote }}
+          image: {{ include "embedshard.trainerImage" . | quote }}
           {{- include "embedshard.containerSettings" . | nindent 10 }}
           command:
             - torchrun
@@ -48,6 +43,7 @@ spec:
             - {name: HOME, value: /tmp}
             - {name: USER, value: embedshard}
             {{- include "embedshard.clientEnvironment" . | nindent 12 }}
+            {{- include "embedshard.extraEnvironment" $trainer | nindent 12 }}
           resources: {{- include "embedshard.resources" (list . $trainer.resources $trainer.processesPerNode) | nindent 12 }}
           volumeMounts:
             - {name: checkpoints, mountPath: /var/lib/trainer, subPath: trainer}
