@@ -1,5 +1,6 @@
 // embedshard-server: one shard of a fleet's embedding tables.
 
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -11,10 +12,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
-#include "base/allocator.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
 #include "server/flags/flags.h"
+#include "server/grpc/grpc_log.h"
 #include "server/host/server.h"
 #include "server/peers/peers.h"
 
@@ -36,6 +37,7 @@ void AwaitStop(const sigset_t& stop_signals, pid_t parent) {
 // then ends the process. Returns only if the shard cannot start.
 absl::Status Serve(Settings settings, const sigset_t& stop_signals) {
   const auto stop = [](const absl::Status& /*failure*/) { kill(getpid(), SIGTERM); };
+  ForwardGrpcLog();
   if (!settings.peers.peers.empty()) {
     ES_ASSIGN_OR_RETURN(settings.service.replicas, OpenPeers(settings.peers, settings.id));
     settings.service.replicas->on_failure = stop;
@@ -54,6 +56,13 @@ absl::Status Serve(Settings settings, const sigset_t& stop_signals) {
   // Nothing is left to do, and stopping the metrics' threads takes seconds.
   if (!status.ok()) Log(Level::kCritical, "", status);
   std::quick_exit(status.ok() ? 0 : 1);
+}
+
+// By default glibc returns large blocks to the system, and gRPC then faults in the pages of each
+// message again. M_TOP_PAD is left alone, as a large one stops threads' arenas from shrinking.
+void KeepFreedMemory() {
+  mallopt(M_TRIM_THRESHOLD, 512 << 20);
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
 }
 
 // Each connection takes a descriptor, and the usual soft limit is 1,024.
@@ -85,7 +94,7 @@ int main(int argc, char** argv) {
     std::signal(number, SIG_IGN);
   }
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  embedshard::KeepFreedMemory();
+  server::KeepFreedMemory();
   server::AllowAllDescriptors();
 
   const absl::StatusOr<server::Settings> settings = server::ParseFlags(argc, argv);

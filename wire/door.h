@@ -36,6 +36,7 @@ struct LocalCall {
   std::optional<Handover> handover;
   std::function<bool()> cancelled;
   Finish finish;
+  bool from_other_process = false;
 };
 
 // Any thread may call it.

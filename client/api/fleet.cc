@@ -343,4 +343,10 @@ int64_t Fleet::redefinitions() const { return connection_->context().redefinitio
 
 Statistics Fleet::statistics() const { return connection_->session()->transport().statistics(); }
 
+TrainerTimes Fleet::times() const {
+  TrainerTimes times = connection_->context().step_times();
+  times.shards = connection_->session()->transport().shard_times();
+  return times;
+}
+
 }  // namespace embedshard

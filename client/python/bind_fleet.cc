@@ -84,6 +84,16 @@ nb::dict GetStatistics(const Fleet& fleet) {
   return fields;
 }
 
+nb::tuple GetTimes(const Fleet& fleet) {
+  const TrainerTimes times = fleet.times();
+  nb::list shards;
+  for (const ShardTimes& shard : times.shards) {
+    shards.append(
+        nb::make_tuple(shard.address, shard.calls, shard.wait_seconds, shard.stall_seconds));
+  }
+  return nb::make_tuple(times.steps, times.step_seconds, shards);
+}
+
 nb::list ListCopies(const Fleet& fleet) {
   const auto ask = [&]() -> absl::StatusOr<std::vector<std::vector<CopyStatus>>> {
     return fleet.Copies();
@@ -126,7 +136,8 @@ void BindFleet(nb::module_& module) {
       .def("switchover", Switchover, Any())
       .def("wait_until_replicated", WaitUntilReplicated, Any())
       .def("redefinitions", &Fleet::redefinitions)
-      .def("statistics", GetStatistics);
+      .def("statistics", GetStatistics)
+      .def("times", GetTimes);
   BindRows(module, fleet);
   BindPacked(module, fleet);
   BindFiles(module, fleet);

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "base/allocator.h"
 #include "client/session/members.h"
 #include "client/transport/fork.h"
 #include "table/namespace.h"
@@ -12,7 +11,6 @@
 namespace embedshard::client {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const FleetOptions& options) {
-  if (options.tune_allocator) KeepFreedMemory();
   ES_RETURN_IF_ERROR(CheckNamespace(options.space));
   ES_ASSIGN_OR_RETURN(Members members, FindMembers(options));
   return Open(options, std::move(members));

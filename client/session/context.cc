@@ -54,11 +54,21 @@ void Context::AfterNextStep(std::weak_ptr<const std::function<void()>> then) {
 void Context::NoteStep() {
   NoteChange();
   MutexLock lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  if (const auto last = std::exchange(last_step_, now)) {
+    ++step_times_.steps;
+    step_times_.step_seconds += std::chrono::duration<double>(now - *last).count();
+  }
   const auto due = std::exchange(after_step_, {});
   lock.unlock();
   for (const auto& weak : due) {
     if (const auto then = weak.lock()) (*then)();
   }
+}
+
+TrainerTimes Context::step_times() const {
+  const MutexLock lock(mutex_);
+  return step_times_;
 }
 
 bool Context::HasRide() const {

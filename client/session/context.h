@@ -5,15 +5,18 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
+#include "base/stopwatch.h"
 #include "client/session/pipeline.h"
 #include "client/session/table_state.h"
 #include "client/transport/workspace.h"
 #include "embedshard/client/options.h"
+#include "embedshard/client/statistics.h"
 
 namespace embedshard::v1 {
 class LookupRequest;
@@ -56,6 +59,7 @@ class Context {
   // Has `then` called once, if it is still there, by the thread that next ends or begins a step.
   void AfterNextStep(std::weak_ptr<const std::function<void()>> then);
   void NoteStep();
+  TrainerTimes step_times() const;  // With no shards.
 
   // The next step can take only one ride.
   bool HasRide() const;
@@ -98,6 +102,8 @@ class Context {
   std::vector<LoneWriter> lone_writers_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::weak_ptr<const std::function<void()>>> after_step_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Known> tables_ ABSL_GUARDED_BY(mutex_);  // By instance.
+  TrainerTimes step_times_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Clock::time_point> last_step_ ABSL_GUARDED_BY(mutex_);
   std::weak_ptr<Ride> ride_ ABSL_GUARDED_BY(mutex_);
   Pipeline pipeline_;  // Last, as its tasks use the rest.
 };

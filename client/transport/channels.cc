@@ -6,9 +6,9 @@
 
 #include <algorithm>
 
-#include "absl/base/internal/sysinfo.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/notification.h"
 #include "base/status_macros.h"
 #include "wire/limits.h"
 #include "wire/pem_mirror.h"
@@ -63,8 +63,8 @@ void* ReplyQueue::Next(std::chrono::nanoseconds patience) {
 absl::StatusOr<std::shared_ptr<Dialer>> Dialer::Make(const FleetOptions& options) {
   // gRPC 1.51 takes a lock between connect() and reading errno. The first time that any lock is
   // contended, Abseil looks for the clock's rate in a file, and its ENOENT would fail the
-  // connection.
-  absl::base_internal::NominalCPUFrequency();
+  // connection. Any wait makes it look now.
+  absl::Notification().WaitForNotificationWithTimeout(absl::Microseconds(100));
   const Credentials& given = options.credentials;
   std::shared_ptr<Dialer> dialer(new Dialer);
   dialer->tls_ = !given.tls_ca_file.empty();
@@ -138,8 +138,9 @@ void Channel::Start(const std::string& path, const grpc::ByteBuffer& request,
 absl::Status FromGrpc(const grpc::Status& status) {
   // Past its memory quota, a shard's gRPC resets calls at random, even those that the shard has
   // taken. Only the text tells that from the shard's own refusal, which has changed nothing.
+  // Its versions word that differently, but all name HTTP/2's frame.
   if (status.error_code() == grpc::RESOURCE_EXHAUSTED &&
-      absl::StartsWith(status.error_message(), "Received RST_STREAM")) {
+      absl::StrContains(status.error_message(), "RST_STREAM")) {
     return absl::UnavailableError(status.error_message());
   }
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};

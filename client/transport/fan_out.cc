@@ -1,5 +1,6 @@
 // Transport::Exchange: one call to each of some shards, each tried until it ends.
 #include <algorithm>
+#include <limits>
 #include <optional>
 #include <ranges>
 #include <utility>
@@ -29,6 +30,9 @@ constexpr int kFailuresPerDoubling = 16;
 
 // A shard that fails or is silent may have left the fleet. Shard 0 is asked about that this often.
 constexpr std::chrono::seconds kBetweenLooks(1);
+
+// Shards with more rows to serve answer later than others, but not by this much.
+constexpr double kStallSeconds = 1;
 
 // A random time up to the backoff, so that clients which were refused together part ways.
 std::chrono::nanoseconds DelayAfter(int failures) {
@@ -95,6 +99,7 @@ class Transport::FanOut {
     Clock::time_point searched;
     int failures = 0;
     std::optional<Clock::time_point> give_up;
+    std::optional<double> seconds;  // Of all attempts, once it has ended.
   };
 
   int PrimaryOf(int shard) const { return transport_.primaries().Of(transport_.endpoints(shard)); }
@@ -266,6 +271,7 @@ class Transport::FanOut {
 
   void Finish(int shard, const absl::Status& status) {
     tries_[shard].state = State::kDone;
+    tries_[shard].seconds = std::chrono::duration<double>(Clock::now() - begun_).count();
     calls_[shard].status = status;
     if (status.ok() || interrupted_.happened()) return;
     calls_[shard].status = {status.code(),
@@ -287,7 +293,29 @@ class Transport::FanOut {
     statistics_.upload_seconds = traffic.upload_seconds;
     statistics_.call_seconds = traffic.call_seconds;
     statistics_.download_seconds = traffic.download_seconds;
-    transport_.Count(statistics_);
+    Totals& totals = *transport_.totals_;
+    const MutexLock lock(totals.mutex);
+    totals.statistics += statistics_;
+    CountWaits(totals.shards);
+  }
+
+  void CountWaits(std::vector<ShardTimes>& shards) const {
+    int called = 0;
+    double quickest = std::numeric_limits<double>::infinity();
+    for (const Tries& tries : tries_) {
+      called += tries.seconds ? 1 : 0;
+      quickest = std::min(quickest, tries.seconds.value_or(quickest));
+    }
+    // A part may have waited for other ranks, which only another shard's time would show.
+    if (called == 1 && options_.writer == 0) quickest = 0;
+    shards.resize(std::max(shards.size(), tries_.size()));
+    for (size_t shard = 0; shard < tries_.size(); ++shard) {
+      const std::optional<double> seconds = tries_[shard].seconds;
+      if (!seconds) continue;
+      ++shards[shard].calls;
+      shards[shard].wait_seconds += *seconds;
+      if (*seconds - quickest > kStallSeconds) shards[shard].stall_seconds += *seconds - quickest;
+    }
   }
 
   Transport& transport_;
@@ -301,7 +329,8 @@ class Transport::FanOut {
   Statistics statistics_;
   bool resized_ = false;
   bool has_failed_ = false;
-  Clock::time_point look_ = Clock::now() + kBetweenLooks;  // When shard 0 may next be asked.
+  const Clock::time_point begun_ = Clock::now();
+  Clock::time_point look_ = begun_ + kBetweenLooks;  // When shard 0 may next be asked.
 };
 
 void Transport::Exchange(const CallOptions& options, std::span<ShardCall> calls) {

@@ -147,4 +147,12 @@ Statistics Transport::statistics() const {
   return totals_->statistics;
 }
 
+std::vector<ShardTimes> Transport::shard_times() const {
+  const MutexLock lock(totals_->mutex);
+  std::vector<ShardTimes> times = totals_->shards;
+  times.resize(size());
+  for (int shard = 0; shard < size(); ++shard) times[shard].address = address(shard);
+  return times;
+}
+
 }  // namespace embedshard::client

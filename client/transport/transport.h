@@ -135,6 +135,7 @@ class Transport {
   void CountWith(const Transport& other) { totals_ = other.totals_; }
   void Count(const Statistics& more);
   Statistics statistics() const;
+  std::vector<ShardTimes> shard_times() const;
 
  private:
   class FanOut;
@@ -149,6 +150,7 @@ class Transport {
   struct Totals {
     Mutex mutex;
     Statistics statistics ABSL_GUARDED_BY(mutex);
+    std::vector<ShardTimes> shards ABSL_GUARDED_BY(mutex);  // With no addresses.
   };
 
   explicit Transport(const FleetOptions& options);

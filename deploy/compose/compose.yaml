@@ -56,8 +56,8 @@ services:
       EMBEDSHARD_TLS_SERVER_NAME: embedshard
       EMBEDSHARD_TOKEN_FILE: /run/secrets/token
     secrets: [ca.crt, token]
-    # The image's check is of a shard, and `up --wait` fails on one that is disabled.
-    healthcheck: {test: [CMD, "true"], interval: 10s}
+    # Of the whole fleet: it fails while saves do, or while a shard needs a restore.
+    healthcheck: {test: [CMD, embedshard, status], interval: 10s, timeout: 30s}
     depends_on:
       shard-0: {condition: service_healthy}
       shard-1: {condition: service_healthy}

@@ -141,6 +141,7 @@ Checkpointers::Totals Checkpointers::totals() const {
     totals.paused_seconds += own->paused_seconds();
     totals.damaged_checkpoints += own->damaged_checkpoints();
     if (!used.contains(space)) continue;
+    totals.saves_fail |= !own->last_save().result().ok();
     totals.last_checkpoint_time = std::min(totals.last_checkpoint_time, own->last_save().time());
   }
   if (totals.last_checkpoint_time == INT64_MAX)

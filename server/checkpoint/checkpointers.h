@@ -30,6 +30,7 @@ class Checkpointers {
     double paused_seconds = 0;
     int64_t last_checkpoint_time = 0;  // The earliest of those that have tables.
     int64_t damaged_checkpoints = 0;
+    bool saves_fail = false;
   };
 
   // With no `directory` it keeps no state.

@@ -62,7 +62,6 @@ ShardFolder::ShardFolder(const Store& store, ShardState& state, int replica, boo
     : store_(store),
       state_(state),
       shard_(state.shard()),
-
       follows_resizes_(follows_resizes),
       shared_folder_(absl::StrCat("shards/", shard_.id().index)),
       folder_(replica == 0 ? shared_folder_ : absl::StrCat(shared_folder_, "/copy-", replica)) {}
@@ -159,10 +158,11 @@ absl::Status ShardFolder::Claim() {
   ES_RETURN_IF_ERROR(store_.files().MakeFolder(store_.PathOf(folder_)));
   const absl::StatusOr<std::shared_ptr<void>> lock = store_.files().Lock(PathOf("lock"));
   if (absl::IsUnavailable(lock.status())) {
-    return absl::UnavailableError(
-        absl::StrCat(lock.status().message(),
-                     "; a fleet needs a --checkpoint_dir of its own, and each of its "
-                     "shards its own --shard_index"));
+    return absl::UnavailableError(absl::StrCat(
+        lock.status().message(),
+        "; a fleet needs a --checkpoint_dir of its own, and each of its "
+        "shards its own --shard_index. On NFSv3, a host that has died keeps its locks: "
+        "make sure that it is off, and delete that file"));
   }
   ES_ASSIGN_OR_RETURN(lock_, absl::StatusOr<std::shared_ptr<void>>(lock));
   return absl::OkStatus();

@@ -2,3 +2,9 @@ find_package(OpenSSL REQUIRED)
 
 # Listening, TLS and tokens.
 embedshard_room(USES server/rpc PUBLIC gRPC::grpc++ gRPC::grpc++_reflection OpenSSL::SSL)
+
+if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65)
+  set_property(SOURCE grpc_log.cc PROPERTY COMPILE_DEFINITIONS EMBEDSHARD_GRPC_LOGS_BY_ABSEIL)
+  target_link_libraries(embedshard_server_grpc
+    PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()

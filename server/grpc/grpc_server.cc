@@ -1,6 +1,5 @@
 #include "server/grpc/grpc_server.h"
 
-#include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/impl/codegen/server_callback_handlers.h>
@@ -12,6 +11,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "base/log/log.h"
 #include "base/mutex.h"
 #include "base/status_macros.h"
@@ -138,9 +138,9 @@ void Configure(const Limits& limits, grpc::ServerBuilder& builder) {
   }
 }
 
-void LogForGrpc(gpr_log_func_args* entry) {
-  Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? Level::kWarning : Level::kInfo,
-      absl::StrCat("gRPC: ", entry->message));
+// From gRPC's form, such as "ipv6:%5B::1%5D:40000".
+std::string AddressOf(const std::string& peer) {
+  return absl::StrReplaceAll(peer, {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
 }
 
 }  // namespace
@@ -168,7 +168,8 @@ struct GrpcServer::State {
                          *reply = wire::ToBuffer(std::move(message), std::move(payload));
                        reactor->Finish({static_cast<grpc::StatusCode>(status.code()),
                                         std::string(status.message())});
-                     }});
+                     },
+                 .caller = [context] { return AddressOf(context->peer()); }});
     return reactor;
   }
 
@@ -189,7 +190,6 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Listen(const std::string
                                                                const SecurityOptions& security,
                                                                const Limits& limits,
                                                                prometheus::Registry& registry) {
-  gpr_set_log_function(LogForGrpc);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   ES_RETURN_IF_ERROR(CheckSecurity(security, address));

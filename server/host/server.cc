@@ -3,6 +3,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -14,10 +15,12 @@
 #include "base/status_macros.h"
 #include "grpc/health/v1/health.pb.h"
 #include "prometheus/exposer.h"
+#include "server/checkpoint/volume.h"
 #include "server/grpc/grpc_server.h"
 #include "server/lanes/lane_server.h"
 #include "server/local/mailboxes.h"
 #include "server/local/service_door.h"
+#include "server/metrics/host_metrics.h"
 
 namespace embedshard::server {
 namespace {
@@ -25,6 +28,7 @@ namespace {
 // How late a timeout may fire.
 constexpr std::chrono::milliseconds kTick(100);
 constexpr std::chrono::seconds kBetweenHousekeeping(2);
+constexpr std::chrono::seconds kBetweenSurveys(5);
 // Memory that no call has wanted for this long is given back.
 constexpr std::chrono::seconds kIdleMemory(60);
 
@@ -85,6 +89,11 @@ struct Server::State {
 
   absl::Status Serve(const Settings& settings) {
     ServiceOptions options = settings.service;
+    if (!options.checkpoint_dir.empty()) {
+      ES_RETURN_IF_ERROR(CheckVolume(*options.files, options.checkpoint_dir));
+    }
+    host_metrics.emplace(*registry, options.checkpoint_dir);
+    host_metrics->Refresh();
     options.local_key = NewRandomName();
     if (options.share_memory) {
       ES_ASSIGN_OR_RETURN(mailboxes,
@@ -117,6 +126,9 @@ struct Server::State {
     });
     // On a thread of its own, as it may wait for the device.
     housekeeper = Every(kBetweenHousekeeping, [this] { shard->Housekeep(kIdleMemory); });
+    if (exposer && !options.checkpoint_dir.empty()) {
+      surveyor = Every(kBetweenSurveys, [this] { host_metrics->Refresh(); });
+    }
     return absl::OkStatus();
   }
 
@@ -139,6 +151,7 @@ struct Server::State {
   std::string address;
   std::string metrics_address;
   std::string health_address;
+  std::optional<HostMetrics> host_metrics;
   std::unique_ptr<Shard> shard;
   std::unique_ptr<Service> service;
   std::shared_ptr<ShardMetrics> metrics;
@@ -147,6 +160,7 @@ struct Server::State {
   std::unique_ptr<LaneServer> lanes;
   std::jthread timekeeper;
   std::jthread housekeeper;
+  std::jthread surveyor;
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(

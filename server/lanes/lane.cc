@@ -1,9 +1,13 @@
 #include "server/lanes/lane.h"
 
+#include <netdb.h>
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>
 
+#include "base/host_port.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
 
@@ -12,10 +16,26 @@ namespace {
 
 constexpr std::chrono::seconds kLongestOpening(20);
 
+std::string PeerOf(int socket) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof(address);
+  auto* const name = reinterpret_cast<sockaddr*>(&address);
+  std::array<char, NI_MAXHOST> host{};
+  if (getpeername(socket, name, &size) != 0 ||
+      getnameinfo(name, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    return "an unknown address";
+  }
+  // The port is at the same place in both families.
+  return HostPort{host.data(), ntohs(reinterpret_cast<sockaddr_in*>(name)->sin_port)}.ToString();
+}
+
 }  // namespace
 
 Lane::Lane(Descriptor socket, LaneResources& resources, std::function<void()> wake)
-    : socket_(std::move(socket)), resources_(resources), wake_(std::move(wake)) {
+    : socket_(std::move(socket)),
+      caller_(PeerOf(socket_.descriptor())),
+      resources_(resources),
+      wake_(std::move(wake)) {
   socket_.KeepAlive();
 }
 
@@ -90,7 +110,8 @@ absl::StatusOr<bool> Lane::ReadGreeting() {
 
 absl::StatusOr<bool> Lane::Handshake() {
   absl::StatusOr<bool> done = resources_.tls != nullptr ? socket_.Handshake() : true;
-  if (!done.ok()) Log(Level::kWarning, "a lane's handshake has failed", done.status());
+  if (!done.ok())
+    Log(Level::kWarning, "a handshake with " + caller_ + " has failed", done.status());
   if (done.value_or(false)) ES_RETURN_IF_ERROR(socket_.Queue(wire::kLaneGreeting));
   return done;
 }
@@ -116,10 +137,10 @@ absl::StatusOr<bool> Lane::ReadShare(wire::Linger linger, std::shared_ptr<LaneCa
   if (!whole) return false;
   payload_ = {};
   if (call_ == nullptr) {
-    const absl::Status refusal = resources_.door.Refuse(head_.path());
+    const absl::Status refusal = resources_.door.Refuse(head_.path(), caller_);
     return BeginReply(refusal, std::string(refusal.message()), {});
   }
-  if (call_->Arrive(head_, std::exchange(message_, {}))) ready = call_;
+  if (call_->Arrive(head_, std::exchange(message_, {}), caller_)) ready = call_;
   if (head_.place() > 0 && call_->led() &&
       wire::ShareOf(head_.reply_size(), head_.place(), head_.lanes()).empty()) {
     return BeginReply(absl::OkStatus(), "", {});

@@ -72,6 +72,7 @@ class Lane {
   absl::StatusOr<bool> SendReply(wire::Linger linger);
 
   wire::LaneSocket socket_;
+  const std::string caller_;
   LaneResources& resources_;
   const std::function<void()> wake_;
   const Clock::time_point opened_ = Clock::now();

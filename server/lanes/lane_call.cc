@@ -22,9 +22,10 @@ wire::Payload LaneCall::Room(Transfers& transfers) {
   return request_.ok() ? request_->payload : wire::Payload();
 }
 
-bool LaneCall::Arrive(const v1::LaneRequest& head, std::string message) {
+bool LaneCall::Arrive(const v1::LaneRequest& head, std::string message, const std::string& caller) {
   if (head.place() == 0) {
     path_ = head.path();
+    caller_ = caller;
     authorization_ = head.authorization();
     message_ = std::move(message);
   }
@@ -40,7 +41,8 @@ void LaneCall::Run(ServiceDoor& door) {
               .cancelled = [self] { return self->cancelled_.load(); },
               .finish = [self](const absl::Status& status, std::string reply,
                                const wire::HostBytes&) { self->Finish(status, std::move(reply)); },
-              .landed = Landed{std::move(request_), shape_.payload_size(), &answer_.payload}});
+              .landed = Landed{std::move(request_), shape_.payload_size(), &answer_.payload},
+              .caller = [this] { return caller_; }});
 }
 
 void LaneCall::Finish(const absl::Status& status, std::string message) {

@@ -35,7 +35,7 @@ class LaneCall : public std::enable_shared_from_this<LaneCall> {
   // Where the shares go. It has no memory if the shard has no room, which the answer will say.
   wire::Payload Room(Transfers& transfers);
   // For when a frame has come whole. True if it was the last, and then the caller must Run it.
-  bool Arrive(const v1::LaneRequest& head, std::string message);
+  bool Arrive(const v1::LaneRequest& head, std::string message, const std::string& caller);
   void Run(ServiceDoor& door);
   // For when the first lane has closed.
   void Cancel() { cancelled_ = true; }
@@ -63,7 +63,8 @@ class LaneCall : public std::enable_shared_from_this<LaneCall> {
 
   std::once_flag admitting_;
   absl::StatusOr<ChargedPayload> request_;
-  std::string path_;  // These three are from the first lane.
+  std::string path_;  // These four are from the first lane.
+  std::string caller_;
   std::string authorization_;
   std::string message_;
   Answer answer_;

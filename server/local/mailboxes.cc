@@ -120,7 +120,8 @@ bool Mailboxes::Carry(const std::shared_ptr<Client>& client) {
                 .authorization = letter->authorization(),
                 .message = std::move(*letter->mutable_content()),
                 .cancelled = [client] { return client->gone.load(); },
-                .finish = std::bind_front(&Client::Answer, client)});
+                .finish = std::bind_front(&Client::Answer, client),
+                .from_other_process = true});
   return true;
 }
 

@@ -19,6 +19,7 @@ void ServiceDoor::Enter(wire::LocalCall call) {
                     .cancelled = std::move(call.cancelled),
                     .finish = std::move(call.finish),
                     .handover = std::move(call.handover)};
+  if (call.from_other_process) exchange.caller = [] { return "this host"; };
   if (!bytes->second.bytes.empty()) exchange.request.push_back(bytes->second.bytes);
   Enter(call.path, call.authorization, std::move(exchange));
 }
@@ -34,11 +35,12 @@ Access ServiceDoor::AccessOf(std::string_view authorization) {
   return open_ ? rights_(authorization) : Access::kNone;
 }
 
-absl::Status ServiceDoor::Refuse(const std::string& path) {
+absl::Status ServiceDoor::Refuse(const std::string& path, const std::string& caller) {
   absl::Status refusal;
   Admit(path, {.access = Access::kNone,
                .finish = [&](const absl::Status& status, const std::string&,
-                             const wire::HostBytes&) { refusal = status; }});
+                             const wire::HostBytes&) { refusal = status; },
+               .caller = [&] { return caller; }});
   return absl::IsUnimplemented(refusal) ? UnknownToken() : refusal;
 }
 

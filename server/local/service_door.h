@@ -29,7 +29,7 @@ class ServiceDoor final : public wire::Door {
   // kNone once it is closed.
   Access AccessOf(std::string_view authorization);
   // Counts a call that had no access, and gives its error.
-  absl::Status Refuse(const std::string& path);
+  absl::Status Refuse(const std::string& path, const std::string& caller);
 
   // Waits for the threads that are inside.
   void Close();

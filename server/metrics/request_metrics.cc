@@ -5,11 +5,11 @@
 namespace embedshard::server {
 namespace {
 
-// From a small kernel to the creation of a large table.
+// From a small kernel to a long wait for other ranks.
 const prometheus::Histogram::BucketBoundaries& Buckets() {
   static const auto* const kSeconds = new prometheus::Histogram::BucketBoundaries{
-      10e-6, 25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 5e-3, 10e-3,
-      25e-3, 50e-3, 0.1,   0.25,   0.5,    1,      2.5,  5,      10};
+      10e-6, 25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 5e-3, 10e-3, 25e-3, 50e-3,
+      0.1,   0.25,  0.5,   1,      2.5,    5,      10,   30,     60,   120,   300,   600};
   return *kSeconds;
 }
 
@@ -24,8 +24,9 @@ auto& Histograms(prometheus::Registry& registry, const char* name, const char* h
 
 }  // namespace
 
-RequestMetrics::RequestMetrics(prometheus::Registry& registry, std::string method)
+RequestMetrics::RequestMetrics(prometheus::Registry& registry, std::string method, bool of_a_step)
     : method_(std::move(method)),
+      failures_(method_, of_a_step),
       requests_(Counters(registry, "embedshard_requests_total", "Requests answered.")),
       succeeded_(requests_.Add({{"method", method_}, {"code", "OK"}})),
       received_bytes_(Counters(registry, "embedshard_received_bytes_total", "Size of requests.")
@@ -37,15 +38,18 @@ RequestMetrics::RequestMetrics(prometheus::Registry& registry, std::string metho
                     .Add({{"method", method_}}, Buckets())),
       phase_family_(Histograms(
           registry, "embedshard_request_stage_duration_seconds",
-          "Time that a successful request spent queued, copying, validating or in kernels.")) {}
-
-void RequestMetrics::DeclareFailures() {
+          "Time that a successful request spent queued, copying, validating or in kernels.")) {
+  // rate() misses the first counts of a series that begins with them, so these begin at 0.
+  const auto declare = [&](std::initializer_list<absl::StatusCode> codes) {
+    for (const absl::StatusCode code : codes) {
+      requests_.Add({{"method", method_}, {"code", absl::StatusCodeToString(code)}});
+    }
+  };
   using enum absl::StatusCode;
-  for (const absl::StatusCode code :
-       {kInvalidArgument, kNotFound, kFailedPrecondition, kResourceExhausted, kUnavailable,
-        kDataLoss, kUnauthenticated, kPermissionDenied}) {
-    requests_.Add({{"method", method_}, {"code", absl::StatusCodeToString(code)}});
-  }
+  declare({kUnauthenticated, kPermissionDenied});
+  if (!of_a_step) return;
+  declare({kInvalidArgument, kNotFound, kFailedPrecondition, kResourceExhausted, kUnavailable,
+           kDataLoss, kDeadlineExceeded, kAborted});
 }
 
 void RequestMetrics::Record(absl::StatusCode code, double seconds, int64_t received_bytes,

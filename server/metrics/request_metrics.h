@@ -10,22 +10,23 @@
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
 #include "server/engine/op.h"
+#include "server/metrics/failure_log.h"
 
 namespace embedshard::server {
 
 // The series of one RPC method, in a registry that must outlive it. Any thread may call it.
 class RequestMetrics {
  public:
-  RequestMetrics(prometheus::Registry& registry, std::string method);
+  RequestMetrics(prometheus::Registry& registry, std::string method, bool of_a_step);
 
-  // Shows the failures at 0. rate() misses the first counts of a series that begins with them.
-  void DeclareFailures();
+  FailureLog& failures() { return failures_; }
 
   void Record(absl::StatusCode code, double seconds, int64_t received_bytes, int64_t sent_bytes);
   void RecordPhases(const Timing& timing);
 
  private:
   const std::string method_;
+  FailureLog failures_;
   prometheus::Family<prometheus::Counter>& requests_;
   prometheus::Counter& succeeded_;
   prometheus::Counter& received_bytes_;

@@ -16,7 +16,7 @@ constexpr char kNamespaceLabel[] = "training_namespace";
 // Gathers samples under their families.
 class Samples {
  public:
-  void Gauge(const char* name, const char* help, Labels labels, int64_t value) {
+  void Gauge(const char* name, const char* help, Labels labels, auto value) {
     Add(name, help, prometheus::MetricType::Gauge, std::move(labels)).gauge.value =
         static_cast<double>(value);
   }
@@ -81,7 +81,7 @@ class TableSamples {
     samples_.Counter("embedshard_rows_updated_total", "Distinct rows of each update, summed.",
                      With({}), Sum(&C::rows_updated));
     samples_.Gauge("embedshard_table_step", "Updates that a table holds. A restore sets it back.",
-                   With({}), first_.counters().step);
+                   With({}), first_.counters().step.load());
     samples_.Counter("embedshard_non_finite_updates_total",
                      "Updates refused or skipped for a NaN or an infinity in a gradient.", With({}),
                      Sum(&C::non_finite_updates));
@@ -175,6 +175,12 @@ void CollectLoad(const ServiceLoad& load, Samples& samples) {
     samples.Seconds("embedshard_rank_late_seconds_total",
                     "How long after the first part of each update a trainer's came.", labels,
                     pace.late_seconds);
+    samples.Gauge("embedshard_rank_awaited_seconds",
+                  "For how long other ranks have now been waiting for a trainer.", labels,
+                  pace.awaited_seconds);
+    samples.Counter("embedshard_rank_timeouts_total",
+                    "Writers that have ended because a trainer did not come in time.", labels,
+                    pace.timeouts);
   }
 }
 
@@ -220,6 +226,8 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
   samples.Gauge("embedshard_checkpoint_last_success_timestamp_seconds",
                 "When the latest checkpoint was made, or 0 if there is none.", {},
                 load.last_checkpoint_time);
+  samples.Gauge("embedshard_checkpoint_failing", "1 if the latest save has failed on this shard.",
+                {}, load.saves_fail ? 1 : 0);
   samples.Gauge("embedshard_damaged_checkpoints",
                 "Checkpoints that are known to be damaged. Shard 0 counts for the fleet.", {},
                 load.damaged_checkpoints);
@@ -229,6 +237,8 @@ std::vector<prometheus::MetricFamily> ShardMetrics::Collect() const {
                     "Updates, by whether their ids were sorted before their gradients came.",
                     {{"when", when}}, updates);
   }
+  samples.Gauge("embedshard_fleet_shards", "How many shards the fleet should have.", {},
+                shard_.id().count);
   samples.Gauge("embedshard_layout_version", "1, and one more for each resize or alter.", {},
                 shard_.layout_version());
   samples.Gauge("embedshard_resizing", "1 while the shard has a part in a resize.", {},

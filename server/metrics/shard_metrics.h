@@ -11,7 +11,7 @@
 #include "prometheus/collectable.h"
 #include "prometheus/metric_family.h"
 #include "server/engine/shard.h"
-#include "server/writers/writer_registry.h"
+#include "server/writers/paces.h"
 
 namespace embedshard::server {
 
@@ -37,7 +37,8 @@ struct ServiceLoad {
   double paused_seconds = 0;
   int64_t last_checkpoint_time = 0;
   int64_t damaged_checkpoints = 0;
-  std::map<std::pair<std::string, int>, Pace> paces;  // By job and rank.
+  bool saves_fail = false;
+  Paces::Map paces;
   bool resizing = false;
   int64_t resize_sent_bytes = 0;
   std::optional<ReplicaLoad> replica;

@@ -215,8 +215,13 @@ void Call::End(const absl::Status& status, std::string message, int64_t sent_byt
   Discard();
   request_ = reply_ = {};
   exchange_.handover.reset();
-  metrics_.Record(status.code(), std::chrono::duration<double>(Clock::now() - start_).count(),
+  const absl::Status& outcome = status.ok() ? refusal_ : status;
+  metrics_.Record(outcome.code(), std::chrono::duration<double>(Clock::now() - start_).count(),
                   received_bytes_, sent_bytes);
+  // A client follows a resize by itself.
+  if (!outcome.ok() && !absl::IsAborted(status) && exchange_.caller) {
+    metrics_.failures().Note(outcome, exchange_.caller, Clock::now());
+  }
   exchange_.finish(status, std::move(message), std::move(reply_bytes_));
 }
 

@@ -60,6 +60,9 @@ class Call {
   // For a reply whose payload is only bytes.
   void SetReplyBytes(wire::HostBytes bytes) { reply_bytes_ = std::move(bytes); }
 
+  // For a reply that tells of a failure: the metrics and the log take the call to have failed.
+  void NoteRefusal(const absl::Status& refusal) { refusal_ = refusal; }
+
   // One of these must be called, once.
   void Finish(google::protobuf::Message& reply);
   void Fail(const absl::Status& error);
@@ -80,6 +83,7 @@ class Call {
   bool is_part_ = false;  // Its request then has none of the lookups' budget.
   Namespace space_;
   Timing timing_;
+  absl::Status refusal_;
 
   wire::Frame frame_;
   v1::Envelope envelope_;

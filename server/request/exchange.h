@@ -37,6 +37,8 @@ struct Exchange {
   wire::Finish finish;
   std::optional<wire::Handover> handover;
   std::optional<Landed> landed;
+  // Says where the call is from, until `finish`. Unset within the shard's own process.
+  std::function<std::string()> caller;
 };
 
 }  // namespace embedshard::server

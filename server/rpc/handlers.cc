@@ -295,6 +295,7 @@ absl::Status Handlers::Park(v1::PartRequest& request, const std::shared_ptr<Call
     }
     call->timing().queue += outcome->timing.queue;
     call->timing().kernel += outcome->timing.kernel;
+    call->NoteRefusal(outcome->error);
     v1::PartResponse reply;
     Encode(*outcome, reply);
     const bool decided = reply.outcome() == v1::PartResponse::APPLIED ||

@@ -228,9 +228,9 @@ class Service::State {
         return handle(request, call);
       });
     };
-    methods.push_back({absl::StrCat("/embedshard.v1.", service, "/", name), traits, run,
-                       std::make_unique<RequestMetrics>(registry_, name)});
-    if ((traits & kOfAStep) != 0) methods.back().metrics->DeclareFailures();
+    methods.push_back(
+        {absl::StrCat("/embedshard.v1.", service, "/", name), traits, run,
+         std::make_unique<RequestMetrics>(registry_, name, (traits & kOfAStep) != 0)});
   }
 
   template <typename Request, typename Reply>
@@ -422,6 +422,7 @@ ServiceLoad Service::load() const {
           .paused_seconds = checkpoints.paused_seconds,
           .last_checkpoint_time = checkpoints.last_checkpoint_time,
           .damaged_checkpoints = checkpoints.damaged_checkpoints,
+          .saves_fail = checkpoints.saves_fail,
           .paces = state_->shard_state.writers().paces(),
           .resizing = state_->resizer.busy(),
           .resize_sent_bytes = state_->resizer.sent_bytes(),

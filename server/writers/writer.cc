@@ -187,9 +187,13 @@ void Writer::Release(RankGroup& changed) {
   }
 }
 
+std::optional<RankGroup::Wait> Writer::WaitOf(const RankGroup& group) const {
+  if (const auto since = group.held_since()) return RankGroup::Wait{*since, Laggards(group)};
+  return group.wait();
+}
+
 absl::Status Writer::CheckPatience(const RankGroup& group, Clock::time_point now) const {
-  std::optional<RankGroup::Wait> wait = group.wait();
-  if (const auto since = group.held_since()) wait = {*since, Laggards(group)};
+  const std::optional<RankGroup::Wait> wait = WaitOf(group);
   if (!wait || wait->ranks.empty() || now - wait->since < definition_.timeout) {
     return absl::OkStatus();
   }

@@ -95,6 +95,8 @@ class Writer {
   // Of the rank's group, unless that is running.
   void DropStaged(int rank);
 
+  // For which ranks the group waits: to send their parts, or to catch up with it.
+  std::optional<RankGroup::Wait> WaitOf(const RankGroup& group) const;
   // DEADLINE_EXCEEDED, with the ranks, if the group has waited for them for too long.
   absl::Status CheckPatience(const RankGroup& group, Clock::time_point now) const;
   // As RankGroup's.

@@ -15,7 +15,6 @@ namespace {
 constexpr size_t kMaxJobsOnATable = 64;
 constexpr size_t kForgottenWriters = 4096;
 constexpr size_t kMaxWriters = 1 << 16;
-constexpr size_t kMaxPaces = 4096;
 // How long a lone writer's staged update waits for its decision.
 constexpr std::chrono::minutes kLoneTimeout(10);
 
@@ -109,6 +108,7 @@ void WriterRegistry::Expire(const Lapse& lapse) {
   const RankGroup* const group = entry->second.writer.FindGroup(lapse.group.rank);
   if (group == nullptr || group->running() || group->number() != lapse.number) return;
   if (!lapse.error.ok()) {
+    if (entry->second.writer.end().ok()) paces_.NoteTimeout(entry->second.writer, *group);
     entry->second.writer.End(lapse.error);
   } else if (IsIdle(*group)) {
     writers_.erase(entry);
@@ -246,23 +246,14 @@ bool WriterRegistry::Wants(const Address& address) const {
          group->Expects(address.rank, address.number);
 }
 
-void WriterRegistry::NotePace(const Writer& writer, const Address& address) {
-  const Namespace& space = writer.definition().space;
-  const std::pair key(
-      space.empty() ? writer.definition().job : space + "/" + writer.definition().job,
-      address.rank);
-  if (writer.definition().alone() || (paces_.size() >= kMaxPaces && !paces_.contains(key))) return;
-  const Clock::time_point now = Clock::now();
-  Pace& pace = paces_[key];
-  ++pace.parts;
-  pace.late_seconds += std::chrono::duration<double>(
-                           now - writer.FindGroup(address.rank)->first_arrival().value_or(now))
-                           .count();
-}
-
-std::map<std::pair<std::string, int>, Pace> WriterRegistry::paces() const {
+Paces::Map WriterRegistry::paces() const {
   const MutexLock lock(mutex_);
-  return paces_;
+  Paces paces = paces_;
+  for (const auto& [id, entry] : writers_) {
+    const Writer& writer = entry.writer;
+    if (writer.end().ok() && !HaltOf(writer).since) paces.NoteWaits(writer, Clock::now());
+  }
+  return paces.all();
 }
 
 std::vector<WriterRegistry::GroupName> WriterRegistry::Receive(const Address& address, Part part,
@@ -277,7 +268,8 @@ std::vector<WriterRegistry::GroupName> WriterRegistry::Receive(const Address& ad
   Writer& writer = writers_.at(address.writer).writer;
   const RankGroup* const group = writer.FindGroup(address.rank);
   if (group != nullptr && group->Expects(address.rank, address.number)) {
-    if (group->holding() != Holding::kAfterApply) NotePace(writer, address);
+    if (group->holding() != Holding::kAfterApply)
+      paces_.NotePart(writer, address.rank, Clock::now());
     const absl::Status fits =
         CheckShare(shard_.limits(), group->size(), part.payload_bytes, part.op.id_count());
     if (!fits.ok()) part = {.rank = address.rank, .kind = Part::Kind::kFail, .failure = fits};

@@ -16,6 +16,7 @@
 #include "base/mutex.h"
 #include "server/engine/shard.h"
 #include "server/writers/commit_log.h"
+#include "server/writers/paces.h"
 #include "server/writers/writer.h"
 
 namespace embedshard::server {
@@ -26,12 +27,6 @@ struct History {
   uint64_t digest = 0;
 };
 using Histories = std::map<std::string, History>;  // By table.
-
-// How one rank of a job has kept up.
-struct Pace {
-  int64_t parts = 0;
-  double late_seconds = 0;  // After the first part of each update, summed.
-};
 
 // All of a shard's writers. Any thread may call it. No call waits for a trainer: a part that has to
 // leaves its Answer here. In a server, it is changed through ShardState::Apply alone.
@@ -153,8 +148,7 @@ class WriterRegistry {
   // For a registry that has none of them, on a shard that has the tables that it had.
   absl::Status Load(Saved saved);
 
-  std::map<std::pair<std::string, int>, Pace> paces()
-      const;  // By job, after any namespace and a slash, and rank.
+  Paces::Map paces() const;
 
  private:
   struct Entry {
@@ -205,7 +199,6 @@ class WriterRegistry {
   void ExcusePause(const Namespace& space) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Forget(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status AddAlone(const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void NotePace(const Writer& writer, const Address& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Shard& shard_;
   mutable Mutex mutex_;
@@ -219,7 +212,7 @@ class WriterRegistry {
   CommitLog commits_ ABSL_GUARDED_BY(mutex_);
   // A namespace that is new here starts with that of kEveryNamespace.
   std::map<Namespace, Halt> halts_ ABSL_GUARDED_BY(mutex_) = {{kEveryNamespace, {}}};
-  std::map<std::pair<std::string, int>, Pace> paces_ ABSL_GUARDED_BY(mutex_);
+  Paces paces_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace embedshard::server

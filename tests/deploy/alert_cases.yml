@@ -198,7 +198,7 @@ tests:
           - exp_labels: {severity: info, job: embedshard, instance: a, table: filling}
             exp_annotations:
               summary: Table filling is 95% full on a.
-              action: Unless it evicts, it will refuse updates with new ids. Move it to a larger table.
+              action: Unless it evicts, it will refuse updates with new ids. Give it more capacity with `embedshard alter`.
 
   - name: a diverged table fires, and loss scaling's rare overflow does not
     interval: 1m
@@ -516,3 +516,120 @@ tests:
             exp_annotations:
               summary: a cannot use the arbiter, which a failover needs.
               action: Find the error in its log. Check the checkpoint volume, or etcd.
+
+  - name: steps that go on being refused fire, and one bad batch does not
+    interval: 15s
+    input_series:
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="SendPart", code="OK"}
+        values: 0+10x40
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="SendPart", code="RESOURCE_EXHAUSTED"}
+        values: 0x12 10+10x27
+      - series: embedshard_requests_total{job="embedshard", instance="b", method="SendPart", code="OK"}
+        values: 0+1x40
+      - series: embedshard_requests_total{job="embedshard", instance="b", method="SendPart", code="ABORTED"}
+        values: 0x4 1x35
+    alert_rule_test:
+      - {eval_time: 3m, alertname: EmbedshardStepsRefused, exp_alerts: []}
+      - eval_time: 7m
+        alertname: EmbedshardStepsRefused
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, instance: a, code: RESOURCE_EXHAUSTED}
+            exp_annotations:
+              summary: a refuses steps with RESOURCE_EXHAUSTED.
+              action: Find the cause in its log. If a keyed table is full, give it more capacity with `embedshard alter`.
+
+  - name: a rank that times out fires for ten minutes, and a short wait does not
+    interval: 15s
+    input_series:
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="SendPart", code="DEADLINE_EXCEEDED"}
+        values: 0x8 1x70
+      - series: embedshard_rank_awaited_seconds{job="embedshard", instance="a", training_job="j", rank="3"}
+        values: 0x4 15+15x3 0x70
+      - series: embedshard_rank_timeouts_total{job="embedshard", instance="a", training_job="j", rank="3"}
+        values: 0x8 1x70
+    alert_rule_test:
+      - {eval_time: 2m, alertname: EmbedshardRankStalled, exp_alerts: []}
+      - {eval_time: 2m, alertname: EmbedshardWriterEnded, exp_alerts: []}
+      - eval_time: 3m
+        alertname: EmbedshardRankStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, training_job: j, rank: "3"}
+            exp_annotations:
+              summary: The other ranks of job 'j' have waited too long for rank 3.
+              action: Look at that trainer's log, its input and its host.
+      - eval_time: 3m
+        alertname: EmbedshardWriterEnded
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard, code: DEADLINE_EXCEEDED}
+            exp_annotations:
+              summary: A job on embedshard has been stopped with DEADLINE_EXCEEDED.
+              action: Read a shard's log. A rank has timed out, or a restore or a second launch of the job has displaced it.
+      - {eval_time: 14m, alertname: EmbedshardRankStalled, exp_alerts: []}
+
+  - name: a shard that stalls again and again fires, and one long stall does not
+    interval: 15s
+    input_series:
+      - series: embedshard_trainer_stall_seconds_total{job="embedshard-trainers", instance="t", shard_index="0", address="a"}
+        values: 0x2 30x40
+      - series: embedshard_trainer_stall_seconds_total{job="embedshard-trainers", instance="t", shard_index="1", address="b"}
+        values: 0x12 3+3x30
+    alert_rule_test:
+      - {eval_time: 3m, alertname: EmbedshardShardStalls, exp_alerts: []}
+      - eval_time: 7m
+        alertname: EmbedshardShardStalls
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard-trainers, shard_index: "1", address: b}
+            exp_annotations:
+              summary: Shard 1 at b keeps trainers waiting for seconds at a time.
+              action: Check its host for CPU throttling, swapping and packet loss, and what else uses its GPU.
+
+  - name: one refused token fires
+    interval: 15s
+    input_series:
+      - series: embedshard_requests_total{job="embedshard", instance="a", method="GetShardInfo", code="UNAUTHENTICATED"}
+        values: 0x8 1x20
+    alert_rule_test:
+      - {eval_time: 2m, alertname: EmbedshardTokensRefused, exp_alerts: []}
+      - eval_time: 3m
+        alertname: EmbedshardTokensRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard}
+            exp_annotations:
+              summary: embedshard has refused a caller's token.
+              action: Find the caller's address in the shards' logs.
+
+  - name: a failed save fires until one succeeds
+    interval: 15s
+    input_series:
+      - series: embedshard_checkpoint_failing{job="embedshard", instance="a"}
+        values: 0x3 1x12 0x10
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: EmbedshardSavesFail
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embedshard, instance: a}
+            exp_annotations:
+              summary: The latest save has failed on a.
+              action: Run `embedshard status` for the cause. This ends with the next save that succeeds.
+      - {eval_time: 5m, alertname: EmbedshardSavesFail, exp_alerts: []}
+
+  - name: a volume with no room for the tables, in both tiers, fires
+    interval: 15s
+    input_series:
+      - series: embedshard_checkpoint_volume_free_bytes{job="embedshard", instance="a"}
+        values: 120x80 90x80
+      - series: embedshard_table_memory_bytes{job="embedshard", instance="a", table="t", kind="weights"}
+        values: 40x160
+      - series: embedshard_table_memory_bytes{job="embedshard", instance="a", table="t", kind="index"}
+        values: 40x160
+      - series: embedshard_table_host_memory_bytes{job="embedshard", instance="a", table="t"}
+        values: 60x160
+    alert_rule_test:
+      - {eval_time: 19m, alertname: EmbedshardVolumeLow, exp_alerts: []}
+      - eval_time: 38m
+        alertname: EmbedshardVolumeLow
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedshard}
+            exp_annotations:
+              summary: The checkpoint volume of embedshard has less room left than the tables take.
+              action: Enlarge it, or keep fewer checkpoints.

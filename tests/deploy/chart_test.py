@@ -57,6 +57,8 @@ def test_the_chart_passes_lint():
         ("tls.enabled=false,insecure=true", "need tls.enabled"),
         ("tls.mutual=true,tls.existingSecret=mine", "existingClientSecret"),
         ("monitoring.prometheusRule=true", "needs monitoring.serviceMonitor"),
+        ("image.digest=latest", "digest"),
+        ("checkpoints.pod.label.a=b", "label"),
         ("replicas=0", "replicas"),
         ("replicas=4", "replicas"),
         ("replicas=2,checkpoints.volume.accessMode=ReadWriteOnce", "ReadWriteMany"),
@@ -75,6 +77,61 @@ def test_a_size_reaches_the_server_with_or_without_a_unit():
     [shards] = [thing for thing in things if thing["kind"] == "StatefulSet"]
     arguments = shards["spec"]["template"]["spec"]["containers"][0]["args"]
     assert {"--max_ticket_bytes=8GiB", "--max_update_bytes=1073741824"} <= set(arguments)
+
+
+def templates(settings):
+    """Returns the pods' templates, by the kind of object that has them."""
+    specs = {each["kind"]: each.get("spec") for each in render(settings)}
+    specs["CronJob"] = specs["CronJob"]["jobTemplate"]["spec"]
+    return {kind: specs[kind]["template"] for kind in ("StatefulSet", "CronJob", "Job")}
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [("server", "StatefulSet"), ("checkpoints.pod", "CronJob"), ("trainer", "Job")],
+)
+def test_a_pods_settings_reach_it_alone_and_leave_the_charts_labels(values, kind):
+    names = ["runtimeClassName", "serviceAccountName", "priorityClassName"]
+    settings = [
+        *names,
+        "nodeSelector.pool",
+        "topologySpreadConstraints[0].topologyKey",
+        "extraEnv[0].name",
+        "podAnnotations.note",
+        "podLabels.team",
+        "podLabels.embedshard-client",
+    ]
+    found = templates(
+        "trainer.enabled=true," + ",".join(f"{values}.{each}=ours" for each in settings)
+    )
+    pod = found.pop(kind)
+    assert "ours" not in json.dumps(found)
+    assert [pod["spec"][name] for name in names] == ["ours"] * 3
+    assert pod["spec"]["nodeSelector"] == {"pool": "ours"}
+    assert pod["spec"]["topologySpreadConstraints"] == [{"topologyKey": "ours"}]
+    assert pod["spec"]["containers"][0]["env"][-1] == {"name": "ours"}
+    assert pod["metadata"]["annotations"] == {"note": "ours"}
+    assert pod["metadata"]["labels"]["team"] == "ours"
+    assert pod["metadata"]["labels"]["embedshard-client"] == "true"
+
+
+@pytest.mark.parametrize("tag", ["nightly", "nightly-gpu"])
+def test_the_tag_reaches_every_image_and_the_digest_the_shards(tag):
+    digest = "sha256:" + "a" * 64
+    found = templates(f"trainer.enabled=true,image.tag={tag},image.digest={digest}")
+    images = {
+        kind: {
+            each["image"]
+            for each in pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
+        }
+        for kind, pod in found.items()
+    }
+    pinned = {f"embedshard:{tag}@{digest}"}
+    assert images == {
+        "StatefulSet": pinned,
+        "CronJob": pinned,
+        "Job": {"embedshard:nightly-trainer"},
+    }
 
 
 def test_existing_secrets_and_claims_replace_the_charts_own():
@@ -144,7 +201,7 @@ def test_the_rules_select_the_job_that_the_monitor_scrapes(release):
     assert endpoint["port"] in [port["name"] for port in service["spec"]["ports"]]
     [job] = [each["replacement"] for each in endpoint["relabelings"] if "replacement" in each]
     assert job == f"{release.namespace}/embedshard"
-    expected = parse_yaml(ALERTS.read_text().replace('job="embedshard"', f'job="{job}"'))
+    expected = parse_yaml(ALERTS.read_text().replace('job="embedshard', f'job="{job}'))
     assert [release.get("prometheusrule/embedshard")["spec"]] == expected
 
 

@@ -109,6 +109,8 @@ def test_the_services_train_save_and_are_scraped(folder, project, network):
     # Once, and not after the interval.
     client.run(*(word for word in command if not word.startswith("--every=")))
     assert "auto-" in client.run("embedshard", "checkpoints")
+    _, *health_check = project["services"]["checkpoints"]["healthcheck"]["test"]
+    client.run(*health_check)
 
     [config] = parse_yaml((folder / "grafana/datasource.yml").read_text())
     grafana = network.add_host("grafana")
@@ -125,6 +127,20 @@ def test_the_services_train_save_and_are_scraped(folder, project, network):
     wait_for("both shards' steps", lambda: steps() == {"shard-0:9470": "2", "shard-1:9470": "2"})
     [loaded], [written] = ask("rules")["groups"], parse_yaml(ALERTS.read_text())[0]["groups"]
     assert [rule["name"] for rule in loaded["rules"]] == [r["alert"] for r in written["rules"]]
+
+
+def test_the_saver_is_unhealthy_while_saves_fail(project, network):
+    for name in ("shard-0", "shard-1"):
+        shard, command = prepare(network, project, name)
+        assert shard.start("prlimit", "--fsize=2000", *command).read_line().startswith("ready ")
+    client, _ = prepare(network, project, "checkpoints")
+    make = "import embedshard as es; es.connect().table('t', rows=999, dim=8, optimizer=es.SGD(1))"
+    client.run("python", "-c", make)
+    _, *health_check = project["services"]["checkpoints"]["healthcheck"]["test"]
+    client.run(*health_check)
+    for command in (["embedshard", "save"], health_check):
+        with pytest.raises(CommandError, match="File too large"):
+            client.run(*command)
 
 
 def copies_in(project):
@@ -193,6 +209,7 @@ def test_up_prints_every_copys_port_and_stops_a_fleet_of_another_count(folder, t
     (tmp_path / "docker").write_text(f"""#!/bin/bash
 set -eo pipefail
 for word; do case $word in --file=*) files+=("$word");; up | down) verb=$word;; esac; done
+[[ $* != *--wait* ]] || exit 1 # As for a fleet that needs a restore.
 count=$({tool("docker-compose")} "${{files[@]}}" config --services | grep -c shard)
 echo "$verb $count" >>{tmp_path}/calls
 """)

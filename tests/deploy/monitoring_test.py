@@ -1,69 +1,21 @@
 """A real Prometheus scrapes a fleet while it trains, and is asked all that the dashboard asks."""
 
 import contextlib
-import json
 import math
 import re
 import time
-import urllib.parse
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import embedshard as es
 import numpy as np
 import pytest
-from tools import ALERTS, PANELS, ROOT, daemon, expand, free_ports, parse_yaml, tool, wait_for
+from prometheus import exporting, scraping
+from tools import ALERTS, PANELS, ROOT, expand, parse_yaml
 
 SHARDS, RANKS, STEPS, BATCH, DIM, CAPACITY = 2, 2, 20, 32, 8, 256
 LATENESS = 0.05  # Seconds by which rank 1 is slower in each step.
 # Only a GPU shard has a host tier.
 GPU_ONLY = {"embedshard_cache_lookups_total", "embedshard_table_host_memory_bytes"}
-
-
-class Prometheus:
-    def __init__(self, port, targets):
-        self._targets = targets
-        self._url = f"http://127.0.0.1:{port}/api/v1"
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def get(self, path, **parameters):
-        with self._opener.open(f"{self._url}/{path}?{urllib.parse.urlencode(parameters)}") as reply:
-            return json.load(reply)["data"]
-
-    def query(self, expression):
-        """Returns the values by their labels' values, joined in order of the labels' names."""
-        return {
-            " ".join(value for _, value in sorted(each["metric"].items())): float(each["value"][1])
-            for each in self.get("query", query=expression)["result"]
-        }
-
-    def await_scrapes(self):
-        """Returns once each shard has been scraped since this call."""
-        fresh = f"timestamp(embedshard_shard_info) > {time.time()}"
-        wait_for("a scrape of each shard", lambda: len(self.query(fresh)) == self._targets)
-
-    def names(self):
-        return {name for name in self.get("label/__name__/values") if name.startswith("embedshard")}
-
-
-@contextlib.contextmanager
-def scraping(fleet, folder):
-    targets = [urllib.parse.urlsplit(url).netloc for url in fleet.metrics_urls]
-    config = {
-        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": [{"job_name": "embedshard", "static_configs": [{"targets": targets}]}],
-    }
-    (folder / "prometheus.yml").write_text(json.dumps(config))
-    [port] = free_ports(1)
-    with daemon(
-        folder / "prometheus.log",
-        tool("prometheus"),
-        f"--config.file={folder}/prometheus.yml",
-        f"--storage.tsdb.path={folder}/series",
-        f"--web.listen-address=127.0.0.1:{port}",
-    ):
-        yield Prometheus(port, len(targets))
 
 
 def train(fleet, items, users, writer, rank):
@@ -110,9 +62,11 @@ def prometheus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitoring")
     with (
         es.local_fleet(SHARDS, "cpu", checkpoint_dir=folder / "checkpoints") as fleet,
-        scraping(fleet, folder) as prometheus,
+        exporting(fleet) as trainer,
+        scraping(folder, {"embedshard": (fleet.metrics_urls, [trainer])}) as prometheus,
     ):
         work(fleet, prometheus)
+        assert prometheus.shown("Training") == {"Training is well": 0}
         yield prometheus
 
 
@@ -124,16 +78,13 @@ def replicated(tmp_path_factory):
         es.local_fleet(
             shards=1, replicas=2, device="cpu", checkpoint_dir=folder / "checkpoints"
         ) as fleet,
-        scraping(fleet, folder) as prometheus,
+        exporting(fleet) as trainer,
+        scraping(folder, {"embedshard": (fleet.metrics_urls, [trainer])}) as prometheus,
     ):
         fleet.wait_until_replicated(timeout=60)
         work(fleet, prometheus)
+        assert prometheus.shown("Training") == {"Training is well": 0}
         yield prometheus
-
-
-def shown(prometheus, title):
-    [panel] = [panel for panel in PANELS if panel["title"] == title]
-    return prometheus.query(expand(panel["targets"][0]))
 
 
 def is_about_replicas(panel):
@@ -187,28 +138,28 @@ def test_admissions_evictions_and_hits_are_those_of_the_ids_sent(prometheus):
     assert total('key_lookups_total{result="hit"}') == BATCH
     # rate() extrapolates each series by up to a scrape interval, so the panel is only close.
     share = pytest.approx(BATCH / (sent + BATCH), rel=0.5)
-    assert shown(prometheus, "Hit rate") == {"has a row users": share}
+    assert prometheus.shown("Hit rate") == {"has a row users": share}
 
 
 def test_the_dashboard_names_the_slow_rank(prometheus):
-    lateness = shown(prometheus, "Lateness by trainer")
+    lateness = prometheus.shown("Lateness by trainer")
     assert lateness["1 clicks"] > lateness["0 clicks"]
 
 
 def test_the_checkpoints_age_counts_from_the_save(prometheus):
-    [age] = shown(prometheus, "Checkpoint age").values()
+    [age] = prometheus.shown("Checkpoint age").values()
     [watched] = prometheus.query("time() - min(min_over_time(timestamp(up)[1h:1s]))").values()
     assert 0 <= age <= watched + 2  # Each is rounded by up to a second.
 
 
 def test_a_replicated_shard_shows_its_spare_and_counts_once(replicated):
     roles = {"primary": 1, "backup": 1, "filling": 0, "waiting": 0}
-    assert shown(replicated, "Copies by role") == roles
-    assert shown(replicated, "Shards with no spare") == {"": 0}
-    assert shown(replicated, "Shards up") == {"": 1}
+    assert replicated.shown("Copies by role") == roles
+    assert replicated.shown("Shards with no spare") == {"": 0}
+    assert replicated.shown("Shards up") == {"": 1}
     both = replicated.query("sum by (table) (embedshard_table_memory_bytes)")
     # Only the primary has a bit for each row that has changed since its save.
-    memory = shown(replicated, "Device memory by use")["items"]
+    memory = replicated.shown("Device memory by use")["items"]
     assert 0 < memory == pytest.approx(both["items"] / 2, rel=0.01)
 
 
@@ -220,6 +171,23 @@ def test_every_rule_evaluates_and_a_healthy_fleet_raises_none(request, fleet):
     # A CPU shard's memory is the host's, which other programs may fill.
     raised = {rule["name"] for rule in group["rules"] if prometheus.query(rule["query"])}
     assert raised <= {"EmbedshardMemoryLow"}
+
+
+def test_a_healthy_fleet_shows_its_size_its_servers_and_no_series_of_zeros(prometheus):
+    assert prometheus.shown("Shards up") == prometheus.shown("Shards up", target=1) == {"": SHARDS}
+    servers = prometheus.shown("Shards")
+    assert list(servers.values()) == [0] * SHARDS
+    assert sorted(row.split()[2:] for row in servers) == [
+        [str(shard), "serving", es.__version__] for shard in range(SHARDS)
+    ]
+    assert prometheus.shown("Failures").keys() == {"NOT_FOUND Verify"}
+
+
+def test_a_trainer_counts_its_steps_and_its_calls(prometheus):
+    assert prometheus.query("sum(embedshard_trainer_step_seconds_count)") == {"": STEPS * RANKS - 1}
+    # A lookup, an update and its commit in each step, and one more lookup.
+    calls = prometheus.query("sum by (shard_index) (embedshard_trainer_calls_total)")
+    assert calls == dict.fromkeys("01", 3 * STEPS * RANKS + 1)
 
 
 def test_the_dashboard_and_the_alerts_use_only_metrics_that_exist(replicated):

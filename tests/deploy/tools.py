@@ -45,9 +45,9 @@ def parse_yaml(text):
     return [document for line in lines if (document := json.loads(line))]
 
 
-def expand(target):
+def expand(target, job="embedshard"):
     """Returns a panel's query as Grafana would send it."""
-    return target["expr"].replace("$job", "embedshard").replace("$__rate_interval", "10m")
+    return target["expr"].replace("$job", job).replace("$__rate_interval", "10m")
 
 
 @contextlib.contextmanager
@@ -69,9 +69,9 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
-def wait_for(what, attempt):
+def wait_for(what, attempt, patience=PATIENCE):
     """Returns the first result of `attempt` that is true. A command or a connection may fail."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while True:
         try:
             if last := attempt():

@@ -46,6 +46,7 @@ class Disk final : public FileSystem {
     full_ = full;
   }
   bool failed() const { return left_ < 0; }
+  void ForbidRenames() { renames_ = false; }  // As in a bucket.
   void Mend() { left_ = INT32_MAX; }
   int reads() const { return reads_; }
   // Is called before each file is written, with no lock held.
@@ -123,6 +124,7 @@ class Disk final : public FileSystem {
     });
   }
   absl::Status Rename(const std::string& from, const std::string& to) override {
+    if (!renames_) return absl::FailedPreconditionError("not implemented");
     return Do(true, [&] {
       ES_RETURN_IF_ERROR(Find(from));
       live_[to] = live_[from];
@@ -162,6 +164,7 @@ class Disk final : public FileSystem {
   Tree synced_;
   int left_ = INT32_MAX;
   bool full_ = false;
+  bool renames_ = true;
   int reads_ = 0;
   std::function<void(const std::string&)> before_write_;
   std::chrono::seconds age_{};

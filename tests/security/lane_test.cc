@@ -127,7 +127,8 @@ TEST_F(LaneAccessTest, EveryMethodNeedsATokenAndAReadOnlyOneOpensWhatItDoesByGrp
   const LocalFleet servers(1, "cpu", Tokens());
   RawLane lane = ValueOf(RawLane::Open(servers.address(0)));
   const RawClient grpc(servers.address(0), Bearing(kReadOnlyToken));
-  const google::protobuf::Int32Value empty;
+  v1::LookupRequest empty;
+  empty.mutable_envelope();  // A lane needs one. To other requests, it is an unknown field.
   for (const auto* message : {v1::LookupRequest::descriptor(), v1::PauseRequest::descriptor()}) {
     const google::protobuf::ServiceDescriptor& service = *message->file()->service(0);
     for (int i = 0; i < service.method_count(); ++i) {
@@ -136,8 +137,9 @@ TEST_F(LaneAccessTest, EveryMethodNeedsATokenAndAReadOnlyOneOpensWhatItDoesByGrp
       EXPECT_FAILS(lane.Call(frame), kUnauthenticated, "bearer token");
       EXPECT_FAILS(lane.Call(frame.Bearing(kOtherToken)), kUnauthenticated, "bearer token");
       const absl::Status by_lane = lane.Call(frame.Bearing(kReadOnlyToken)).status();
-EXPECT_EQ(absl::IsPermissionDenied(by_lane),
- absl::IsPermissionDenied(grpc.Call(frame.head.path(), empty).status())) << by_lane;
+      EXPECT_EQ(absl::IsPermissionDenied(by_lane),
+                absl::IsPermissionDenied(grpc.Call(frame.head.path(), empty).status()))
+          << by_lane;
     }
   }
   EXPECT_EQ(servers.Metric(R"(embedshard_requests_total{code="UNAUTHENTICATED",method="Lookup"})"),

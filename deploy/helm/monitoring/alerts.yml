@@ -1,4 +1,5 @@
-# Prometheus's alerts for one fleet. The chart puts its own job label in each selector.
+# Prometheus's alerts for one fleet. The chart puts its own job label in each selector. The fleet's
+# trainers have the same label, followed by "-trainers".
 #
 # `unless on (job, instance) embedshard_replica_role{role="primary"} == 0` leaves out the copies that
 # are not primaries. It keeps a shard without replicas, which has no role.
@@ -66,6 +67,62 @@ groups:
           summary: "{{ $labels.instance }} has missed updates of table {{ $labels.table }}."
           action: Compare the steps in `embedshard tables`, then restore the last checkpoint.
 
+      # An update on several shards takes two calls, of which only the first can be refused.
+      - alert: EmbedshardStepsRefused
+        expr: |
+          sum by (job, instance, code) (rate(embedshard_requests_total{job="embedshard",
+            method=~"SendPart|Update", code=~"RESOURCE_EXHAUSTED|INVALID_ARGUMENT|ABORTED|NOT_FOUND"}[1m]))
+          / on (job, instance) group_left ()
+          sum by (job, instance) (rate(embedshard_requests_total{job="embedshard", method=~"SendPart|Update"}[1m]))
+          > 0.1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses steps with {{ $labels.code }}."
+          action: Find the cause in its log. If a keyed table is full, give it more capacity with `embedshard alter`.
+
+      - alert: EmbedshardWriterEnded
+        expr: |
+          sum by (job, code) (increase(embedshard_requests_total{job="embedshard",
+            method="SendPart", code=~"DEADLINE_EXCEEDED|FAILED_PRECONDITION"}[10m]))
+          > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A job on {{ $labels.job }} has been stopped with {{ $labels.code }}."
+          action: Read a shard's log. A rank has timed out, or a restore or a second launch of the job has displaced it.
+
+      # With the default timeout, the writer ends before the wait has reached a minute.
+      - alert: EmbedshardRankStalled
+        expr: |
+          max by (job, training_job, rank) (embedshard_rank_awaited_seconds{job="embedshard"}) > 60
+          or max by (job, training_job, rank) (increase(embedshard_rank_timeouts_total{job="embedshard"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The other ranks of job '{{ $labels.training_job }}' have waited too long for rank {{ $labels.rank }}."
+          action: Look at that trainer's log, its input and its host.
+
+      # The wait is longer than the window, so that one stall, as at a failover, does not fire.
+      - alert: EmbedshardShardStalls
+        expr: |
+          max by (job, shard_index, address) (
+            rate(embedshard_trainer_stall_seconds_total{job="embedshard-trainers"}[1m]))
+          > 0.1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Shard {{ $labels.shard_index }} at {{ $labels.address }} keeps trainers waiting for seconds at a time."
+          action: Check its host for CPU throttling, swapping and packet loss, and what else uses its GPU.
+
+      - alert: EmbedshardTokensRefused
+        expr: |
+          sum by (job) (increase(embedshard_requests_total{job="embedshard",
+            code=~"UNAUTHENTICATED|PERMISSION_DENIED"}[10m]))
+          > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} has refused a caller's token."
+          action: Find the caller's address in the shards' logs.
+
       # Copies turn clients away on purpose, and their calls to each other would hide the clients' errors.
       - alert: EmbedshardErrors
         expr: |
@@ -114,7 +171,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Table {{ $labels.table }} is {{ $value | humanizePercentage }} full on {{ $labels.instance }}."
-          action: Unless it evicts, it will refuse updates with new ids. Move it to a larger table.
+          action: Unless it evicts, it will refuse updates with new ids. Give it more capacity with `embedshard alter`.
 
       # Loss scaling overflows now and then on purpose, so this allows one step in a hundred.
       - alert: EmbedshardNonFiniteGradients
@@ -127,6 +184,29 @@ groups:
         annotations:
           summary: "Over 1% of the updates of table {{ $labels.table }} hold a NaN or an infinity."
           action: They changed no row. Check the trainers' input, learning rate and loss scale.
+
+      - alert: EmbedshardSavesFail
+        expr: |
+          embedshard_checkpoint_failing{job="embedshard"} == 1
+          unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The latest save has failed on {{ $labels.instance }}."
+          action: Run `embedshard status` for the cause. This ends with the next save that succeeds.
+
+      # A save needs its room before an older checkpoint is deleted, and so does a clean stop.
+      - alert: EmbedshardVolumeLow
+        expr: |
+          min by (job) (embedshard_checkpoint_volume_free_bytes{job="embedshard"})
+          < sum by (job) (
+            sum by (job, instance) ({__name__=~"embedshard_table(_host)?_memory_bytes", job="embedshard", kind!="index"})
+            unless on (job, instance) embedshard_replica_role{job="embedshard", role="primary"} == 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The checkpoint volume of {{ $labels.job }} has less room left than the tables take."
+          action: Enlarge it, or keep fewer checkpoints.
 
       - alert: EmbedshardCheckpointStale
         expr: |

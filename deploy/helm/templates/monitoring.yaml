@@ -26,8 +26,8 @@ metadata:
   name: {{ include "embedshard.name" . }}
   labels: {{- toYaml $labels | nindent 4 }}
 spec:
-  {{- $job := printf "job=%q" (include "embedshard.job" .) }}
-  {{- .Files.Get "monitoring/alerts.yml" | replace `job="embedshard"` $job | nindent 2 }}
+  {{- $job := printf `job="%s` (include "embedshard.job" .) }}
+  {{- .Files.Get "monitoring/alerts.yml" | replace `job="embedshard` $job | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---

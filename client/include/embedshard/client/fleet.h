@@ -213,7 +213,9 @@ class Fleet {
   // RESOURCE_EXHAUSTED gives the sizes, before anything has changed.
   absl::StatusOr<Resized> Resize(const ResizeOptions& options = {}) const;
 
+  // These two never wait for a shard.
   Statistics statistics() const;
+  TrainerTimes times() const;
 
   // Changes whenever the definition of one of its Tables has, after an alter or a restore.
   int64_t redefinitions() const;

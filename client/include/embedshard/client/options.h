@@ -45,7 +45,7 @@ struct FleetOptions {
   int connections = 8;
   // Uses buffers that shards on this host offer.
   bool share_memory = true;
-  // Makes glibc keep freed memory, in the whole process. That doubles gRPC's speed.
+  // Has no effect: the library leaves its program's allocator alone.
   bool tune_allocator = true;
   // Threads that gather and pool rows. 0 means one for each core that the process may use.
   int cpu_threads = 0;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace embedshard {
 
@@ -39,6 +41,23 @@ struct Statistics {
   double shard_queue_seconds = 0;
   double shard_check_seconds = 0;
   double shard_kernel_seconds = 0;
+};
+
+// How long a Fleet's calls that carry tensors have waited for one shard, retries included.
+struct ShardTimes {
+  std::string address;
+  int64_t calls = 0;
+  double wait_seconds = 0;  // An update's includes the wait for other ranks.
+  // The calls that this shard answered over a second later than the quickest shard did: by how
+  // much, summed. A lookup that goes to one shard alone counts in full.
+  double stall_seconds = 0;
+};
+
+// Training as one trainer sees it. A shard cannot time the moments in which it is not running.
+struct TrainerTimes {
+  int64_t steps = 0;               // Not counting the first, which has no start.
+  double step_seconds = 0;         // From each step's update to the next's, summed.
+  std::vector<ShardTimes> shards;  // By index.
 };
 
 }  // namespace embedshard
