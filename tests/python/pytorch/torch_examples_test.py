@@ -180,6 +180,21 @@ def test_the_page_on_fast_steps_runs_as_printed():
         assert lookups(fleet) == 2
 
 
+def test_the_tutorial_runs_as_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    try:
+        for sample in samples("docs/tutorial.md"):
+            exec(sample, names)
+    finally:
+        if "fleet" in names:
+            names["fleet"].close()
+    assert names["losses"] == sorted(names["losses"], reverse=True)
+    assert names["trained"] == pytest.approx(0.8, abs=0.05)
+    # Each weight is rounded by up to 1/510 of its row's range.
+    assert names["served"] == pytest.approx(names["trained"], abs=0.01)
+
+
 def test_the_readme_runs_as_printed():
     (sample,) = samples("README.md")
     names = {}
