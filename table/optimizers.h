@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,7 +11,6 @@
 #include "absl/status/statusor.h"
 #include "kernels/optimizer.h"
 #include "table/definition.h"
-#include <cstdint>
 
 namespace embedshard {
 

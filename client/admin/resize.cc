@@ -1,14 +1,13 @@
 #include "client/admin/resize.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/periodic.h"
 #include "base/status_macros.h"
 #include "client/admin/census.h"
 #include "client/admin/lease.h"
@@ -42,7 +41,7 @@ class Resizing {
   absl::Status Run() {
     absl::Status status;
     {
-      const std::jthread renewer(std::bind_front(&Resizing::Renew, this));
+      const std::jthread renewer = Every(kBetweenRenewals, std::bind_front(&Resizing::Renew, this));
       status = Move();
       if (status.ok()) status = Pause();
       if (status.ok()) status = Prepare();
@@ -71,19 +70,14 @@ class Resizing {
     return options;
   }
 
-  void Renew(const std::stop_token& stop) const {
+  void Renew(const std::function<bool()>& stopped) const {
     v1::MoveRowsRequest request;
     request.set_resize(name_);
     request.set_only_renew(true);
-    const std::function<bool()> stopped = [&] { return stop.stop_requested(); };
     CallOptions options = Briefly("Resizes/MoveRows");
     options.retry_timeout = {};
     options.interrupted = &stopped;
-    std::mutex mutex;
-    std::condition_variable_any woken;
-    for (std::unique_lock lock(mutex); !woken.wait_for(lock, stop, kBetweenRenewals, stopped);) {
-      everyone_.Ask<v1::Progress>(options, ToAll(request));
-    }
+    everyone_.Ask<v1::Progress>(options, ToAll(request));
   }
 
   absl::Status Move() {

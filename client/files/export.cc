@@ -1,14 +1,13 @@
 #include "client/files/export.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <mutex>
 #include <numeric>
 #include <thread>
 #include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/periodic.h"
 #include "base/status_macros.h"
 #include "client/admin/lease.h"
 #include "client/admin/long_calls.h"
@@ -59,17 +58,10 @@ absl::Status Drain(const Session& session, v1::ExportRequest request, Want want,
 
 // For long work between two calls: keeps the lease for as long as it lives.
 std::jthread KeepRenewing(const Session& session, const v1::ExportRequest& request) {
-  return std::jthread([&](const std::stop_token& stop) {
-    const std::function<bool()> stopped = [&] { return stop.stop_requested(); };
+  return Every(std::chrono::seconds(2), [&](const std::function<bool()>& stopped) {
     CallOptions options = session.OptionsFor("Checkpoints/Export");
     options.interrupted = &stopped;
-    std::mutex mutex;
-    std::condition_variable_any woken;
-    for (std::unique_lock lock(mutex);
-         !woken.wait_for(lock, stop, std::chrono::seconds(2), stopped);) {
-      session.transport().Ask<v1::ExportResponse>(options,
-                                                  Requests(session.shard_count(), &request));
-    }
+    session.transport().Ask<v1::ExportResponse>(options, Requests(session.shard_count(), &request));
   });
 }
 

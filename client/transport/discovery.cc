@@ -19,6 +19,7 @@
 #include "embedshard/v1/shard.pb.h"
 #include "table/namespace.h"
 #include "wire/checkpoint_name.h"
+#include "wire/copies.h"
 #include "wire/limits.h"
 
 const char* embedshard::NameOf(CopyInfo::Role role) {
@@ -30,8 +31,8 @@ namespace embedshard::client {
 namespace {
 
 using std::chrono::milliseconds;
+using wire::kMostCopies;
 
-constexpr int kMostCopies = 3;
 constexpr milliseconds kLongestQuestion(2000);  // To a copy, which answers at once unless it hangs.
 
 // `latest` is the newest record that any of the shard's copies knows.

@@ -24,6 +24,7 @@
 #include "base/log/log.h"
 #include "base/mutex.h"
 #include "base/status_macros.h"
+#include "wire/copies.h"
 
 using embedshard::ByteSize;
 
@@ -190,8 +191,8 @@ PeerSettings ReadPeers(Reader& flags, const Settings& settings) {
   const std::string authority = absl::GetFlag(FLAGS_peer_tls_ca_file);
   PeerSettings peers{
       .peers = std::string(absl::StripAsciiWhitespace(absl::GetFlag(FLAGS_peers))),
-      .index = flags.InRange(FLAGS_replica_index, 0, kMostCopies - 1),
-      .count = flags.InRange(FLAGS_replica_count, 0, kMostCopies),
+      .index = flags.InRange(FLAGS_replica_index, 0, wire::kMostCopies - 1),
+      .count = flags.InRange(FLAGS_replica_count, 0, wire::kMostCopies),
       .arbiter = absl::GetFlag(FLAGS_arbiter),
       .failover_timeout = absl::ToChronoMilliseconds(timeout),
       .to_peers = {authority.empty() ? security.tls_client_ca_file : authority,

@@ -1,7 +1,6 @@
 #include "server/host/server.h"
 
 #include <chrono>
-#include <condition_variable>
 #include <exception>
 #include <optional>
 #include <thread>
@@ -10,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/log/log.h"
-#include "base/mutex.h"
+#include "base/periodic.h"
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "grpc/health/v1/health.pb.h"
@@ -50,15 +49,6 @@ absl::StatusOr<std::unique_ptr<wire::TlsSource>> TlsOfLanes(const SecurityOption
   if (security.tls_cert_file.empty()) return nullptr;
   return wire::TlsSource::Open(
       {security.tls_client_ca_file, security.tls_cert_file, security.tls_key_file});
-}
-
-std::jthread Every(std::chrono::milliseconds period, std::function<void()> task) {
-  return std::jthread([period, task = std::move(task)](const std::stop_token& stop) {
-    Mutex mutex;
-    MutexLock lock(mutex);
-    std::condition_variable_any never;
-    while (!never.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) task();
-  });
 }
 
 }  // namespace
@@ -117,7 +107,7 @@ struct Server::State {
     };
     const std::pair first = health();
     grpc->SetHealth(first.first, first.second);
-    timekeeper = Every(kTick, [this, health, told = first]() mutable {
+    timekeeper = Every(kTick, [this, health, told = first](const auto& /*stopped*/) mutable {
       service->Expire(Clock::now());
       lanes->Expire(Clock::now());
       if (const std::pair now = health(); now != std::exchange(told, now)) {
@@ -125,9 +115,11 @@ struct Server::State {
       }
     });
     // On a thread of its own, as it may wait for the device.
-    housekeeper = Every(kBetweenHousekeeping, [this] { shard->Housekeep(kIdleMemory); });
+    housekeeper = Every(kBetweenHousekeeping,
+                        [this](const auto& /*stopped*/) { shard->Housekeep(kIdleMemory); });
     if (exposer && !options.checkpoint_dir.empty()) {
-      surveyor = Every(kBetweenSurveys, [this] { host_metrics->Refresh(); });
+      surveyor =
+          Every(kBetweenSurveys, [this](const auto& /*stopped*/) { host_metrics->Refresh(); });
     }
     return absl::OkStatus();
   }

@@ -9,6 +9,7 @@
 #include "client/transport/addresses.h"
 #include "client/transport/sharing_offer.h"
 #include "client/transport/transport.h"
+#include "wire/copies.h"
 
 namespace embedshard::server {
 namespace {
@@ -66,7 +67,7 @@ absl::StatusOr<std::vector<std::string>> CopiesOf(const PeerSettings& settings, 
 absl::Status OpenCopies(const PeerSettings& settings, ShardId shard, ReplicaOptions& options) {
   ES_ASSIGN_OR_RETURN(const std::vector<std::string> copies, CopiesOf(settings, shard));
   const int count = static_cast<int>(copies.size());
-  if (count < 2 || count > kMostCopies || (settings.count != 0 && count != settings.count)) {
+  if (count < 2 || count > wire::kMostCopies || (settings.count != 0 && count != settings.count)) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "got %d copies of the shard, want %s, with this one among them, as in a:7470|b:7470", count,
         settings.count != 0 ? absl::StrCat(settings.count, " (--replica_count)") : "2 or 3"));

@@ -11,8 +11,6 @@
 
 namespace embedshard::server {
 
-inline constexpr int kMostCopies = 3;
-
 // As the flags give them. docs/replicas.md says what each is.
 struct PeerSettings {
   struct Identity {

@@ -161,7 +161,7 @@ absl::Status Counting(std::atomic<int64_t> TablePartition::Counters::* counter,
                       decltype(Evict) trim, std::span<const KeyDirectory> all, wire::Work& work) {
   std::vector<int64_t> before;
   for (const KeyDirectory& keys : all) before.push_back(keys.directory->released());
-  const absl::Status status = trim(all, work);
+  absl::Status status = trim(all, work);
   for (size_t i = 0; i < all.size(); ++i) {
     if (!all[i].of_rows()) continue;
     const int64_t freed = all[i].directory->released() - before[i];

@@ -14,3 +14,6 @@ embedshard_deploy_test(Compose compose_test.py)
 embedshard_deploy_test(Monitoring monitoring_test.py)
 embedshard_deploy_test(Incidents incidents_test.py)
 embedshard_deploy_test(Manual manual_test.py)
+
+# It mostly waits for alerts, so it starts first and other tests run beside it.
+set_tests_properties(Deploy.Incidents PROPERTIES COST 1000)

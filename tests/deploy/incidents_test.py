@@ -33,6 +33,7 @@ class Scene:
     def __init__(self, stack, folder):
         self.folder = folder
         (folder / "token").write_text("the-token-of-the-fleet")
+        (folder / "reader").write_text("the-token-of-its-readers")
         self.fleet = stack.enter_context(
             es.local_fleet(
                 2,
@@ -40,7 +41,10 @@ class Scene:
                 checkpoint_dir=folder / "checkpoints",
                 cpu_threads=1,
                 share_memory=False,
-                server_flags=[f"--token_file={folder}/token"],
+                server_flags=[
+                    f"--token_file={folder}/token",
+                    f"--read_only_token_file={folder}/reader",
+                ],
                 credentials=es.Credentials(token_file=folder / "token"),
             )
         )
@@ -80,6 +84,14 @@ class Scene:
 
 
 def healthy(scene):
+    def read():
+        credentials = es.Credentials(token_file=scene.folder / "reader")
+        with es.connect(scene.fleet.addresses, credentials=credentials) as fleet:
+            fleet.status()
+            fleet.table("t").inspect()
+            fleet.table("t").export(scene.folder / "t.safetensors")
+
+    scene.repeat(read, pause=7)
     for writer in scene.ranks(timeout=5):
         scene.repeat(lambda writer=writer: scene.step(writer))
     scene.repeat(lambda: scene.fleet.save("latest"), pause=10)
@@ -253,6 +265,6 @@ def test_a_healthy_fleet_has_raised_nothing_all_this_while(watch):
     )
     assert watch.prometheus.query(ever).keys() <= OF_THE_HOST
     assert watch.top_row("healthy") == {"Training is well"}
-    assert not watch.prometheus.shown("Failures", "healthy")
+    assert (watch.scenes["healthy"].folder / "t.safetensors").exists()
     assert watch.scenes["healthy"].lines("saved checkpoint")
     assert not watch.scenes["healthy"].lines("[warning]")

@@ -82,10 +82,10 @@ TEST_P(TableFilesTest, ATableOfSeveralPiecesReportsProgress) {
   const Progress note = [&](double done, double total) { shares.push_back(done / total); };
   ASSERT_OK(table.Export(path_, note));
   ASSERT_GE(shares.size(), 2);
-EXPECT_TRUE(std::ranges::is_sorted(shares));
-EXPECT_LT(shares.front(), 1);
-EXPECT_EQ(shares.back(), 1);
-shares.clear();
+  EXPECT_TRUE(std::ranges::is_sorted(shares));
+  EXPECT_LT(shares.front(), 1);
+  EXPECT_EQ(shares.back(), 1);
+  shares.clear();
   const Table copy = Create({.name = "copy", .rows = 4100, .dim = 1024});
   ASSERT_OK(copy.Import(path_, "", note));
   EXPECT_EQ(shares.back(), 1);

@@ -146,8 +146,9 @@ TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseThatRead
       if (!absl::IsPermissionDenied(reader.Call(path, empty).status())) open.insert(name);
     }
   }
-  EXPECT_THAT(open, testing::UnorderedElementsAre("GetShardInfo", "DescribeTable", "ListTables",
-                                                  "Lookup", "Upload", "Download", "Audit", "Export", "Resume"));
+  EXPECT_THAT(open,
+              testing::UnorderedElementsAre("GetShardInfo", "DescribeTable", "ListTables", "Lookup",
+                                            "Upload", "Download", "Audit", "Export", "Resume"));
 }
 
 TEST_F(AccessTest, AReadOnlyClientLooksUpWithoutTicketsAndChangesNothing) {
