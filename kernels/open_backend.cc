@@ -8,10 +8,10 @@
 #include "absl/strings/str_format.h"
 #include "kernels/backend.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/runtime/host_limits.h"
 #include "kernels/cpu/runtime/host_memory.h"
 
 #ifdef EMBEDSHARD_WITH_CUDA
-#include "kernels/cpu/runtime/host_limits.h"
 #include "kernels/cuda/cuda_backend.h"
 #endif
 

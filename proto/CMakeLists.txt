@@ -1,4 +1,8 @@
-find_package(Protobuf REQUIRED GLOBAL)
+# From version 22 on, only Protobuf's own package file knows what it links. Debian's has none.
+find_package(Protobuf CONFIG QUIET GLOBAL)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED GLOBAL)
+endif()
 
 # Compiles the .proto files named, without their suffix, and sets `sources` to the C++ files.
 function(embedshard_generate sources)

@@ -1,6 +1,7 @@
 #include "wire/mailbox.h"
 
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "wire/sharing_socket.h"
@@ -18,7 +19,8 @@ bool Mailbox::Send(const v1::Letter& letter) const {
     own = MapSealedMemory(packet.memory, size);
     if (!own.ok()) return false;
   }
-  letter.SerializeWithCachedSizesToArray((packet.memory ? *own : memory).data<uint8_t>());
+  std::ignore =
+      letter.SerializeWithCachedSizesToArray((packet.memory ? *own : memory).data<uint8_t>());
   v1::Knock knock;
   knock.set_key(1);  // An empty packet would mean the end.
   knock.set_size(static_cast<int64_t>(size));

@@ -1,6 +1,5 @@
 #include "server/checkpoint/volume.h"
 
-#include <linux/magic.h>
 #include <sys/vfs.h>
 
 #include <vector>
@@ -26,8 +25,9 @@ absl::Status TryRename(FileSystem& files, const std::string& directory) {
 }
 
 bool IsFuse(const std::string& directory) {
+  constexpr int kFuse = 0x65735546;  // FUSE_SUPER_MAGIC, which headers have from Linux 5.17 on.
   struct statfs facts{};
-  return statfs(directory.c_str(), &facts) == 0 && facts.f_type == FUSE_SUPER_MAGIC;
+  return statfs(directory.c_str(), &facts) == 0 && facts.f_type == kFuse;
 }
 
 }  // namespace

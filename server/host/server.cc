@@ -4,6 +4,7 @@
 #include <exception>
 #include <optional>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -62,7 +63,7 @@ struct Server::State {
 
   absl::Status Listen(const Settings& settings) {
     // Reflection describes the health service, which nothing else would bring out of its library.
-    ::grpc::health::v1::HealthCheckRequest::descriptor();
+    std::ignore = ::grpc::health::v1::HealthCheckRequest::descriptor();
     ES_ASSIGN_OR_RETURN(
         grpc, GrpcServer::Listen(settings.listen, settings.security, settings.limits, *registry));
     address = WithPort(settings.listen, grpc->port());

@@ -31,7 +31,8 @@ absl::Status Call::Parse(google::protobuf::Message& request) {
   }
   if (!request.ParseFromString(std::exchange(frame_.body, {})) ||
       !envelope_.ParseFromString(frame_.envelope) || envelope_.size() < 0) {
-    return absl::InvalidArgumentError("the request is not a " + request.GetTypeName());
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the request is not a %s", request.GetTypeName()));
   }
   if (exchange_.landed &&
       (!frame_.has_envelope || !frame_.payload.empty() || envelope_.transfer() != 0 ||

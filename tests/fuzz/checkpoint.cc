@@ -1,6 +1,5 @@
 // Restores the sample checkpoint with one of its files replaced: the first byte says which, and
 // onto which shard. Checksums are made to match, so that the damage reaches the parsers.
-#include <google/protobuf/stubs/logging.h>
 #include <google/protobuf/util/json_util.h>
 
 #include <filesystem>
@@ -47,7 +46,6 @@ std::string JsonOf(const v1::Manifest& manifest) {
 }
 
 bool Run(std::string_view input) {
-  const google::protobuf::LogSilencer quiet;
   if (input.empty()) return false;
   const auto choice = static_cast<uint8_t>(input[0]);
   const std::string bytes(input.substr(1));
@@ -102,7 +100,6 @@ std::vector<std::string> Seeds() {
 }
 
 void Mutate(std::string& input, uint32_t seed) {
-  const google::protobuf::LogSilencer quiet;
   std::minstd_rand random(seed);
   if (input.empty()) return;
   if (static_cast<uint8_t>(input[0]) % kChoices != 0) {

@@ -5,6 +5,12 @@
 
 #include "tests/fuzz/targets.h"
 
+// Protobuf logs each string that is not UTF-8. Later versions have no such switch.
+#if __has_include(<google/protobuf/stubs/logging.h>)
+#include <google/protobuf/stubs/logging.h>
+const google::protobuf::LogSilencer kQuiet;
+#endif
+
 namespace {
 
 embedshard::fuzz::Target target;

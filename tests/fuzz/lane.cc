@@ -2,7 +2,6 @@
 // ends the first lane's.
 #include "server/lanes/lane.h"
 
-#include <google/protobuf/stubs/logging.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -60,7 +59,6 @@ class Peer {
 };
 
 bool Run(std::string_view input) {
-  const google::protobuf::LogSilencer quiet;
   if (input.empty()) return false;
   server::Shard shard({0, 1}, *kernels::OpenBackend("cpu", 1), {.message_bytes = 1 << 20},
                       [](const absl::Status& failure) { Require(false, failure.ToString()); });
@@ -119,7 +117,6 @@ std::vector<std::string> Seeds() {
 
 // Changes a field of either lane's first head.
 void Mutate(std::string& input, uint32_t seed) {
-  const google::protobuf::LogSilencer quiet;
   std::minstd_rand random(seed);
   const size_t second = input.find("||");
   const size_t at = second != std::string::npos && random() % 2 == 0 ? second + 2 : 1;

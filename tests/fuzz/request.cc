@@ -1,5 +1,4 @@
 // A series of requests to a new shard. Each is a method's number, a 16-bit length and a message.
-#include <google/protobuf/stubs/logging.h>
 #include <google/protobuf/text_format.h>
 
 #include <future>
@@ -77,8 +76,8 @@ class Subject {
 
   // A call that waits for other ranks is left waiting.
   absl::StatusOr<std::string> Make(const Call& call) {
-    const auto reply = server::BeginRawCall<std::string>(*service_, "Shard/" + call.method->name(),
-                                                         call.bytes, std::identity());
+    const auto reply = server::BeginRawCall<std::string>(
+        *service_, absl::StrCat("Shard/", call.method->name()), call.bytes, std::identity());
     const int64_t waiting = waiting_;
     while (reply.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
       if (service_->load().waiting_parts <= waiting) continue;
@@ -127,7 +126,6 @@ void UseTicket(uint64_t ticket, Call& call) {
 }
 
 bool Run(std::string_view input) {
-  const google::protobuf::LogSilencer quiet;
   static const Call kRead = CallOf("ReadRows", "table { name: 'a' } ids " + kIds);
   Subject subject;
   uint64_t ticket = 1;
@@ -197,7 +195,6 @@ std::vector<std::string> Seeds() {
 }
 
 void Mutate(std::string& input, uint32_t seed) {
-  const google::protobuf::LogSilencer quiet;
   std::minstd_rand random(seed);
   std::vector<Call> calls = Split(input);
   if (calls.empty()) return;

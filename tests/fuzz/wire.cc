@@ -1,5 +1,4 @@
 // The wire codec against protobuf's own parser. The first byte says where to cut the message.
-#include <google/protobuf/stubs/logging.h>
 
 #include "embedshard/v1/shard.pb.h"
 #include "tests/fuzz/mutation.h"
@@ -51,7 +50,6 @@ bool PackAndUnpack(v1::UpdateRequest request) {
 }
 
 bool Run(std::string_view input) {
-  const google::protobuf::LogSilencer quiet;
   if (input.empty()) return false;
   const size_t step = static_cast<uint8_t>(input[0]) + 1;
   input.remove_prefix(1);
@@ -100,7 +98,6 @@ std::vector<std::string> Seeds() {
 }
 
 void Mutate(std::string& input, uint32_t seed) {
-  const google::protobuf::LogSilencer quiet;
   std::minstd_rand random(seed);
   v1::UpdateRequest request;
   if (input.empty() || !request.ParseFromString(input.substr(1))) return;

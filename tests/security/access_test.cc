@@ -140,7 +140,7 @@ TEST_F(AccessTest, EveryMethodNeedsATokenAndTheReadOnlyOneOpensOnlyThoseThatRead
   for (const auto* message : {v1::LookupRequest::descriptor(), v1::PauseRequest::descriptor()}) {
     const google::protobuf::ServiceDescriptor& service = *message->file()->service(0);
     for (int i = 0; i < service.method_count(); ++i) {
-      const std::string name = service.method(i)->name();
+      const std::string name(service.method(i)->name());
       const std::string path = absl::StrCat("/", service.full_name(), "/", name);
       EXPECT_FAILS(nobody.Call(path, empty), kUnauthenticated, "bearer token") << name;
       if (!absl::IsPermissionDenied(reader.Call(path, empty).status())) open.insert(name);

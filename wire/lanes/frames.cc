@@ -32,7 +32,7 @@ absl::Status QueueHead(const google::protobuf::MessageLite& head, std::string_vi
                        LaneSocket& socket) {
   const auto size = static_cast<uint32_t>(head.ByteSizeLong());
   std::string bytes(reinterpret_cast<const char*>(&size), sizeof(size));
-  head.AppendToString(&bytes);
+  bytes += head.SerializeAsString();
   bytes += message;
   return socket.Queue(bytes);
 }
