@@ -30,7 +30,6 @@ void ForwardGrpcLog() {
   };
   static auto* const sink = new Sink;
   absl::InitializeLog();
-  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kError);  // Until GRPC_VERBOSITY says otherwise.
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfinity);
   absl::AddLogSink(sink);
 }

@@ -39,4 +39,7 @@ endif()
 if(NOT EMBEDSHARD_SANITIZE)  # The outside project would lack the sanitizer's runtime.
   add_test(NAME InstallTest.AnOutsideProjectFindsTheClientAndTrains
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install_test ${PROJECT_BINARY_DIR})
+  string(JOIN ":" prefixes ${CMAKE_PREFIX_PATH})
+  set_tests_properties(InstallTest.AnOutsideProjectFindsTheClientAndTrains PROPERTIES
+    ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE_PREFIX_PATH=${prefixes}")
 endif()

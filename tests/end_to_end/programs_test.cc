@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "cpp_client_example.h"
 #include "tests/end_to_end/fixture.h"
 
@@ -125,7 +126,10 @@ TEST(ToolsTest, GrpcurlPrintsWhatTheProtocolPageShows) {
     const Finished shell =
         RunToEnd({"env", absl::StrCat("SHARD=", servers.address(0)), "sh", "-ec", command});
     EXPECT_EQ(shell.status, 0) << command;
-    EXPECT_EQ(shell.output, NextBlock(page, "text", position)) << command;
+    // Newer versions of gRPC list this one too.
+    const std::string output =
+        absl::StrReplaceAll(shell.output, {{"grpc.reflection.v1.ServerReflection\n", ""}});
+    EXPECT_EQ(output, NextBlock(page, "text", position)) << command;
   }
   EXPECT_EQ(commands, 5);
 }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "embedshard/v1/tensor.pb.h"
 
@@ -17,10 +18,8 @@ using Floats = std::vector<float>;
 // A tensor in the text format.
 template <typename T>
 std::string TensorText(const char* dtype, const std::vector<T>& values) {
-  v1::Tensor tensor;
-  tensor.mutable_data()->assign(reinterpret_cast<const char*>(values.data()),
-                                values.size() * sizeof(T));
-  return absl::StrCat("{ dtype: ", dtype, " ", tensor.ShortDebugString(), " }");
+  const std::string bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+  return absl::StrCat("{ dtype: ", dtype, " data: '", absl::CEscape(bytes), "' }");
 }
 inline std::string Int32s(const std::vector<int32_t>& values) {
   return TensorText("INT32", values);
