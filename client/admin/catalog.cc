@@ -100,19 +100,19 @@ absl::StatusOr<TableLayout> Plan(const Session& session, const TableDefinition& 
 }
 
 // An older shard ignores what it does not know.
-bool IsHonoured(const v1::CreateTableRequest& request, const v1::TableInfo& made) {
-  const v1::Optimizer& optimizer = request.definition().optimizer();
+bool IsHonoured(const v1::TableDefinition& wanted, int64_t step, const v1::TableInfo& made) {
+  const v1::Optimizer& optimizer = wanted.optimizer();
   const bool decays =
       optimizer.weight_decay() > 0 && optimizer.weight_decay_mode() != v1::Optimizer::NONE;
-  return made.definition().keys().unknown_as_zeros() ==
-             request.definition().keys().unknown_as_zeros() &&
+  return made.definition().keys().unknown_as_zeros() == wanted.keys().unknown_as_zeros() &&
          (!decays || made.always_decays() || optimizer.kind() == v1::Optimizer::ROWWISE_ADAGRAD) &&
-         (made.step() >= request.step() || made.changed());
+         (made.step() >= step || made.changed());
 }
 
 // Shard 0 settles races: the first creation to reach it fixes the definition and the instance,
 // which `request` then takes to the others.
 absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTableRequest& request) {
+  const v1::TableDefinition wanted = request.definition();
   Requests first(session.shard_count(), nullptr);
   first[0] = &request;
   ES_ASSIGN_OR_RETURN(v1::TableInfo info,
@@ -130,7 +130,7 @@ absl::StatusOr<v1::TableInfo> CreateParts(const Session& session, v1::CreateTabl
   ES_ASSIGN_OR_RETURN(const Survey survey, Combine(replies));
   ES_RETURN_IF_ERROR(CheckAgreement(session, info.definition().name(), survey));
   for (int shard = 0; shard < session.shard_count(); ++shard) {
-    if (!replies[shard].ok() || IsHonoured(request, *replies[shard])) continue;
+    if (!replies[shard].ok() || IsHonoured(wanted, request.step(), *replies[shard])) continue;
     return InTable(info.definition().name(),
                    absl::FailedPreconditionError(absl::StrCat(
                        session.transport().label(shard),

@@ -5,6 +5,7 @@ Every run is compared with one in which all was the release's, and nothing was d
 
 import json
 import re
+import shutil
 
 import embedshard as es
 import numpy as np
@@ -184,6 +185,52 @@ def test_what_the_release_would_ignore_is_refused(builds, tmp_path, shards):
             with pytest.raises(es.Error, match=rf"shard {shards.index(OLD)}.*upgrade it"):
                 fleet._create(es.TableDefinition("t", 10, 2, rule), step)
             assert not fleet.tables()
+
+
+NEWER = {
+    "namespace": lambda fleet: es.connect(fleet.addresses, namespace="other").table(
+        "t", rows=10, dim=2, optimizer=es.SGD(1)
+    ),
+    "alter": lambda fleet: fleet.table("t").alter(rows=20),
+    "resize": lambda fleet: fleet.resize(shards=1),
+    "ftrl": lambda fleet: fleet.table("u", rows=10, dim=2, optimizer=es.Ftrl(0.1)),
+    "zeros": lambda fleet: fleet.table(
+        "u", capacity=10, dim=2, optimizer=es.SGD(1), unknown_as_zeros=True, sharding="rows"
+    ),
+}
+
+
+@pytest.mark.parametrize("shards", [(OLD, NEW), (NEW, OLD)], ids="+".join)
+@pytest.mark.parametrize("feature", NEWER)
+def test_a_newer_feature_asks_for_an_upgrade_and_changes_nothing(builds, tmp_path, shards, feature):
+    with Fleet(builds(*shards), tmp_path) as servers, es.connect(servers.addresses) as fleet:
+        table = fleet.table("t", rows=10, dim=2, optimizer=es.SGD(1), sharding="rows")
+        before = table.lookup(np.arange(10))
+        with pytest.raises(es.Error, match="upgrade it"):
+            NEWER[feature](fleet)
+        assert list(fleet.tables()) == ["t"]
+        table.update(np.arange(10), np.ones((10, 2)))
+        assert (table.lookup(np.arange(10)) == before - 1).all()
+
+
+def test_an_upgrade_can_be_taken_back(builds, wanted, tmp_path):
+    old = builds(OLD, OLD)
+    with Fleet(old, tmp_path) as fleet, Job(old, fleet, tmp_path) as job:
+        job.open()
+        job.train(0, 6)
+        job.ranks[0]("save", "before-upgrade", False)
+        for index in (0, 1):
+            fleet.replace(index, *builds(NEW))
+        with es.connect(fleet.addresses, namespace="other") as other:
+            other.table("t", rows=10, dim=2, optimizer=es.Ftrl(0.1))
+            other.save("newer")
+        assert [shard.stop() for shard in fleet.shards] == [0, 0]
+    shutil.rmtree(tmp_path / "shards")
+    with Fleet(old, tmp_path) as fleet, Job(old, fleet, tmp_path) as job:
+        job.ranks[0]("restore", "before-upgrade")
+        job.open()
+        job.train(6, 12)
+        assert_same(job.dump(), wanted[12])
 
 
 def test_the_release_is_told_to_upgrade_for_a_layout_that_it_cannot_follow(builds, tmp_path):
