@@ -109,7 +109,7 @@ absl::Status PrintRow(const Table& table, int64_t id) {
 
 absl::Status Alter(const Fleet& fleet, const std::string& table, const Settings& settings) {
   ES_ASSIGN_OR_RETURN(const Table own, fleet.OpenTable(table));
-  const TableDefinition before = own.definition();
+  const TableDefinition& before = own.definition();
   Alteration change;
   if (settings.contains("optimizer")) {
     ES_ASSIGN_OR_RETURN(change.optimizer, OptimizerNamed(settings.at("optimizer")));

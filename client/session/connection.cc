@@ -48,7 +48,7 @@ std::shared_ptr<Session> Connection::session() const {
 absl::StatusOr<std::shared_ptr<Session>> Connection::Current(
     const std::function<bool()>* interrupted) {
   while (true) {
-    const std::shared_ptr<Session> old = session();
+    std::shared_ptr<Session> old = session();
     if (!old->transport().outdated()) return old;
     ES_ASSIGN_OR_RETURN(Members members,
                         FollowMembers(old->transport(), context_.options(), interrupted));

@@ -59,8 +59,8 @@ class Connection {
 
   explicit Connection(const FleetOptions& options) : context_(options) {}
 
-  static const absl::Status& StatusOf(const absl::Status& status) { return status; }
-  static const absl::Status& StatusOf(const auto& result) { return result.status(); }
+  static absl::Status StatusOf(const absl::Status& status) { return status; }
+  static absl::Status StatusOf(const auto& result) { return result.status(); }
 
   Context context_;
   mutable Mutex mutex_;

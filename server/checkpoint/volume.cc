@@ -44,10 +44,9 @@ absl::Status CheckVolume(FileSystem& files, const std::string& directory) {
     }
     return absl::OkStatus();
   }
-  const absl::Status unfit = absl::FailedPreconditionError(
+  absl::Status unfit = absl::FailedPreconditionError(
       absl::StrFormat("%s cannot rename a file, so every save would fail (%s); if it is a bucket, "
-                      "use a disk or NFS "
-                      "for --checkpoint_dir, and copy checkpoints to the bucket",
+                      "use a disk or NFS for --checkpoint_dir, and copy checkpoints to the bucket",
                       directory, renamed.message()));
   if (Store(directory, files).List().value_or(std::vector<Store::Entry>()).empty()) return unfit;
   Log(Level::kError, "", unfit);

@@ -120,7 +120,8 @@ class Table {
  public:
   explicit Table(std::shared_ptr<const client::TableState> state) : state_(std::move(state)) {}
 
-  // As of the last call to the shards. Its sharding is never kAuto.
+  // As of the last call to the shards; an alter leaves an earlier result as it was. Its sharding is
+  // never kAuto.
   const TableDefinition& definition() const;
   const std::string& name() const { return definition().name; }
 
