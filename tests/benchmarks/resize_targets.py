@@ -71,19 +71,23 @@ def growth(args):
     figures, random = {}, np.random.default_rng(0)
     for name, rows in (("large", 300_000), ("small", 100_000)):
         with es.local_fleet(4, args.device, cpu_threads=1) as fleet:
-            sizes = random.uniform(0.9, 1.1, 40) * rows
+            sizes, start = random.uniform(0.9, 1.1, 40) * rows, time.monotonic()
             tables = [
                 fleet.table(f"t{i}", rows=int(size), dim=64, optimizer=es.SGD(0.1))
                 for i, size in enumerate(sizes)
             ]
-            for table in tables * 20:
-                table.lookup(random.integers(0, rows // 2, 4096))
+            # Traffic is a rate since a table was made, so the last would seem busiest at first.
+            end = start + 20 * (time.monotonic() - start)
+            while time.monotonic() < end:
+                for table in tables:
+                    table.lookup(random.integers(0, rows // 2, 4096))
             resized = fleet.resize(shards=5)
             held = on_each(resized.tables, 5, "bytes")
             figures[f"moved_from_4_to_5_{name}"] = target(
                 resized.moved_bytes / statistics.mean(held),
                 at_most=1.25,
                 fullest_over_mean=max(held) / statistics.mean(held),
+                new_over_mean=held[-1] / statistics.mean(held),
             )
     return figures
 

@@ -1,6 +1,6 @@
 """Checks the sizing model on links of a limited rate and with added delay.
 
-Trainer and shard are in network namespaces of their own, joined by a veth pair that `tc` limits. A
+Trainer and shards are in network namespaces of their own, joined by a veth pair that `tc` limits. A
 relay adds the delay. The model is fitted to three runs with neither, and then predicts the others.
 Times are in milliseconds. It needs iproute2 and user namespaces.
 """
@@ -22,11 +22,12 @@ from embedshard._programs import find
 from problem import SETS, Problem, scaled, tables_of
 from workloads import WORKLOADS
 
-SHARD, SHARD_PORT, RELAY_PORT = "10.9.0.2", 7000, 7001
+FAR_HOST = "10.9.0.2"
+PORTS = {1: [7000], 2: [7001, 7002]}  # Of a fleet of one shard, and one of two.
 
 
-def relay(delay):
-    """Passes connections on to the shard. All bytes take `delay` seconds longer, each way."""
+def relay(port, delay):
+    """Passes connections on to the far host. All bytes take `delay` seconds longer, each way."""
 
     async def carry(source, sink):
         queue = asyncio.Queue()
@@ -45,46 +46,63 @@ def relay(delay):
         sink.close()
 
     async def join(from_client, to_client):
-        from_shard, to_shard = await asyncio.open_connection(SHARD, SHARD_PORT)
+        from_shard, to_shard = await asyncio.open_connection(FAR_HOST, port)
         await asyncio.gather(carry(from_client, to_shard), carry(from_shard, to_client))
 
     async def serve():
-        await (await asyncio.start_server(join, "127.0.0.1", RELAY_PORT)).serve_forever()
+        await (await asyncio.start_server(join, "127.0.0.1", port)).serve_forever()
 
     asyncio.run(serve())
 
 
+def beside(pid):
+    """Returns what makes a command run in that process's network."""
+    return [] if pid is None else ["nsenter", "--net", f"--target={pid}"]
+
+
 def run(command, pid=None):
-    inside = [] if pid is None else ["nsenter", "--net", f"--target={pid}"]
-    subprocess.run([*inside, *command.split()], check=True)
+    subprocess.run([*beside(pid), *command.split()], check=True)
 
 
 @contextlib.contextmanager
-def shard_beyond_a_link(device):
-    """Yields the shard's process id."""
-    flags = [f"--listen=0.0.0.0:{SHARD_PORT}", "--metrics_listen=", "--insecure"]
-    command = ["unshare", "--net", find("embedshard-server"), *flags, f"--device={device}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as shard:
-        try:
-            shard.stdout.readline()
-            run("ip link set lo up")
-            run(f"ip link add name near type veth peer name far netns {shard.pid}")
-            for name, address, pid in (("near", "10.9.0.1", None), ("far", SHARD, shard.pid)):
-                run(f"ip address add {address}/24 dev {name}", pid)
-                run(f"ip link set {name} up", pid)
-            yield shard.pid
-        finally:
-            shard.kill()
+def shards_beyond_a_link(device):
+    """Yields the process id of one of them."""
+    pid = None
+    with contextlib.ExitStack() as stack:
+        for ports in PORTS.values():
+            for index, port in enumerate(ports):
+                command = [*(beside(pid) or ["unshare", "--net"]), find("embedshard-server")]
+                command += [f"--listen=0.0.0.0:{port}", "--metrics_listen=", "--insecure"]
+                command += [f"--shard_index={index}", f"--shard_count={len(ports)}"]
+                shard = stack.enter_context(
+                    subprocess.Popen(
+                        [*command, f"--device={device}"],
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.DEVNULL,
+                    )
+                )
+                stack.callback(shard.kill)
+                shard.stdout.readline()
+                pid = shard.pid
+        run("ip link set lo up")
+        run(f"ip link add name near type veth peer name far netns {pid}")
+        for name, address, end in (("near", "10.9.0.1", None), ("far", FAR_HOST, pid)):
+            run(f"ip address add {address}/24 dev {name}", end)
+            run(f"ip link set {name} up", end)
+        yield pid
 
 
-def measure(workload, args, round_trip_ms=0):
+def measure(workload, args, round_trip_ms=0, shards=1):
     """Returns the median step, its MB, and its time in both ends' kernels."""
-    delaying = multiprocessing.get_context("spawn").Process(
-        target=relay, args=[round_trip_ms / 2e3], daemon=True
-    )
-    if round_trip_ms:
+    spawn = multiprocessing.get_context("spawn").Process
+    relays = [
+        spawn(target=relay, args=[port, round_trip_ms / 2e3], daemon=True)
+        for port in PORTS[shards]
+        if round_trip_ms
+    ]
+    for delaying in relays:
         delaying.start()
-    address = f"127.0.0.1:{RELAY_PORT}" if round_trip_ms else f"{SHARD}:{SHARD_PORT}"
+    address = [f"{'127.0.0.1' if relays else FAR_HOST}:{port}" for port in PORTS[shards]]
     times = []
     with es.connect(address, connect_timeout=60) as fleet, tables_of(fleet, workload) as tables:
         problem = Problem(workload, tables, args.device)
@@ -97,7 +115,7 @@ def measure(workload, args, round_trip_ms=0):
     moved = totals.sent_bytes + totals.received_bytes
     work = totals.route_seconds + totals.combine_seconds
     work += totals.shard_check_seconds + totals.shard_kernel_seconds
-    if round_trip_ms:
+    for delaying in relays:
         delaying.kill()
         delaying.join()
     return statistics.median(times[SETS:]), moved / len(times) / 1e6, 1e3 * work / len(times)
@@ -116,29 +134,33 @@ def main():
     def workload(batch):
         return scaled(WORKLOADS["criteo-1hot"], 0.01, batch)
 
-    with shard_beyond_a_link(args.device) as pid:
+    with shards_beyond_a_link(args.device) as pid:
         runs = {batch: measure(workload(batch), args) for batch in (0.02, 0.2, 0.4)}
         steps, megabytes, kernels = np.array(list(runs.values())).T
         slope, fixed = np.polyfit(megabytes, steps - kernels, 1)
         fitted = {"fixed_ms": float(fixed), "host_gb_s": float(1 / slope)}
         print("fitted:", {name: round(value, 2) for name, value in fitted.items()})
-        print("  Gb/s  round trip      MB    step   model")
-        for link, round_trip, batch in (
-            (0.2, 0, 0.2),
-            (0.5, 0, 0.4),
-            (2, 0, 0.2),
-            (2, 0, 0.4),
-            (0.5, 2, 0.2),
-            (0.5, 10, 0.02),
-            (2, 30, 0.2),
+        print("shards   Gb/s  round trip      MB    step   model")
+        for shards, link, round_trip, batch in (
+            (1, 0.2, 0, 0.2),
+            (1, 0.5, 0, 0.4),
+            (1, 2, 0, 0.2),
+            (1, 2, 0, 0.4),
+            (1, 0.5, 2, 0.2),
+            (1, 0.5, 10, 0.02),
+            (1, 2, 30, 0.2),
+            (2, 0.5, 0, 0.2),
+            (2, 0.5, 10, 0.02),
+            (2, 2, 30, 0.2),
         ):
             shape = f"root tbf rate {link}gbit burst 128k latency 50ms"
             run(f"tc qdisc replace dev near {shape}")
             run(f"tc qdisc replace dev far {shape}", pid)
-            step, moved, _ = measure(workload(batch), args, round_trip)
+            step, moved, _ = measure(workload(batch), args, round_trip, shards)
             known = {"round_trip_ms": round_trip, "kernel_ms": runs[batch][2]}
-            model = sizing.step_ms(moved, link, **known, **fitted)
-            print(f"{link:6} {round_trip:11} {moved:7.1f} {step:7.1f} {model:7.1f}", flush=True)
+            model = sizing.step_ms(moved, link, shards=shards, **known, **fitted)
+            figures = f"{moved:7.1f} {step:7.1f} {model:7.1f}"
+            print(f"{shards:6} {link:6} {round_trip:11} {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Predicts a synchronous step in milliseconds, for shard counts and link speeds.
 
-    step = fixed + 2 * round trip + load * (a trainer's bytes / min(link, host) + kernels)
+    step = fixed + trips * round trip + load * (a trainer's bytes / min(link, host) + kernels)
 
 The defaults are from one H100 host; take your own from fleet_scaling.py.
 """
@@ -52,9 +52,10 @@ def busiest_share(moved, shards):
     return loads.max() / loads.sum()
 
 
-def step_ms(moved, link, *, fixed_ms, host_gb_s, kernel_ms, load=1, round_trip_ms=0):
+def step_ms(moved, link, *, fixed_ms, host_gb_s, kernel_ms, load=1, round_trip_ms=0, shards=1):
     """`moved` is a trainer's MB, and `link` is in Gb/s."""
-    return fixed_ms + 2 * round_trip_ms + load * (moved / min(link / 8, host_gb_s) + kernel_ms)
+    trips = 2 if shards == 1 else 3  # Several shards hold an update, and then commit it.
+    return fixed_ms + trips * round_trip_ms + load * (moved / min(link / 8, host_gb_s) + kernel_ms)
 
 
 def main():
@@ -76,7 +77,7 @@ def main():
     for shards in args.shards:
         own = partitions(WORKLOADS[args.workload], shards, args.sharding)
         moved, load = sum(own), max(1, args.trainers * busiest_share(own, shards))
-        steps = [step_ms(moved, link, load=load, **constants) for link in links]
+        steps = [step_ms(moved, link, load=load, shards=shards, **constants) for link in links]
         print(f"{shards:6} {moved:6.0f}", *(f"{step:9.0f}" for step in steps))
 
 
