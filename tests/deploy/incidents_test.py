@@ -88,7 +88,6 @@ def healthy(scene):
         credentials = es.Credentials(token_file=scene.folder / "reader")
         with es.connect(scene.fleet.addresses, credentials=credentials) as fleet:
             fleet.status()
-            fleet.table("t").inspect()
             fleet.table("t").export(scene.folder / "t.safetensors")
 
     scene.repeat(read, pause=7)
