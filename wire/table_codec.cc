@@ -53,7 +53,9 @@ void EncodeOptimizer(const Optimizer& optimizer, v1::Optimizer& message) {
   message.set_beta2(optimizer.beta2);
   message.set_l1(optimizer.l1);
   message.set_l2(optimizer.l2);
-  if (optimizer.beta != KindOf(optimizer.kind).defaults.beta) message.set_beta(optimizer.beta);
+  // FTRL is the one kind whose default is not 0.
+  if (optimizer.beta != 0 || optimizer.kind == Optimizer::Kind::kFtrl)
+    message.set_beta(optimizer.beta);
 }
 
 absl::StatusOr<Optimizer> DecodeOptimizer(const v1::Optimizer& message) {

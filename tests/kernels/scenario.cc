@@ -13,11 +13,11 @@ namespace {
 
 constexpr std::array kDTypeNames = {"float32", "float16", "bfloat16"};
 constexpr std::array kPoolingNames = {"none", "sum", "mean", "max"};
-constexpr std::array kOptimizerNames = {"row-wise Adagrad", "Adagrad", "SGD", "Adam"};
+constexpr std::array kOptimizerNames = {"row-wise Adagrad", "Adagrad", "SGD", "Adam", "FTRL"};
 
 template <typename Names, typename Enum>
 const char* NameOf(const Names& names, Enum value) {
-  return names[static_cast<size_t>(value)];
+  return names.at(static_cast<size_t>(value));
 }
 
 }  // namespace
