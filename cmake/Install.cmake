@@ -23,8 +23,8 @@ set_target_properties(embedshard_in_process PROPERTIES EXPORT_NAME in_process)
 set(rooms storage engine writers state metrics request checkpoint arbiter replication resizing peers
   rpc grpc local lanes host)
 list(TRANSFORM rooms PREPEND embedshard_server_)
-install(TARGETS embedshard_in_process embedshard_base_log embedshard_health ${rooms}
-  EXPORT embedshard-in-process)
+install(TARGETS embedshard_in_process embedshard_base_log embedshard_health embedshard_services
+  ${rooms} EXPORT embedshard-in-process)
 install(EXPORT embedshard-in-process NAMESPACE embedshard:: DESTINATION ${package})
 
 # The public headers, with all that they include. Their includes gain the prefix embedshard/, so that

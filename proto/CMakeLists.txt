@@ -27,6 +27,23 @@ embedshard_room(SOURCES ${messages} PUBLIC protobuf::libprotobuf)
 target_include_directories(embedshard_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 
+# The services, for a shard alone: the client calls methods by name.
+set(protos checkpoint replica resize shard)
+list(TRANSFORM protos PREPEND embedshard/v1/)
+list(TRANSFORM protos REPLACE "(.+)" "${CMAKE_CURRENT_BINARY_DIR}/\\1.grpc.pb.cc"
+  OUTPUT_VARIABLE services)
+list(TRANSFORM services REPLACE "\\.cc$" ".h" OUTPUT_VARIABLE headers)
+list(TRANSFORM protos APPEND .proto)
+add_custom_command(
+  OUTPUT ${services} ${headers}
+  COMMAND protobuf::protoc -I. --grpc_out=${CMAKE_CURRENT_BINARY_DIR}
+    --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${protos}
+  DEPENDS ${protos}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  VERBATIM)
+add_library(embedshard_services STATIC ${services})
+target_link_libraries(embedshard_services PUBLIC embedshard_proto gRPC::grpc++)
+
 # For reflection. It is apart, as a client's program may have its own copy.
 embedshard_generate(health grpc/health/v1/health)
 add_library(embedshard_health STATIC ${health})

@@ -17,8 +17,9 @@ namespace {
 constexpr std::chrono::milliseconds kRecheck(20);
 constexpr std::chrono::seconds kWorthSaying(1);
 
-// A token that may only look up cannot heal.
-absl::Status IfAllowed(const absl::Status& healed) {
+// A token that may only look up cannot heal. An older shard says so only by refusing.
+absl::Status IfAllowed(const Session& session, absl::FunctionRef<absl::Status()> heal) {
+  const absl::Status healed = session.only_reads() ? absl::OkStatus() : heal();
   return absl::IsPermissionDenied(healed) ? absl::OkStatus() : healed;
 }
 
@@ -106,7 +107,7 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::CatchUp(Replies<v1::PauseRespo
 }
 
 absl::Status Lease::TakeAtOneStep(const char* undone) {
-  ES_RETURN_IF_ERROR(IfAllowed(Heal(session_)));
+  ES_RETURN_IF_ERROR(IfAllowed(session_, [&] { return Heal(session_); }));
   ES_ASSIGN_OR_RETURN(Replies<v1::PauseResponse> paused, Take());
   ES_ASSIGN_OR_RETURN(paused, CatchUp(std::move(paused)));
   for (int shard = 0; shard < session_.shard_count(); ++shard) {
@@ -125,7 +126,8 @@ absl::StatusOr<Replies<v1::PauseResponse>> Lease::Pause(const v1::PauseRequest& 
     ES_RETURN_IF_ERROR(FirstError(replies));
     const auto done = [](const auto& reply) { return reply->done(); };
     if (std::ranges::all_of(replies, done) || Clock::now() >= until) return replies;
-    if (!request.catch_up().empty()) ES_RETURN_IF_ERROR(IfAllowed(HealUnderLease(session_)));
+    if (request.catch_up().empty()) continue;
+    ES_RETURN_IF_ERROR(IfAllowed(session_, [&] { return HealUnderLease(session_); }));
   }
   return Interrupted();
 }

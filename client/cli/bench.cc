@@ -116,8 +116,8 @@ absl::Status TimeSteps(const Fleet& fleet, Load& load, int64_t steps) {
     ES_RETURN_IF_ERROR(load.Lookup(fleet));
     const Clock::time_point middle = Clock::now();
     ES_RETURN_IF_ERROR(load.Update(fleet));
-    const double update = std::chrono::duration<double>(Clock::now() - middle).count();
-    const double lookup = std::chrono::duration<double>(middle - start).count();
+    const double update = Seconds(Clock::now() - middle);
+    const double lookup = Seconds(middle - start);
     if (step < 0) continue;
     lookups.push_back(lookup);
     updates.push_back(update);

@@ -11,6 +11,7 @@
 #include "client/transport/interruption.h"
 #include "embedshard/client/table.h"
 #include "embedshard/v1/shard.pb.h"
+#include "base/stopwatch.h"
 
 namespace embedshard::client {
 
@@ -57,7 +58,7 @@ void Context::NoteStep() {
   const Clock::time_point now = Clock::now();
   if (const auto last = std::exchange(last_step_, now)) {
     ++step_times_.steps;
-    step_times_.step_seconds += std::chrono::duration<double>(now - *last).count();
+    step_times_.step_seconds += Seconds(now - *last);
   }
   const auto due = std::exchange(after_step_, {});
   lock.unlock();

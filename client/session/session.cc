@@ -32,6 +32,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(Context& context, Members
   }
   session->takes_packed_ = infos[0].takes_packed();
   session->takes_rides_ = std::ranges::all_of(infos, &v1::ShardInfo::takes_lanes);
+  session->only_reads_ = std::ranges::any_of(infos, &v1::ShardInfo::caller_only_reads);
   const char* const hold = std::getenv("EMBEDSHARD_HOLD_UPDATES");
   session->holds_updates_ = infos.size() > 1 &&
                             (hold == nullptr || std::string_view(hold) != "0") &&
@@ -137,6 +138,7 @@ void Session::TakeUp(const std::vector<ShardStatus>& shards, std::span<const Exp
 }
 
 absl::Status Session::JoinFleet(const std::vector<ShardStatus>& shards) const {
+  if (only_reads()) return absl::OkStatus();
   v1::JoinFleetRequest request;
   std::vector<int> nameless;
   for (const auto& [address, info] : shards) {
@@ -146,7 +148,7 @@ absl::Status Session::JoinFleet(const std::vector<ShardStatus>& shards) const {
   if (request.fleet() == 0) request.set_fleet(NewRandomName());
   for (const int shard : nameless) {  // The first settles races.
     const auto reply = CallOne<v1::JoinFleetResponse>(shard, "Shard/JoinFleet", request);
-    // A client that may only look up can still attach to a table.
+    // An older shard does not say that a token may only look up.
     if (absl::IsPermissionDenied(reply.status()) || absl::IsUnimplemented(reply.status())) break;
     ES_RETURN_IF_ERROR(reply.status());
     request.set_fleet(reply->fleet());
@@ -175,6 +177,7 @@ absl::Status Session::Refresh(bool restores) {
     return absl::FailedPreconditionError(one.message());
   }
   TakeUp(shards, before, restores);
+  only_reads_ = std::ranges::any_of(infos, &v1::ShardInfo::caller_only_reads);
   if (!CheckWhole().ok()) return absl::OkStatus();
   return restores ? LoadLayouts(nullptr) : JoinFleet(shards);
 }

@@ -67,6 +67,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // True if every shard holds an update before any applies it.
   bool holds_updates() const { return holds_updates_; }
   bool takes_rides() const { return takes_rides_; }
+  // True if the client's token could only look up when the shards were last asked. Calls that it
+  // can do without are then left out, as a refusal would raise an alert.
+  bool only_reads() const { return only_reads_; }
   // As in Context.
   bool BytesCost(Workspace& workspace) const;
   // True if a packed batch in this workspace can go to the shard as it is.
@@ -119,6 +122,7 @@ class Session : public std::enable_shared_from_this<Session> {
   bool takes_packed_ = false;
   bool takes_rides_ = false;
   bool holds_updates_ = false;
+  std::atomic<bool> only_reads_ = false;
   std::atomic<bool> all_whole_ = true;  // No table has several partitions.
 
   mutable Mutex mutex_;

@@ -13,6 +13,7 @@
 #include "client/transport/primaries.h"
 #include "client/transport/transport.h"
 #include "wire/carrier.h"
+#include "base/stopwatch.h"
 
 namespace embedshard::client {
 namespace {
@@ -271,7 +272,7 @@ class Transport::FanOut {
 
   void Finish(int shard, const absl::Status& status) {
     tries_[shard].state = State::kDone;
-    tries_[shard].seconds = std::chrono::duration<double>(Clock::now() - begun_).count();
+    tries_[shard].seconds = Seconds(Clock::now() - begun_);
     calls_[shard].status = status;
     if (status.ok() || interrupted_.happened()) return;
     calls_[shard].status = {status.code(),

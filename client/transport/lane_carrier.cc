@@ -17,14 +17,13 @@
 #include "kernels/cpu/runtime/host_limits.h"
 #include "wire/limits.h"
 #include "wire/shortage.h"
+#include "base/stopwatch.h"
 
 namespace embedshard::client {
 namespace {
 
 // How long a call waits for lanes that are being opened. It then makes do with what there is.
 constexpr std::chrono::milliseconds kOpeningPatience(500);
-
-double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 }  // namespace
 

@@ -14,6 +14,7 @@
 #include "kernels/cpu/runtime/host_limits.h"
 #include "kernels/cpu/runtime/host_memory.h"
 #include "kernels/cpu/update/update.h"
+#include "base/stopwatch.h"
 
 namespace embedshard::kernels::cpu {
 namespace {
@@ -83,7 +84,7 @@ class CpuBackend final : public Backend {
   absl::StatusOr<std::vector<double>> TakeIntervals() override {
     std::vector<double> seconds;
     for (size_t i = 1; i < marks_.size(); ++i) {
-      seconds.push_back(std::chrono::duration<double>(marks_[i] - marks_[i - 1]).count());
+      seconds.push_back(Seconds(marks_[i] - marks_[i - 1]));
     }
     marks_.clear();
     return seconds;

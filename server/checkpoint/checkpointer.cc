@@ -13,6 +13,7 @@
 #include "server/checkpoint/saver.h"
 #include "server/request/writer_codec.h"
 #include "wire/stored/manifest.h"
+#include "base/stopwatch.h"
 
 namespace embedshard::server {
 namespace {
@@ -494,7 +495,7 @@ std::chrono::milliseconds Checkpointer::present_pause() const {
 }
 
 double Checkpointer::paused_seconds() const {
-  return std::chrono::duration<double>(paused_before_.load()).count();
+  return Seconds(paused_before_.load());
 }
 
 int64_t Checkpointer::damaged_checkpoints() const {

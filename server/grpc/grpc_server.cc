@@ -2,8 +2,6 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/impl/codegen/server_callback_handlers.h>
-#include <grpcpp/impl/service_type.h>
 #include <grpcpp/security/tls_credentials_options.h>
 
 #include <algorithm>
@@ -16,6 +14,7 @@
 #include "base/mutex.h"
 #include "base/status_macros.h"
 #include "server/grpc/acceptor.h"
+#include "server/grpc/raw_services.h"
 #include "wire/limits.h"
 #include "wire/pem_mirror.h"
 #include "wire/slices.h"
@@ -69,26 +68,6 @@ class OpenCalls {
   Mutex mutex_;
   std::condition_variable closed_;
   int count_ ABSL_GUARDED_BY(mutex_) = 0;
-};
-
-// Registers methods as generated code does for its raw ones, whose messages stay bytes.
-class RawService final : public grpc::Service {
- public:
-  using Handler = std::function<grpc::ServerUnaryReactor*(
-      grpc::CallbackServerContext*, const grpc::ByteBuffer*, grpc::ByteBuffer*)>;
-
-  // `path` must outlive it.
-  void Add(const std::string& path, Handler handler) {
-    using grpc::ByteBuffer;
-    namespace internal = grpc::internal;
-    AddMethod(
-        new internal::RpcServiceMethod(path.c_str(), internal::RpcMethod::NORMAL_RPC, nullptr));
-    MarkMethodRawCallback(
-        count_++, new internal::CallbackUnaryHandler<ByteBuffer, ByteBuffer>(std::move(handler)));
-  }
-
- private:
-  int count_ = 0;
 };
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsOf(
@@ -177,8 +156,7 @@ struct GrpcServer::State {
   std::shared_ptr<grpc::ServerCredentials> credentials;
   Doorkeeper doorkeeper;
   OpenCalls calls;
-  std::vector<std::string> paths;
-  std::map<std::string, RawService> services;  // Reflection lists a service by its first method.
+  std::vector<std::unique_ptr<grpc::Service>> services;
   std::unique_ptr<Connections> connections;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<grpc::Server> probes;
@@ -228,13 +206,8 @@ absl::Status GrpcServer::Start(Service& service, char other_byte,
   State& state = *state_;
   grpc::ServerBuilder builder;
   Configure(state.limits, builder);
-  state.paths = service.paths();
-  for (size_t method = 0; method < state.paths.size(); ++method) {
-    const std::string& path = state.paths[method];
-    const auto [entry, fresh] = state.services.try_emplace(path.substr(0, path.rfind('/')));
-    entry->second.Add(path, std::bind_front(&State::Carry, &state, std::ref(service), method));
-    if (fresh) builder.RegisterService(&entry->second);
-  }
+  state.services = NewRawServices(service.paths(), std::bind_front(&State::Carry, &state, std::ref(service)));
+  for (const auto& raw : state.services) builder.RegisterService(raw.get());
   state.connections = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, state.credentials);
   state.server = builder.BuildAndStart();

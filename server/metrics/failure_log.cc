@@ -21,8 +21,6 @@ bool IsRoutine(const absl::Status& failure) {
 
 void FailureLog::Note(const absl::Status& failure, absl::FunctionRef<std::string()> caller,
                       Clock::time_point now) {
-  // An export asks for this before its cut, and does without if its token is read-only.
-  if (method_ == "Heal" && absl::IsPermissionDenied(failure)) return;
   if (!IsOfAToken(failure) && (!of_a_step_ || IsRoutine(failure))) return;
   MutexLock lock(mutex_);
   Quiet& quiet = quiet_[failure.code()];

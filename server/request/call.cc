@@ -10,6 +10,7 @@
 #include "wire/limits.h"
 #include "wire/shortage.h"
 #include "wire/tensor_codec.h"
+#include "base/stopwatch.h"
 
 namespace embedshard::server {
 
@@ -21,7 +22,7 @@ Call::Call(const CallResources& resources, RequestMetrics& metrics, Exchange exc
                       (exchange_.landed ? exchange_.landed->size : 0)) {}
 
 absl::Status Call::Parse(google::protobuf::Message& request) {
-  timing_.queue = std::chrono::duration<double>(Clock::now() - start_).count();
+  timing_.queue = Seconds(Clock::now() - start_);
   ES_ASSIGN_OR_RETURN(frame_, wire::SplitFrame(exchange_.request));
   const int64_t size = frame_.has_envelope ? std::ssize(frame_.body) : received_bytes_;
   if (const int64_t limit = resources_.shard.limits().message_bytes; size > limit) {
@@ -217,7 +218,7 @@ void Call::End(const absl::Status& status, std::string message, int64_t sent_byt
   request_ = reply_ = {};
   exchange_.handover.reset();
   const absl::Status& outcome = status.ok() ? refusal_ : status;
-  metrics_.Record(outcome.code(), std::chrono::duration<double>(Clock::now() - start_).count(),
+  metrics_.Record(outcome.code(), Seconds(Clock::now() - start_),
                   received_bytes_, sent_bytes);
   // A client follows a resize by itself.
   if (!outcome.ok() && !absl::IsAborted(status) && exchange_.caller) {

@@ -98,6 +98,7 @@ absl::Status Handlers::Handle(v1::GetShardInfoRequest& request, v1::ShardInfo& r
     reply.set_free_host_bytes(kernels::FreeHostBytes());
   }
   reply.set_space(call.space());
+  reply.set_caller_only_reads(call.access() == Access::kLookup);
   CountTables(shard_, reply);
   const Standing standing = shard_.standing(call.space());
   reply.set_epoch(standing.epoch);

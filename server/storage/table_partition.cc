@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "server/storage/bits.h"
 #include "server/storage/fatal.h"
+#include "base/stopwatch.h"
 
 namespace embedshard::server {
 namespace {
@@ -45,7 +46,7 @@ std::optional<int64_t> TablePartition::padding() const {
 Traffic TablePartition::traffic() const {
   const Traffic now = CountsOf(counters_);
   const MutexLock lock(mutex_);
-  const double seconds = std::chrono::duration<double>(Clock::now() - measured_since_).count();
+  const double seconds = Seconds(Clock::now() - measured_since_);
   return {(now.ids - earlier_.ids) / seconds, (now.rows - earlier_.rows) / seconds};
 }
 

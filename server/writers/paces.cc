@@ -1,4 +1,5 @@
 #include "server/writers/paces.h"
+#include "base/stopwatch.h"
 
 #include <algorithm>
 #include <chrono>
@@ -7,8 +8,6 @@ namespace embedshard::server {
 namespace {
 
 constexpr size_t kMaxPaces = 4096;
-
-double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 }  // namespace
 

@@ -1,6 +1,8 @@
 """Exports are of one step, in the type that was asked for, and their changes add up."""
 
+import re
 import threading
+import urllib.request
 
 import embedshard as es
 import numpy as np
@@ -128,6 +130,11 @@ def test_a_keyed_table_may_read_unknown_ids_as_zeros_and_trains_as_it_would(flee
     assert np.array_equal(pooled, results[1][:1])
 
 
+def refusals(fleet):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(fleet.metrics_urls[0]) as page:
+        return re.findall(r'.*code="PERMISSION_DENIED".*} [1-9]', page.read().decode())
+
+
 def test_a_read_only_token_can_export_and_cannot_save(tmp_path):
     flags = []
     for name in ("token_file", "read_only_token_file"):
@@ -138,13 +145,17 @@ def test_a_read_only_token_can_export_and_cannot_save(tmp_path):
         for name in ("token_file", "read_only_token_file")
     )
     with es.local_fleet(2, DEVICE, tmp_path, server_flags=flags, credentials=writer) as fleet:
+        own = es.connect(fleet.addresses, credentials=reader)
+        with pytest.raises(es.Error, match="'t'"):
+            own.table("t")
         table = fleet.table("t", capacity=99, dim=2, optimizer=es.SGD(), sharding="rows")
         table.update([7, 8], np.ones((2, 2)))
-        own = es.connect(fleet.addresses, credentials=reader)
         assert own.table("t").export(tmp_path / "t") == es.Exported(1, 2, 0)
+        assert not refusals(fleet)  # One would raise an alert.
         for refused in (lambda: own.save("s"), own.reset, lambda: own.table("t").alter(step=3)):
             with pytest.raises(es.Error, match="may only look up"):
                 refused()
+        assert refusals(fleet)
         table.update([7], np.ones((1, 2)))
 
 

@@ -113,11 +113,10 @@ groups:
           summary: "Shard {{ $labels.shard_index }} at {{ $labels.address }} keeps trainers waiting for seconds at a time."
           action: Check its host for CPU throttling, swapping and packet loss, and what else uses its GPU.
 
-      # An export tries Heal, and does without if its token is read-only.
       - alert: EmbedshardTokensRefused
         expr: |
           sum by (job) (increase(embedshard_requests_total{job="embedshard",
-            method!="Heal", code=~"UNAUTHENTICATED|PERMISSION_DENIED"}[10m]))
+            code=~"UNAUTHENTICATED|PERMISSION_DENIED"}[10m]))
           > 0
         labels: {severity: warning}
         annotations:
