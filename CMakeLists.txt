@@ -37,7 +37,8 @@ include(cmake/Sanitizers.cmake)
 find_package(absl REQUIRED)
 find_package(Threads REQUIRED)
 
-foreach(folder IN ITEMS base kernels table proto wire wire/lanes wire/stored client/include
+foreach(folder IN ITEMS base kernels table proto wire wire/credentials wire/lanes wire/local
+    wire/stored client/include client/carriers client/carriers/lanes client/carriers/shared
     client/transport server client examples)
   add_subdirectory(${folder})
 endforeach()

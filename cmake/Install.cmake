@@ -11,7 +11,8 @@ install(TARGETS embedshard embedshard-server)
 
 set_target_properties(embedshard_client PROPERTIES EXPORT_NAME client)
 target_compile_features(embedshard_client INTERFACE cxx_std_20)
-set(rooms base kernels table proto wire wire_lanes wire_stored client client_admin client_files
+set(rooms base kernels table proto wire wire_credentials wire_lanes wire_local wire_stored client
+  client_admin client_carriers client_carriers_lanes client_carriers_shared client_files
   client_include client_routing client_session client_transport client_update)
 list(TRANSFORM rooms PREPEND embedshard_)
 install(TARGETS ${rooms}
@@ -20,8 +21,8 @@ install(EXPORT embedshard-targets NAMESPACE embedshard:: DESTINATION ${package})
 
 # The component `in_process`, which needs the server's libraries too.
 set_target_properties(embedshard_in_process PROPERTIES EXPORT_NAME in_process)
-set(rooms storage engine writers state metrics request checkpoint arbiter replication resizing peers
-  rpc grpc local lanes host)
+set(rooms storage engine writers state metrics request store checkpoint arbiter replication resizing
+  peers rpc grpc local lanes host)
 list(TRANSFORM rooms PREPEND embedshard_server_)
 install(TARGETS embedshard_in_process embedshard_base_log embedshard_health embedshard_services
   ${rooms} EXPORT embedshard-in-process)

@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 
 namespace embedshard::examples {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 
 namespace embedshard::examples {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/batch.h"
-#include "kernels/placement.h"
+#include "kernels/rules/placement.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels {

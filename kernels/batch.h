@@ -5,11 +5,11 @@
 #include <span>
 
 #include "kernels/host_device.h"
-#include "kernels/id_index.h"
-#include "kernels/ids.h"
 #include "kernels/optimizer.h"
-#include "kernels/placement.h"
 #include "kernels/pooling.h"
+#include "kernels/rules/id_index.h"
+#include "kernels/rules/ids.h"
+#include "kernels/rules/placement.h"
 #include "kernels/views.h"
 
 namespace embedshard {

@@ -6,7 +6,7 @@
 
 #include "base/status_macros.h"
 #include "kernels/fault.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 
 namespace embedshard::kernels {
 namespace {

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <variant>
 
-#include "kernels/atomics.h"
-#include "kernels/directory.h"
 #include "kernels/host_device.h"
-#include "kernels/placement.h"
+#include "kernels/rules/atomics.h"
+#include "kernels/rules/directory.h"
+#include "kernels/rules/placement.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels {

@@ -7,7 +7,7 @@
 #include "kernels/batch.h"
 #include "kernels/host_device.h"
 #include "kernels/initializer.h"
-#include "kernels/placement.h"
+#include "kernels/rules/placement.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels {

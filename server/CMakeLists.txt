@@ -1,8 +1,8 @@
 find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
 
 foreach(room IN ITEMS
-    storage engine writers state metrics request checkpoint arbiter replication resizing peers rpc grpc local
-    lanes host flags)
+    storage engine writers state metrics request store checkpoint arbiter replication resizing peers
+    rpc grpc local lanes host flags)
   add_subdirectory(${room})
 endforeach()
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/batch.h"
-#include "kernels/placement.h"
+#include "kernels/rules/placement.h"
 #include "table/definition.h"
 
 namespace embedshard {

@@ -1,4 +1,4 @@
-// What all interfaces need to know of each optimizer. kernels/update_rule.h has the rules.
+// What all interfaces need to know of each optimizer. kernels/rules/update_rule.h has the rules.
 #pragma once
 
 #include <array>

@@ -9,7 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "kernels/check.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 
 namespace embedshard {
 

@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/status_macros.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "table/tensor_choice.h"
 
 namespace embedshard {

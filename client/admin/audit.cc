@@ -12,10 +12,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/admin/positions.h"
+#include "client/carriers/interruption.h"
+#include "client/carriers/warning.h"
 #include "client/transport/discovery.h"
-#include "client/transport/interruption.h"
 #include "client/transport/transport.h"
-#include "client/transport/warning.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "embedshard/v1/shard.pb.h"
 

@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "client/admin/positions.h"
+#include "client/carriers/warning.h"
 #include "client/transport/discovery.h"
-#include "client/transport/warning.h"
 #include "client/update/healing.h"
 
 namespace embedshard::client {

@@ -5,8 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "base/random_name.h"
+#include "client/carriers/interruption.h"
 #include "client/session/session.h"
-#include "client/transport/interruption.h"
 #include "embedshard/v1/checkpoint.pb.h"
 
 namespace embedshard::client {

@@ -13,7 +13,7 @@
 #include "client/admin/lease.h"
 #include "client/admin/long_calls.h"
 #include "client/admin/resize_plan.h"
-#include "client/transport/warning.h"
+#include "client/carriers/warning.h"
 #include "client/update/healing.h"
 
 namespace embedshard::client {

@@ -9,7 +9,7 @@
 #include "client/admin/row_access.h"
 #include "client/session/connection.h"
 #include "embedshard/v1/shard.pb.h"
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 #include "table/row_field.h"
 
 namespace embedshard::client {

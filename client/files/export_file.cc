@@ -10,9 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
-#include "client/transport/interruption.h"
+#include "client/carriers/interruption.h"
 #include "kernels/batch.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "table/checks.h"
 #include "table/row_field.h"
 

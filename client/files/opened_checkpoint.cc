@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
-#include "client/transport/interruption.h"
+#include "client/carriers/interruption.h"
 #include "table/checks.h"
 #include "wire/checkpoint_name.h"
 #include "wire/stored/checksum.h"

@@ -16,7 +16,7 @@ file(GLOB installed_dlpack ${PROJECT_SOURCE_DIR}/.tools/venv/lib/*/site-packages
 find_path(EMBEDSHARD_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED NO_CACHE NO_DEFAULT_PATH
   PATHS ${CMAKE_PREFIX_PATH} ${Python_SITELIB} ${installed_dlpack} PATH_SUFFIXES tvm_ffi/include)
 
-file(GLOB bindings CONFIGURE_DEPENDS *.cc)
+file(GLOB bindings CONFIGURE_DEPENDS *.cc bind/*.cc)
 list(FILTER bindings EXCLUDE REGEX "/host_mirror\\.cc$")
 embedshard_define_version()
 nanobind_add_module(embedshard_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN embedshard ${bindings})

@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "client/python/errors.h"
 #include "client/python/gil.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 
 namespace embedshard::python {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <string>
 
+#include "client/carriers/warning.h"
 #include "client/python/errors.h"
 #include "client/python/gil.h"
-#include "client/transport/warning.h"
 
 namespace embedshard::python {
 

@@ -6,12 +6,12 @@
 #include "absl/strings/str_cat.h"
 #include "base/random_name.h"
 #include "base/status_macros.h"
+#include "base/stopwatch.h"
+#include "client/carriers/interruption.h"
 #include "client/session/ride.h"
 #include "client/transport/fork.h"
-#include "client/transport/interruption.h"
 #include "embedshard/client/table.h"
 #include "embedshard/v1/shard.pb.h"
-#include "base/stopwatch.h"
 
 namespace embedshard::client {
 

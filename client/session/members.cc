@@ -9,9 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
+#include "client/carriers/interruption.h"
+#include "client/carriers/shared/sharing_offer.h"
 #include "client/transport/addresses.h"
-#include "client/transport/interruption.h"
-#include "client/transport/sharing_offer.h"
 
 namespace embedshard::client {
 namespace {

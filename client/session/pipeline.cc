@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "client/carriers/interruption.h"
 #include "client/transport/fork.h"
-#include "client/transport/interruption.h"
 
 namespace embedshard::client {
 namespace {

@@ -1,2 +1,2 @@
-# Finds shards, carries calls to them, and retries.
-embedshard_room(USES client/include wire/lanes PRIVATE gRPC::grpc++ absl::cord)
+# Finds shards, hands calls to carriers, and retries.
+embedshard_room(USES client/carriers/lanes client/carriers/shared PRIVATE gRPC::grpc++ absl::cord)

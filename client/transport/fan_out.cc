@@ -7,13 +7,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/random_name.h"
-#include "client/transport/direct_carrier.h"
+#include "base/stopwatch.h"
+#include "client/carriers/direct_carrier.h"
+#include "client/carriers/interruption.h"
 #include "client/transport/fork.h"
-#include "client/transport/interruption.h"
 #include "client/transport/primaries.h"
 #include "client/transport/transport.h"
 #include "wire/carrier.h"
-#include "base/stopwatch.h"
 
 namespace embedshard::client {
 namespace {

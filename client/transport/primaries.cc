@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "client/transport/interruption.h"
+#include "client/carriers/interruption.h"
 
 namespace embedshard::client {
 namespace {

@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/carriers/direct_carrier.h"
+#include "client/carriers/grpc_carrier.h"
+#include "client/carriers/lanes/lane_carrier.h"
+#include "client/carriers/shared/shared_memory_carrier.h"
 #include "client/transport/addresses.h"
-#include "client/transport/direct_carrier.h"
-#include "client/transport/grpc_carrier.h"
-#include "client/transport/lane_carrier.h"
 #include "client/transport/primaries.h"
-#include "client/transport/shared_memory_carrier.h"
 #include "embedshard/v1/shard.pb.h"
 
 namespace embedshard::client {

@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "base/status_macros.h"
-#include "client/transport/interruption.h"
+#include "client/carriers/interruption.h"
 #include "embedshard/v1/shard.pb.h"
 
 namespace embedshard::client {

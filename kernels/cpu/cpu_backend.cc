@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "base/stopwatch.h"
 #include "kernels/cpu/arrays/arrays.h"
 #include "kernels/cpu/lookup/lookup.h"
 #include "kernels/cpu/runtime/host_limits.h"
 #include "kernels/cpu/runtime/host_memory.h"
 #include "kernels/cpu/update/update.h"
-#include "base/stopwatch.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

@@ -9,11 +9,11 @@
 #include "absl/strings/str_join.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
+#include "base/stopwatch.h"
 #include "server/checkpoint/restore_plan.h"
 #include "server/checkpoint/saver.h"
 #include "server/request/writer_codec.h"
 #include "wire/stored/manifest.h"
-#include "base/stopwatch.h"
 
 namespace embedshard::server {
 namespace {
@@ -494,9 +494,7 @@ std::chrono::milliseconds Checkpointer::present_pause() const {
   return std::chrono::ceil<std::chrono::milliseconds>(Clock::now() - since);
 }
 
-double Checkpointer::paused_seconds() const {
-  return Seconds(paused_before_.load());
-}
+double Checkpointer::paused_seconds() const { return Seconds(paused_before_.load()); }
 
 int64_t Checkpointer::damaged_checkpoints() const {
   return janitor_ ? std::ssize(janitor_->survey().damaged) : 0;

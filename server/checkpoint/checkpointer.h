@@ -11,16 +11,16 @@
 #include "base/mutex.h"
 #include "embedshard/v1/checkpoint.pb.h"
 #include "server/checkpoint/exporter.h"
-#include "server/checkpoint/file_checks.h"
 #include "server/checkpoint/gate.h"
-#include "server/checkpoint/janitor.h"
 #include "server/checkpoint/last_save.h"
 #include "server/checkpoint/leases.h"
 #include "server/checkpoint/loader.h"
-#include "server/checkpoint/long_task.h"
 #include "server/checkpoint/shard_folder.h"
 #include "server/checkpoint/snapshot.h"
 #include "server/state/shard_state.h"
+#include "server/store/file_checks.h"
+#include "server/store/janitor.h"
+#include "server/store/long_task.h"
 
 namespace embedshard::server {
 

@@ -8,8 +8,8 @@
 
 #include "base/mutex.h"
 #include "embedshard/v1/checkpoint.pb.h"
-#include "server/checkpoint/long_task.h"
 #include "server/checkpoint/snapshot.h"
+#include "server/store/long_task.h"
 #include "wire/stored/data_file.h"
 
 namespace embedshard::server {

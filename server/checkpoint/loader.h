@@ -8,9 +8,9 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "embedshard/v1/checkpoint.pb.h"
-#include "server/checkpoint/file_threads.h"
-#include "server/checkpoint/store.h"
 #include "server/state/shard_state.h"
+#include "server/store/file_threads.h"
+#include "server/store/store.h"
 #include "wire/stored/data_file.h"
 
 namespace embedshard::server {

@@ -9,7 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/file_system.h"
+#include "server/store/file_system.h"
 #include "table/checks.h"
 #include "table/planner.h"
 #include "wire/room_codec.h"

@@ -5,10 +5,10 @@
 
 #include "absl/status/statusor.h"
 #include "embedshard/v1/checkpoint.pb.h"
-#include "server/checkpoint/file_threads.h"
 #include "server/checkpoint/snapshot.h"
-#include "server/checkpoint/store.h"
 #include "server/engine/shard.h"
+#include "server/store/file_threads.h"
+#include "server/store/store.h"
 #include "wire/stored/data_file.h"
 
 namespace embedshard::server {

@@ -10,8 +10,8 @@
 #include "base/mutex.h"
 #include "embedshard/v1/shard_state.pb.h"
 #include "server/checkpoint/last_save.h"
-#include "server/checkpoint/store.h"
 #include "server/state/shard_state.h"
+#include "server/store/store.h"
 
 namespace embedshard::server {
 

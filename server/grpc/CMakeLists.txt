@@ -1,8 +1,8 @@
 find_package(OpenSSL REQUIRED)
 
 # Listening, TLS and tokens.
-embedshard_room(USES server/rpc PUBLIC gRPC::grpc++ gRPC::grpc++_reflection OpenSSL::SSL
-  PRIVATE embedshard_services)
+embedshard_room(USES server/rpc wire/credentials
+  PUBLIC gRPC::grpc++ gRPC::grpc++_reflection OpenSSL::SSL PRIVATE embedshard_services)
 
 if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65)
   set_property(SOURCE grpc_log.cc PROPERTY COMPILE_DEFINITIONS EMBEDSHARD_GRPC_LOGS_BY_ABSEIL)

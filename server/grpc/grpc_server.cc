@@ -15,8 +15,8 @@
 #include "base/status_macros.h"
 #include "server/grpc/acceptor.h"
 #include "server/grpc/raw_services.h"
+#include "wire/credentials/pem_mirror.h"
 #include "wire/limits.h"
-#include "wire/pem_mirror.h"
 #include "wire/slices.h"
 
 namespace embedshard::server {
@@ -206,7 +206,8 @@ absl::Status GrpcServer::Start(Service& service, char other_byte,
   State& state = *state_;
   grpc::ServerBuilder builder;
   Configure(state.limits, builder);
-  state.services = NewRawServices(service.paths(), std::bind_front(&State::Carry, &state, std::ref(service)));
+  state.services =
+      NewRawServices(service.paths(), std::bind_front(&State::Carry, &state, std::ref(service)));
   for (const auto& raw : state.services) builder.RegisterService(raw.get());
   state.connections = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, state.credentials);

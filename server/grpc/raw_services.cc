@@ -39,18 +39,20 @@ struct Root : Generated::Service {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names.
-#define ES_DEFINE(Generated, Method) \
-  template <typename Base> \
-  struct Raw##Method : v1::Generated::WithRawCallbackMethod_##Method<Base> { \
-    bool Find(const std::vector<std::string>& paths) { \
+#define ES_DEFINE(Generated, Method)                                                              \
+  template <typename Base>                                                                        \
+  struct Raw##Method : v1::Generated::WithRawCallbackMethod_##Method<Base> {                      \
+    bool Find(const std::vector<std::string>& paths) {                                            \
       place = std::ranges::find(paths, "/embedshard.v1." #Generated "/" #Method) - paths.begin(); \
-      return place < paths.size() && Base::Find(paths); \
-    } \
-    using v1::Generated::WithRawCallbackMethod_##Method<Base>::Method; \
-    grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context, const grpc::ByteBuffer* request, grpc::ByteBuffer* reply) override { \
-      return this->handler(place, context, request, reply); \
-    } \
-    size_t place = 0; \
+      return place < paths.size() && Base::Find(paths);                                           \
+    }                                                                                             \
+    using v1::Generated::WithRawCallbackMethod_##Method<Base>::Method;                            \
+    grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                        \
+                                     const grpc::ByteBuffer* request,                             \
+                                     grpc::ByteBuffer* reply) override {                          \
+      return this->handler(place, context, request, reply);                                       \
+    }                                                                                             \
+    size_t place = 0;                                                                             \
   };
 #define ES_NAME(Generated, Method) , Raw##Method
 // NOLINTEND(bugprone-macro-parentheses)
@@ -62,14 +64,16 @@ ES_REPLICAS(ES_DEFINE)
 
 // Null unless the paths have all of its methods.
 template <typename Base>
-std::unique_ptr<grpc::Service> New(const std::vector<std::string>& paths, const RawHandler& handler) {
+std::unique_ptr<grpc::Service> New(const std::vector<std::string>& paths,
+                                   const RawHandler& handler) {
   auto service = std::make_unique<Base>();
   service->handler = handler;
   return service->Find(paths) ? std::move(service) : nullptr;
 }
 
 template <typename Base, template <typename> class Next, template <typename> class... Rest>
-std::unique_ptr<grpc::Service> New(const std::vector<std::string>& paths, const RawHandler& handler) {
+std::unique_ptr<grpc::Service> New(const std::vector<std::string>& paths,
+                                   const RawHandler& handler) {
   return New<Next<Base>, Rest...>(paths, handler);
 }
 

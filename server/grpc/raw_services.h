@@ -14,7 +14,8 @@ namespace embedshard::server {
 using RawHandler = std::function<grpc::ServerUnaryReactor*(
     size_t method, grpc::CallbackServerContext*, const grpc::ByteBuffer*, grpc::ByteBuffer*)>;
 
-// Leaves out a service unless the paths, such as "/embedshard.v1.Shard/Lookup", have all its methods.
+// Leaves out a service unless the paths, such as "/embedshard.v1.Shard/Lookup", have all its
+// methods.
 std::vector<std::unique_ptr<grpc::Service>> NewRawServices(const std::vector<std::string>& paths,
                                                            const RawHandler& handler);
 

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/request/exchange.h"
-#include "wire/token_file.h"
+#include "wire/credentials/token_file.h"
 
 namespace embedshard::server {
 

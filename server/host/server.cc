@@ -15,12 +15,12 @@
 #include "base/status_macros.h"
 #include "grpc/health/v1/health.pb.h"
 #include "prometheus/exposer.h"
-#include "server/checkpoint/volume.h"
 #include "server/grpc/grpc_server.h"
 #include "server/lanes/lane_server.h"
 #include "server/local/mailboxes.h"
 #include "server/local/service_door.h"
 #include "server/metrics/host_metrics.h"
+#include "server/store/volume.h"
 
 namespace embedshard::server {
 namespace {

@@ -12,8 +12,8 @@
 #include "absl/strings/str_format.h"
 #include "base/random_name.h"
 #include "wire/frame.h"
-#include "wire/mailbox.h"
-#include "wire/sharing_socket.h"
+#include "wire/local/mailbox.h"
+#include "wire/local/sharing_socket.h"
 #include "wire/spin.h"
 
 namespace embedshard::server {

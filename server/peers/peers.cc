@@ -6,8 +6,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "client/carriers/shared/sharing_offer.h"
 #include "client/transport/addresses.h"
-#include "client/transport/sharing_offer.h"
 #include "client/transport/transport.h"
 #include "wire/copies.h"
 

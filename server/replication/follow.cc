@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/file_system.h"
 #include "server/checkpoint/saved_writers.h"
 #include "server/replication/entry.h"
 #include "server/request/decode.h"
 #include "server/request/writer_codec.h"
+#include "server/store/file_system.h"
 #include "table/checks.h"
 #include "wire/table_codec.h"
 

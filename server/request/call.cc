@@ -5,12 +5,12 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "base/stopwatch.h"
 #include "server/request/decode.h"
 #include "wire/checkpoint_name.h"
 #include "wire/limits.h"
 #include "wire/shortage.h"
 #include "wire/tensor_codec.h"
-#include "base/stopwatch.h"
 
 namespace embedshard::server {
 
@@ -218,8 +218,7 @@ void Call::End(const absl::Status& status, std::string message, int64_t sent_byt
   request_ = reply_ = {};
   exchange_.handover.reset();
   const absl::Status& outcome = status.ok() ? refusal_ : status;
-  metrics_.Record(outcome.code(), Seconds(Clock::now() - start_),
-                  received_bytes_, sent_bytes);
+  metrics_.Record(outcome.code(), Seconds(Clock::now() - start_), received_bytes_, sent_bytes);
   // A client follows a resize by itself.
   if (!outcome.ok() && !absl::IsAborted(status) && exchange_.caller) {
     metrics_.failures().Note(outcome, exchange_.caller, Clock::now());

@@ -11,7 +11,7 @@
 #include "base/random_name.h"
 #include "base/status_macros.h"
 #include "embedshard/v1/sharing.pb.h"
-#include "wire/sharing_socket.h"
+#include "wire/local/sharing_socket.h"
 
 namespace embedshard::server {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
-#include "server/checkpoint/long_task.h"
+#include "server/store/long_task.h"
 #include "wire/table_codec.h"
 
 namespace embedshard::server {

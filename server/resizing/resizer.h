@@ -13,9 +13,9 @@
 #include "embedshard/v1/resize.pb.h"
 #include "server/checkpoint/checkpointers.h"
 #include "server/checkpoint/gate.h"
-#include "server/checkpoint/long_task.h"
 #include "server/resizing/mover.h"
 #include "server/resizing/shard_links.h"
+#include "server/store/long_task.h"
 
 namespace embedshard::server {
 

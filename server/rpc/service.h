@@ -8,12 +8,12 @@
 
 #include "absl/status/statusor.h"
 #include "prometheus/registry.h"
-#include "server/checkpoint/file_system.h"
 #include "server/engine/shard.h"
 #include "server/metrics/shard_metrics.h"
 #include "server/replication/options.h"
 #include "server/request/exchange.h"
 #include "server/state/shard_state.h"
+#include "server/store/file_system.h"
 
 namespace embedshard::server {
 

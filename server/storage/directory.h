@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/backend.h"
-#include "kernels/directory.h"
+#include "kernels/rules/directory.h"
 #include "server/storage/shortlist.h"
 #include "table/footprint.h"
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "kernels/directory.h"
+#include "kernels/rules/directory.h"
 #include "wire/work.h"
 
 namespace embedshard::server {

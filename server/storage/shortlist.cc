@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 #include "server/storage/selection.h"
 
 namespace embedshard::server {

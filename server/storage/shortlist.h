@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/directory.h"
+#include "kernels/rules/directory.h"
 
 namespace embedshard::server {
 

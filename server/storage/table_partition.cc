@@ -5,9 +5,9 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "base/stopwatch.h"
 #include "server/storage/bits.h"
 #include "server/storage/fatal.h"
-#include "base/stopwatch.h"
 
 namespace embedshard::server {
 namespace {

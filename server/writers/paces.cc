@@ -1,8 +1,9 @@
 #include "server/writers/paces.h"
-#include "base/stopwatch.h"
 
 #include <algorithm>
 #include <chrono>
+
+#include "base/stopwatch.h"
 
 namespace embedshard::server {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 #include "table/checks.h"
 
 namespace embedshard::server {

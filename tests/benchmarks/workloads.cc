@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 
 namespace embedshard::benchmarks {
 namespace {

@@ -10,7 +10,7 @@
 #include <mutex>
 #include <optional>
 
-#include "server/checkpoint/file_system.h"
+#include "server/store/file_system.h"
 #include "tests/durability/job.h"
 #include "wire/stored/manifest.h"
 

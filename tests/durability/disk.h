@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/status_macros.h"
-#include "server/checkpoint/file_system.h"
+#include "server/store/file_system.h"
 
 namespace embedshard::server {
 

@@ -1,5 +1,5 @@
 // What a shard finds out about its checkpoint directory as it starts.
-#include "server/checkpoint/volume.h"
+#include "server/store/volume.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

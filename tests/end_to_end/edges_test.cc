@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

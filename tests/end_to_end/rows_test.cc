@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/half.h"
-#include "kernels/initial_values.h"
+#include "kernels/rules/half.h"
+#include "kernels/rules/initial_values.h"
 #include "tests/end_to_end/fixture.h"
 
 namespace embedshard {

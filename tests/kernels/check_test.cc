@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 
 namespace embedshard::kernels {
 namespace {

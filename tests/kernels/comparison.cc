@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "tests/kernels/device_batch.h"
 #include "tests/kernels/reference.h"
 

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "gtest/gtest.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 
 namespace embedshard::kernels {
 namespace {

@@ -1,5 +1,5 @@
 // Every 16-bit value, and the floats at and beside every point where rounding changes.
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 
 #include <cmath>
 #include <limits>

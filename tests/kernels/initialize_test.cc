@@ -3,7 +3,7 @@
 #include <numbers>
 #include <vector>
 
-#include "kernels/initial_values.h"
+#include "kernels/rules/initial_values.h"
 #include "tests/kernels/comparison.h"
 #include "tests/kernels/device_batch.h"
 #include "tests/kernels/fixture.h"

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "tests/kernels/comparison.h"
 #include "tests/kernels/fixture.h"
 #include "tests/kernels/scenario.h"

@@ -1,4 +1,4 @@
-#include "kernels/placement.h"
+#include "kernels/rules/placement.h"
 
 #include <array>
 #include <cmath>

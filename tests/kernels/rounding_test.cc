@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/half.h"
-#include "kernels/update_rule.h"
+#include "kernels/rules/half.h"
+#include "kernels/rules/update_rule.h"
 #include "tests/kernels/comparison.h"
 #include "tests/kernels/device_batch.h"
 #include "tests/kernels/fixture.h"

@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "embedshard/client/writer.h"
-#include "kernels/directory.h"
+#include "kernels/rules/directory.h"
 #include "table/layout.h"
 #include "tests/end_to_end/fixture.h"
 

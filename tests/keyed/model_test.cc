@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 #include "table/layout.h"
 #include "tests/end_to_end/fixture.h"
 

@@ -8,7 +8,7 @@
 #include "base/status_macros.h"
 #include "embedshard/v1/sharing.pb.h"
 #include "tests/server/deferred_shard.h"
-#include "wire/sharing_socket.h"
+#include "wire/local/sharing_socket.h"
 #include "wire/tensor_codec.h"
 
 namespace embedshard::server {

@@ -1,6 +1,6 @@
 // A mailbox is as closed as gRPC, and a client that breaks its rules harms only itself.
 
-#include "wire/mailbox.h"
+#include "wire/local/mailbox.h"
 
 #include <fstream>
 #include <optional>
@@ -12,7 +12,7 @@
 #include "tests/harness/local_fleet.h"
 #include "tests/harness/scratch.h"
 #include "tests/harness/status_matchers.h"
-#include "wire/sharing_socket.h"
+#include "wire/local/sharing_socket.h"
 
 namespace embedshard {
 namespace {

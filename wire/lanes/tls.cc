@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
-#include "wire/pem_mirror.h"
+#include "wire/credentials/pem_mirror.h"
 
 namespace embedshard::wire {
 namespace {

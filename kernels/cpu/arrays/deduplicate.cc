@@ -5,7 +5,7 @@
 
 #include "base/status_macros.h"
 #include "kernels/cpu/arrays/arrays.h"
-#include "kernels/id_index.h"
+#include "kernels/rules/id_index.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

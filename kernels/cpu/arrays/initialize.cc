@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/arrays/arrays.h"
 #include "kernels/cpu/runtime/rows.h"
-#include "kernels/initial_values.h"
+#include "kernels/rules/initial_values.h"
 
 namespace embedshard::kernels::cpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/runtime/vectors.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels::cpu {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "kernels/views.h"
 
 #ifdef __x86_64__

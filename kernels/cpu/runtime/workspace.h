@@ -8,7 +8,7 @@
 #include "kernels/cpu/runtime/host_memory.h"
 #include "kernels/cpu/runtime/slices.h"
 #include "kernels/cpu/runtime/sort.h"
-#include "kernels/update_rule.h"
+#include "kernels/rules/update_rule.h"
 
 namespace embedshard::kernels::cpu {
 

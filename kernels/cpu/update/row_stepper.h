@@ -9,7 +9,7 @@
 #include "kernels/batch.h"
 #include "kernels/cpu/runtime/rows.h"
 #include "kernels/cpu/runtime/vectors.h"
-#include "kernels/update_rule.h"
+#include "kernels/rules/update_rule.h"
 
 namespace embedshard::kernels::cpu {
 

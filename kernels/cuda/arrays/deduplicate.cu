@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/arrays/deduplicate.h"
 #include "kernels/cuda/runtime/segments.cuh"
-#include "kernels/id_index.h"
+#include "kernels/rules/id_index.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

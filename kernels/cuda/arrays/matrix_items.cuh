@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "kernels/fault.h"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 #include "kernels/views.h"
 
 namespace embedshard::kernels::cuda {

@@ -6,7 +6,7 @@
 #include "kernels/cuda/runtime/status.h"
 #include "kernels/cuda/sums/quad.cuh"
 #include "kernels/cuda/sums/row_group.cuh"
-#include "kernels/initial_values.h"
+#include "kernels/rules/initial_values.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include "kernels/cuda/lookup/lookup.h"
 #include "kernels/cuda/runtime/segments.cuh"
 #include "kernels/cuda/sums/bags.cuh"
-#include "kernels/half.h"
+#include "kernels/rules/half.h"
 
 namespace embedshard::kernels::cuda {
 namespace {

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/sums/quad.cuh"
-#include "kernels/random.h"
+#include "kernels/rules/random.h"
 
 namespace embedshard::kernels::cuda {
 

@@ -8,7 +8,7 @@
 #include "kernels/cuda/sums/row_group.cuh"
 #include "kernels/cuda/update/gradient_source.cuh"
 #include "kernels/cuda/update/rounding.cuh"
-#include "kernels/update_rule.h"
+#include "kernels/rules/update_rule.h"
 
 namespace embedshard::kernels::cuda {
 

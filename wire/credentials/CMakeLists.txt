@@ -1,0 +1,2 @@
+# Tokens and certificates, in files that may change.
+embedshard_room(USES wire)
