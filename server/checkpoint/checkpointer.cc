@@ -4,14 +4,10 @@
 #include <thread>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "base/log/log.h"
 #include "base/status_macros.h"
 #include "base/stopwatch.h"
-#include "server/checkpoint/restore_plan.h"
-#include "server/checkpoint/saver.h"
 #include "server/request/writer_codec.h"
 #include "wire/stored/manifest.h"
 
@@ -25,25 +21,12 @@ constexpr std::chrono::milliseconds kRecheck(1);
 // A token that may only look up can pause updates, but not for longer than this.
 constexpr std::chrono::seconds kLongestExportPause(60);
 
-bool HasSucceeded(const std::optional<LongTask>& task) { return task && task->succeeded(); }
-
 Positions Decode(const google::protobuf::RepeatedPtrField<v1::Position>& messages) {
   Positions positions;
   for (const v1::Position& position : messages) {
     positions[{position.writer(), position.first_rank()}] = position.number();
   }
   return positions;
-}
-
-// What a namespace says while it is being restored, and if that fails.
-std::string UnfinishedMessage(const Loader& loader) {
-  std::vector<std::string> names;
-  for (const SharedTable& table : loader.tables()) names.push_back(table->first()->name());
-  return absl::StrCat("the shard needs a restore, as the last did not finish; restore checkpoint '",
-                      loader.manifest().name(), "'",
-                      loader.partial()
-                          ? absl::StrCat(" with the tables '", absl::StrJoin(names, "', '"), "'")
-                          : "");
 }
 
 // For a PauseResponse or an AuditResponse.
@@ -124,13 +107,6 @@ absl::Status Checkpointer::Renew(uint64_t lease, bool for_export) {
   return absl::OkStatus();
 }
 
-absl::Status Checkpointer::Pursue(std::optional<LongTask>& task,
-                                  std::function<absl::Status(Pacer&)> work,
-                                  v1::Progress& progress) {
-  if (!task) task.emplace(lease_->stop.get_token(), std::move(work));
-  return task->Await(progress);
-}
-
 absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResponse& reply) {
   ES_RETURN_IF_ERROR(request.for_resize() || request.for_export() ? shard_.health()
                                                                   : CheckEnabled());
@@ -182,186 +158,12 @@ absl::Status Checkpointer::Handle(const v1::PauseRequest& request, v1::PauseResp
   return absl::OkStatus();
 }
 
-absl::Status Checkpointer::NoteSave(const absl::Status& status) {
-  if (status.ok() || absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status))
-    return status;
-  Log(Level::kError, "a save has failed", status);
-  last_save_.set_result(status);
-  return status;
-}
-
-absl::Status Checkpointer::WriteFiles(Lease& lease, Pacer& pacer) {
-  const absl::Cleanup end = [&] { lease.snapshot->EndReading(); };
-  ES_RETURN_IF_ERROR(folder_.Repair());
-  if (!space_.empty()) ES_RETURN_IF_ERROR(folder_.MakeFolderOf(space_));
-  if (!lease.tidy) {  // What a failed save has left may be what fills the disk.
-    ES_ASSIGN_OR_RETURN(const std::vector<Store::Entry> entries,
-                        store_.List(Store::Reading::kChanged));
-    ES_RETURN_IF_ERROR(store_.Sweep(entries, lease.save_id));
-  }
-  ES_RETURN_IF_ERROR(store_.BeginSave(lease.save_id));
-  ES_ASSIGN_OR_RETURN(
-      lease.saved, SaveTables(shard_, *lease.snapshot, store_, FilesFolder(lease.save_id), pacer));
-  for (v1::SavedTable& table : *lease.saved.mutable_tables()) table.clear_space();
-  return absl::OkStatus();
-}
-
-absl::Status Checkpointer::CheckCaughtUp() const {
-  const std::string behind = state_.writers().CutAt(lease_->wanted, space_).behind;
-  if (behind.empty()) return absl::OkStatus();
-  return absl::AbortedError(
-      absl::StrCat("it still lacks ", behind, " that other shards have, so nothing was saved"));
-}
-
-absl::Status Checkpointer::BeginSave(const v1::SaveRequest& request) {
-  ES_RETURN_IF_ERROR(CheckCaughtUp());
-  auto snapshot =
-      Snapshot::Take(shard_, shard_.TablesIn(space_), request.incremental() && base_ != 0,
-                     shard_.limits().snapshot_bytes);
-  ES_RETURN_IF_ERROR(NoteSave(snapshot.status()));
-  lease_->snapshot = *std::move(snapshot);
-  lease_->save_id = request.id();
-  // First, as the updates that have waited may need it to make room.
-  lease_->saving.emplace(lease_->stop.get_token(),
-                         std::bind_front(&Checkpointer::WriteFiles, this, std::ref(*lease_)));
-  if (lease_->snapshot->live()) GoOnBesideSnapshot();
-  lease_->renewed = Clock::now();
-  return absl::OkStatus();
-}
-
-absl::Status Checkpointer::Handle(const v1::SaveRequest& request, v1::SaveResponse& reply) {
-  const MutexLock lock(mutex_);
-  ES_RETURN_IF_ERROR(Renew(request.lease()));
-  if (lease_->verifying) return absl::FailedPreconditionError("the lease is for a restore");
-  ES_RETURN_IF_ERROR(shard_.CheckCurrent(0, space_));
-  if (!lease_->saving) return BeginSave(request);
-  v1::Progress progress;
-  ES_RETURN_IF_ERROR(NoteSave(lease_->saving->Await(progress)));
-  if (progress.done()) reply = lease_->saved;
-  *reply.mutable_progress() = progress;
-  return absl::OkStatus();
-}
-
-absl::Status Checkpointer::Handle(const v1::ExportRequest& request, v1::ExportResponse& reply) {
-  const MutexLock lock(mutex_);
-  ES_RETURN_IF_ERROR(Renew(request.lease(), /*for_export=*/true));
-  if (lease_->exporter == nullptr) {
-    ES_RETURN_IF_ERROR(shard_.CheckCurrent(0, space_));
-    ES_RETURN_IF_ERROR(CheckCaughtUp());
-    ES_ASSIGN_OR_RETURN(
-        const SharedTable table,
-        shard_.FindHeld(request.table().name(), request.table().instance(), space_));
-    ES_ASSIGN_OR_RETURN(lease_->exporter, Exporter::Begin(shard_, table, lease_->stop.get_token()));
-    if (lease_->exporter->live()) GoOnBesideSnapshot();
-  }
-  return lease_->exporter->Handle(request, reply);
-}
-
-absl::Status Checkpointer::Handle(const v1::CommitRequest& request, v1::CheckpointInfo& reply) {
-  const MutexLock lock(mutex_);
-  ES_RETURN_IF_ERROR(Renew(request.lease()));
-  const absl::StatusOr<Store::Committed> committed = store_.Commit(request);
-  lease_->renewed = Clock::now();
-  // An increment that lacks its base is followed by a full save.
-  const bool will_retry =
-      !request.increments().empty() && !absl::IsResourceExhausted(committed.status());
-  ES_RETURN_IF_ERROR(will_retry ? committed.status() : NoteSave(committed.status()));
-  lease_->committed = true;
-  const v1::Manifest& manifest = committed->manifest;
-  if (janitor_) janitor_->Retain({manifest.name(), request.keep(), committed->set_aside}, manifest);
-  reply = InfoOf(manifest);
-  Log(Level::kInfo, absl::StrCat("saved checkpoint '", manifest.name(), "'"));
-  return absl::OkStatus();
-}
-
-absl::Status Checkpointer::Handle(const v1::VerifyRequest& request, v1::VerifyResponse& reply) {
-  const MutexLock lock(mutex_);
-  ES_RETURN_IF_ERROR(Renew(request.lease()));
-  if (lease_->saving) return absl::FailedPreconditionError("the lease is for a save");
-  if (lease_->loader == nullptr) {
-    v1::Manifest manifest;
-    if (!request.name().empty()) {
-      ES_ASSIGN_OR_RETURN(manifest, store_.Read(request.name()));
-    }
-    ES_RETURN_IF_ERROR(KeepNamedTables(request, manifest));
-    ES_ASSIGN_OR_RETURN(std::vector<SharedTable> tables, PlanTables(manifest, request, shard_));
-    auto loader = std::make_unique<Loader>(std::move(manifest), std::move(tables), state_, store_,
-                                           space_, /*partial=*/!request.tables().empty());
-    const std::string lost = shard_.standing(space_).needs_restore;
-    if (loader->partial() && !lost.empty() && lost != UnfinishedMessage(*loader)) {
-      return absl::FailedPreconditionError("restoring those tables is not enough: " + lost);
-    }
-    lease_->loader = std::move(loader);
-  }
-  Loader& loader = *lease_->loader;
-  *reply.mutable_checkpoint() = InfoOf(loader.manifest());
-  if (!request.rooms().empty()) reply.set_plan_digest(DigestOf(loader.tables()));
-  const absl::Status verified = Pursue(lease_->verifying, std::bind_front(&Loader::Verify, &loader),
-                                       *reply.mutable_progress());
-  // Not all damage can be recorded, as when the disk is read-only.
-  if (absl::IsDataLoss(verified) && loader.manifest().id() == base_) base_ = 0;
-  ES_RETURN_IF_ERROR(verified);
-  reply.mutable_progress()->set_total_bytes(loader.bytes());
-  return absl::OkStatus();
-}
-
-absl::Status Checkpointer::Replace(Loader& loader, uint64_t epoch, Pacer& pacer) {
-  ES_RETURN_IF_ERROR(folder_.Repair());
-  ES_RETURN_IF_ERROR(folder_.NoteServing(space_));
-  ES_RETURN_IF_ERROR(folder_.DropState());
-  folder_.WriteMembership();  // It may be that of a fleet of another size.
-  const std::string& name = loader.manifest().name();
-
-  ES_RETURN_IF_ERROR(
-      state_.Apply(change::BeginRestore{space_, UnfinishedMessage(loader)}).status());
-  base_ = 0;
-  if (const absl::Status loaded = loader.Load(pacer); !loaded.ok()) {
-    state_.Apply(change::EndRestore{space_}).IgnoreError();
-    return loaded;
-  }
-  if (!loader.partial()) SetBase(loader.manifest().id());
-  // A namespace that is done with must not be found lost at every crash.
-  if (!space_.empty() && loader.tables().empty()) folder_.NoteEmpty(space_);
-  // A restore mends no disk, but a saver that had died no longer matters.
-  if (absl::IsCancelled(last_save_.result())) last_save_.set_result(absl::OkStatus());
-  ES_RETURN_IF_ERROR(state_.Apply(change::EndRestore{space_, epoch}).status());
-  Log(Level::kInfo, name.empty() ? "dropped all tables" : "restored checkpoint '" + name + "'");
-  return absl::OkStatus();
-}
-
-absl::Status Checkpointer::Handle(const v1::LoadRequest& request, v1::Progress& reply) {
-  const MutexLock lock(mutex_);
-  ES_RETURN_IF_ERROR(Renew(request.lease()));
-  if (!HasSucceeded(lease_->verifying) || request.epoch() == 0) {
-    return absl::FailedPreconditionError("want an epoch, and a checkpoint that has been verified");
-  }
-  Loader& loader = *lease_->loader;
-  ES_RETURN_IF_ERROR(Pursue(
-      lease_->loading,
-      std::bind_front(&Checkpointer::Replace, this, std::ref(loader), request.epoch()), reply));
-  reply.set_total_bytes(loader.bytes());
-  return absl::OkStatus();
-}
-
-void Checkpointer::SetBase(uint64_t id) {
-  std::vector<std::shared_ptr<TablePartition>> tables = shard_.Tables();
-  std::erase_if(tables, [&](const auto& table) { return table->space() != space_; });
-  Timing timing;
-  const absl::Status status = shard_.Hold(tables, timing, [&](wire::Work& work) {
-    for (const std::shared_ptr<TablePartition>& table : tables) {
-      ES_RETURN_IF_ERROR(table->TrackChanges(work.backend()));
-    }
-    return absl::OkStatus();
-  });
-  base_ = status.ok() ? id : 0;  // With none, the next save is a full one.
-}
-
 absl::Status Checkpointer::Handle(const v1::ResumeRequest& request, v1::ResumeResponse& reply) {
   {
     const MutexLock lock(mutex_);
     returned_ = request.lease();  // Even if this has overtaken the call that would take it.
     if (!lease_ || lease_->id != request.lease()) return absl::OkStatus();
-    if (request.committed() && HasSucceeded(lease_->saving)) {
+    if (request.committed() && lease_->saving && lease_->saving->succeeded()) {
       base_ = lease_->snapshot->BecomeBase().ok() ? lease_->save_id : 0;
       last_save_.set_result(absl::OkStatus());
       if (!lease_->saved.tables().empty()) last_save_.set_time(std::time(nullptr));

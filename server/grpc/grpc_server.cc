@@ -156,7 +156,7 @@ struct GrpcServer::State {
   std::shared_ptr<grpc::ServerCredentials> credentials;
   Doorkeeper doorkeeper;
   OpenCalls calls;
-  std::vector<std::unique_ptr<grpc::Service>> services;
+  std::vector<std::shared_ptr<grpc::Service>> services;
   std::unique_ptr<Connections> connections;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<grpc::Server> probes;

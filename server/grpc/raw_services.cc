@@ -64,24 +64,24 @@ ES_REPLICAS(ES_DEFINE)
 
 // Null unless the paths have all of its methods.
 template <typename Base>
-std::unique_ptr<grpc::Service> New(const std::vector<std::string>& paths,
+std::shared_ptr<grpc::Service> New(const std::vector<std::string>& paths,
                                    const RawHandler& handler) {
-  auto service = std::make_unique<Base>();
+  auto service = std::make_shared<Base>();
   service->handler = handler;
   return service->Find(paths) ? std::move(service) : nullptr;
 }
 
 template <typename Base, template <typename> class Next, template <typename> class... Rest>
-std::unique_ptr<grpc::Service> New(const std::vector<std::string>& paths,
+std::shared_ptr<grpc::Service> New(const std::vector<std::string>& paths,
                                    const RawHandler& handler) {
   return New<Next<Base>, Rest...>(paths, handler);
 }
 
 }  // namespace
 
-std::vector<std::unique_ptr<grpc::Service>> NewRawServices(const std::vector<std::string>& paths,
+std::vector<std::shared_ptr<grpc::Service>> NewRawServices(const std::vector<std::string>& paths,
                                                            const RawHandler& handler) {
-  std::vector<std::unique_ptr<grpc::Service>> services;
+  std::vector<std::shared_ptr<grpc::Service>> services;
   services.push_back(New<Root<v1::Shard> ES_SHARD(ES_NAME)>(paths, handler));
   services.push_back(New<Root<v1::Checkpoints> ES_CHECKPOINTS(ES_NAME)>(paths, handler));
   services.push_back(New<Root<v1::Resizes> ES_RESIZES(ES_NAME)>(paths, handler));

@@ -16,7 +16,7 @@ using RawHandler = std::function<grpc::ServerUnaryReactor*(
 
 // Leaves out a service unless the paths, such as "/embedshard.v1.Shard/Lookup", have all its
 // methods.
-std::vector<std::unique_ptr<grpc::Service>> NewRawServices(const std::vector<std::string>& paths,
+std::vector<std::shared_ptr<grpc::Service>> NewRawServices(const std::vector<std::string>& paths,
                                                            const RawHandler& handler);
 
 }  // namespace embedshard::server

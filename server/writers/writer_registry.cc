@@ -61,19 +61,6 @@ void WriterRegistry::Clear() {
   halts_ = {{kEveryNamespace, {}}};
 }
 
-WriterRegistry::Halt& WriterRegistry::HaltOf(const Namespace& space) {
-  return halts_.try_emplace(space, halts_.at(kEveryNamespace)).first->second;
-}
-
-std::map<Namespace, Pause> WriterRegistry::pauses() const {
-  std::map<Namespace, Pause> all;
-  const MutexLock lock(mutex_);
-  for (const auto& [space, halt] : halts_) {
-    if (halt.pause) all[space] = *halt.pause;
-  }
-  return all;
-}
-
 std::vector<WriterRegistry::Lapse> WriterRegistry::FindLapses(Clock::time_point now) const {
   std::vector<Lapse> lapses;
   const MutexLock lock(mutex_);
@@ -291,92 +278,6 @@ std::vector<WriterRegistry::GroupName> WriterRegistry::Close(uint64_t id, int ra
   return {};
 }
 
-void WriterRegistry::ExcusePause(const Namespace& space) {
-  const std::optional<Clock::time_point> since = std::exchange(HaltOf(space).since, std::nullopt);
-  if (!since) return;
-  const Clock::time_point now = Clock::now();
-  for (auto& [id, entry] : writers_) {
-    if (entry.writer.definition().space == space) entry.writer.Excuse(*since, now);
-  }
-}
-
-std::vector<WriterRegistry::GroupName> WriterRegistry::SetPause(const std::optional<Pause>& pause,
-                                                                const Namespace& scope) {
-  const MutexLock lock(mutex_);
-  HaltOf(scope);
-  for (auto& [space, halt] : halts_) {
-    if (!Covers(scope, space)) continue;
-    halt.pause = pause;
-    if (pause && !halt.since) halt.since = Clock::now();
-    if (!pause && !draining_) ExcusePause(space);
-  }
-  std::vector<GroupName> ready;
-  for (auto& [id, entry] : writers_) {
-    if (!Covers(scope, entry.writer.definition().space)) continue;
-    for (const RankGroup& group : entry.writer.groups()) {
-      if (!draining_ && group.first_arrival() && entry.writer.Review(group.first_rank())) {
-        ready.push_back({id, group.first_rank()});
-      }
-    }
-  }
-  return ready;
-}
-
-bool WriterRegistry::IsAwaited(const Writer& writer, const RankGroup& group,
-                               Clock::time_point now) const {
-  // No client retries for longer than the first, and a job takes a rank as dead after the second.
-  const std::chrono::milliseconds patience =
-      writer.definition().alone() ? std::chrono::milliseconds(wire::kLoneWriterMs / 2)
-                                  : writer.definition().timeout;
-  return HaltOf(writer).since.value_or(now) - group.finished() < patience &&
-         std::ranges::any_of(
-             group.changed(), [&](const auto& table) { return shard_.Has(*table); });
-}
-
-WriterRegistry::Cut WriterRegistry::CutAt(const Positions& wanted, const Namespace& scope) const {
-  Cut cut;
-  const Clock::time_point now = Clock::now();
-  const MutexLock lock(mutex_);
-  const std::optional<Pause>& pause =
-      halts_.at(halts_.contains(scope) ? scope : kEveryNamespace).pause;
-  for (const auto& [id, entry] : writers_) {
-    if (!Covers(scope, entry.writer.definition().space)) continue;
-    for (const RankGroup& group : entry.writer.groups()) {
-      cut.done &= !group.running();
-      if (group.staged() || group.holds()) {
-        cut.undecided[{id, group.first_rank()}] = group.number() + 1;
-      }
-      if (!IsAwaited(entry.writer, group, now)) continue;
-      cut.positions[{id, group.first_rank()}] = group.number();
-    }
-  }
-  for (const auto& [key, number] : wanted) {
-    const auto entry = writers_.find(key.first);
-    const Writer* const writer = entry == writers_.end() ? nullptr : &entry->second.writer;
-    const RankGroup* const group = writer == nullptr ? nullptr : writer->FindGroup(key.second);
-    if (number <= (group == nullptr ? 1 : group->number())) continue;
-    // A lone writer is unknown until its first part has come.
-    const bool open =
-        group == nullptr ? CheckNotGone(key.first).ok() : writer->IsOpen(*group) || group->holds();
-    const bool alone = writer == nullptr || writer->definition().alone();
-    cut.done &= !open || !pause || number > pause->LimitOf(key.first, key.second);
-    // What a job's ended writer lacks shows in its history, and a lone one has none.
-    if (!open && (!alone || writer == nullptr)) continue;
-    cut.behind = alone ? "a plain update or write"
-                       : absl::StrFormat("an update of job '%s'", writer->definition().job);
-  }
-  for (const auto& [table, records] : records_) {
-    if (!Covers(scope, table->space()) || !shard_.Has(*table)) continue;
-    TableRecord& record = cut.tables[table->name()];
-    for (const auto& [job, own] : records) {
-      record.histories[job].updates += own.history.updates;
-      record.histories[job].digest += own.history.digest;
-    }
-    if (accepted_steps_.contains(table)) record.accepted_step = accepted_steps_.at(table);
-  }
-  return cut;
-}
-
 WriterRegistry::Decision WriterRegistry::Decide(GroupName group) {
   MutexLock lock(mutex_);
   const auto entry = writers_.find(group.writer);
@@ -428,81 +329,6 @@ void WriterRegistry::EraseRecords(absl::FunctionRef<bool(const TablePartition&)>
   std::erase_if(accepted_steps_, of_unwanted);
   if (std::erase_if(records_, of_unwanted) == 0) return;
   for (auto& [id, entry] : writers_) entry.found = {};
-}
-
-WriterRegistry::Saved WriterRegistry::Save(const Namespace& scope) const {
-  const MutexLock lock(mutex_);
-  Saved saved{.records = records_,
-              .accepted_steps = accepted_steps_,
-              .forgotten = {forgotten_.begin(), forgotten_.end()},
-              .commits = commits_.All()};
-  const auto dropped = [&](const auto& entry) {
-    return !Covers(scope, entry.first->space()) || !shard_.Has(*entry.first);
-  };
-  std::erase_if(saved.records, dropped);
-  std::erase_if(saved.accepted_steps, dropped);
-  for (const auto& [id, entry] : writers_) {
-    if (!Covers(scope, entry.writer.definition().space)) continue;
-    Writer::Saved writer =
-        entry.writer.Save(HaltOf(entry.writer).since.value_or(Clock::now()), shard_);
-    if (writer.definition.tables.empty() && !entry.writer.definition().alone()) {
-      saved.forgotten.push_back(id);
-    } else {
-      saved.writers.push_back({std::move(writer), entry.inherited});
-    }
-  }
-  return saved;
-}
-
-absl::Status WriterRegistry::Rebind(const Namespace& scope) {
-  Saved saved = Save(scope);
-  const auto now = [&](const std::shared_ptr<TablePartition>& table) {
-    return shard_.Find(table->name(), table->instance(), table->space()).value_or(table);
-  };
-  for (Saved::Entry& entry : saved.writers) {
-    for (auto& [name, table] : entry.writer.definition.tables) table = now(table);
-    for (RankGroup::Saved& group : entry.writer.groups) {
-      std::ranges::transform(group.changed, group.changed.begin(), now);
-    }
-  }
-  for (auto& [table, records] : std::exchange(saved.records, {})) {
-    saved.records[now(table)].merge(records);
-  }
-  for (const auto& [table, step] : std::exchange(saved.accepted_steps, {})) {
-    saved.accepted_steps[now(table)] = step;
-  }
-  MutexLock lock(mutex_);
-  std::erase_if(writers_, [&](const auto& entry) {
-    return Covers(scope, entry.second.writer.definition().space);
-  });
-  EraseRecords([&](const TablePartition& table) { return Covers(scope, table.space()); });
-  // The registry keeps these two, so only what Save has added to them is loaded.
-  saved.commits.clear();
-  std::erase_if(saved.forgotten, [&](uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return std::ranges::count(forgotten_, id) > 0;
-  });
-  lock.unlock();
-  return Load(std::move(saved));
-}
-
-absl::Status WriterRegistry::Load(Saved saved) {
-  const MutexLock lock(mutex_);
-  for (const uint64_t id : saved.forgotten) Forget(id);
-  for (HeldUpdate& update : saved.commits) commits_.Add(std::move(update));
-  for (auto& [state, inherited] : saved.writers) {
-    const uint64_t id = state.definition.id;
-    Writer writer(state.definition, HaltOf(state.definition.space).pause);
-    ES_RETURN_IF_ERROR(writer.Load(std::move(state), shard_));
-    writers_.emplace(id, Entry{std::move(writer), std::move(inherited)});
-  }
-  for (const auto& [table, records] : saved.records) {
-    for (const auto& [job, record] : records) {
-      if (!writers_.contains(record.writer)) return DamagedRecord();
-    }
-  }
-  records_.merge(saved.records);
-  accepted_steps_.merge(saved.accepted_steps);
-  return absl::OkStatus();
 }
 
 }  // namespace embedshard::server
