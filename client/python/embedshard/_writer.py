@@ -131,9 +131,8 @@ class Writer:
         gradient_scale: "_core._ByTable",
         reduction: Reduction,
         skip_non_finite: bool,
-        known_finite: bool = False,
-        in_stream_order: bool = False,
     ) -> StepResult:
+        known_finite = in_stream_order = False
         options = (lr, gradient_scale, reduction, skip_non_finite, known_finite, in_stream_order)
         return StepResult(*getattr(self._changing, verb)(features, gradients, *options))
 

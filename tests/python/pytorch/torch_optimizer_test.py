@@ -351,13 +351,17 @@ def test_a_dense_optimizer_may_hold_the_flags(fleet):
 
 def test_a_gradient_reaches_the_client_uncopied_and_is_never_written(fleet, monkeypatch):
     _, ours = make_twins(fleet)
-    sent, send = [], es.Writer._send
+    sent, handle = [], ours.sparse._writer._handle
 
-    def spy(writer, verb, features, gradients, *options):
-        sent.extend(gradient.data_ptr() for gradient in gradients if verb == "step")
-        return send(writer, verb, features, gradients, *options)
+    class Spy:
+        def __getattr__(self, name):
+            return getattr(handle, name)
 
-    monkeypatch.setattr(es.Writer, "_send", spy)
+        def step(self, features, gradients, *options):
+            sent.extend(gradient.data_ptr() for gradient in gradients)
+            return handle.step(features, gradients, *options)
+
+    monkeypatch.setattr(ours.sparse._writer, "_handle", Spy())
     gradient = torch.ones(4, 6).T
     ours.model.users(batch(0)[0]).backward(gradient)
     ours.clip(0.1)

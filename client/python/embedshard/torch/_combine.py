@@ -9,6 +9,7 @@ import torch
 from embedshard import Error, InvalidArgumentError
 from embedshard._warnings import warn
 from embedshard.torch._optimizer import Optimizer
+from embedshard.torch._rates import Shares
 from embedshard.torch._stand_in import StandIns
 
 
@@ -45,6 +46,7 @@ class CombinedOptimizer(torch.optim.Optimizer):
 
     Its param groups are those of `dense`, and then one for each flag, with the keys "tables" and
     "lr". Where a flag has many tables, "lr" is their highest, and the rest keep in proportion.
+    A table that follows an alter changes its proportion to "lr", which stays.
 
     Attributes:
         dense: The optimizer of the dense parameters.
@@ -55,17 +57,17 @@ class CombinedOptimizer(torch.optim.Optimizer):
         self.dense, self.sparse = dense, sparse
         self._stand_ins = StandIns(sparse)
         self._own_groups: list[dict[str, Any]] = []
-        self._shares: list[tuple[int, float]] = []  # Of each table: its group, and of that's rate.
+        group_of_each_table = []
         for pending, places in self._stand_ins.places.items():
             groups = sparse.param_groups[places]
             lr = max((float(group["lr"]) for group in groups), default=0.0)
-            place = len(self._own_groups)
-            self._shares += [(place, float(group["lr"]) / lr if lr else 1.0) for group in groups]
             names = [group["table"] for group in groups]
             # Schedulers expect every group to have every key.
             own = dense.defaults | {"params": [pending.flag], "tables": names, "lr": lr}
             self._own_groups.append(own)
+            group_of_each_table += [own] * len(groups)
             pending.stand_ins = weakref.ref(self._stand_ins)
+        self._shares = Shares(sparse._rate_watch, group_of_each_table, sparse.param_groups)
 
         flags = {pending.flag for pending in sparse._pendings}
         for group in dense.param_groups:
@@ -101,20 +103,7 @@ class CombinedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = self.sparse.param_groups
-        unscheduled = [group["lr"] for group in groups]  # Another `combine` starts from these.
-        scheduled = [share * float(self._own_groups[place]["lr"]) for place, share in self._shares]
-        for group, lr in zip(groups, scheduled, strict=True):
-            group["lr"] = lr
-        try:
-            self.sparse.step()
-        finally:
-            for index, group in enumerate(groups):
-                if group["lr"] == scheduled[index]:
-                    group["lr"] = unscheduled[index]
-                elif scheduled[index]:  # The table's optimizer has been altered.
-                    place, share = self._shares[index]
-                    self._shares[index] = place, share * group["lr"] / scheduled[index]
+        self._shares.step(self.sparse.param_groups, self.sparse.step)
         self.sparse.zero_grad()
         self.dense.step()
         return loss
@@ -126,16 +115,25 @@ class CombinedOptimizer(torch.optim.Optimizer):
         """Returns the dense optimizer's state and, for each flag, the "steps" of its tables."""
         dense, steps = self.dense.state_dict(), self.sparse._steps_to_record()
         state, groups = dict(dense["state"]), list(dense["param_groups"])
+        shares = self._shares.to_save()
         for number, group in enumerate(self._own_groups, self._first_flag()):
             own = [steps.get(name, -1) for name in group["tables"]]
             state[number] = {"steps": torch.tensor(own, dtype=torch.int64, device="cpu")}
-            groups.append(group | {"params": [number]})
+            # Not under a key of their own: torch.distributed.checkpoint loads only the keys that a
+            # new optimizer has, and refuses a checkpoint that lacks one.
+            tables = [(name, shares[name]) if shares else name for name in group["tables"]]
+            groups.append(group | {"params": [number], "tables": tables})
         return dense | {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Raises, and loads nothing, if a table is at another step than the state records."""
-        groups, state = state_dict["param_groups"], dict(state_dict["state"])
+        groups, state = list(map(dict, state_dict["param_groups"])), dict(state_dict["state"])
         count = len(self.dense.param_groups)
+        shares: dict[str, float] = {}
+        for group in groups[count:]:
+            if (tables := group.get("tables")) and not isinstance(tables[0], str):
+                shares.update(tables)
+                group["tables"] = [name for name, _ in tables]
         got, want = ([g.get("tables") for g in some] for some in (groups[count:], self._own_groups))
         if got != want:
             raise InvalidArgumentError(
@@ -151,4 +149,5 @@ class CombinedOptimizer(torch.optim.Optimizer):
         self.dense.load_state_dict(state_dict | {"state": state, "param_groups": groups[:count]})
         for own, group in zip(self._own_groups, groups[count:], strict=True):
             own.update(group, params=own["params"])
+        self._shares.load(shares)
         self._share()

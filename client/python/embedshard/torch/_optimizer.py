@@ -6,7 +6,6 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -39,7 +38,6 @@ from embedshard.torch._rates import RateWatch
 from embedshard.torch._restore import restore
 from embedshard.torch._step_records import callback_will_restore, steps_of
 
-_rate = itemgetter("lr")
 _requires_grad = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
@@ -196,8 +194,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         if sys._getframe(1).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
             raise Error("torch.distributed.checkpoint needs es.torch.combine(dense, sparse)")
         state = super().state_dict()
-        if steps := self._steps_to_record():
-            for group in state["param_groups"]:
+        steps, groups = self._steps_to_record(), state["param_groups"]
+        for group, lr in zip(groups, self._rate_watch.peek(groups), strict=True):
+            group["lr"] = lr
+            if steps:
                 group["step"] = steps[group["table"]]
         return state
 
@@ -365,7 +365,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         elif scaled and (reading.overflow or not all(map(math.isfinite, reading.scales))):
             self._writer.skip()
         elif self._staged is not None:
-            rates = {group["table"]: float(group["lr"]) for group in self.param_groups}
+            followed = map(float, self._rate_watch.follow(self.param_groups))
+            rates = dict(zip(self._tables, followed, strict=True))
             self._writer.commit(lr=rates, gradient_scale=self._since_staging(reading.scales))
         else:
             self._send("begin_step" if self._pipelined else "step", reading, skip_non_finite=scaled)
@@ -393,7 +394,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         if not self._read().finite:
             self._clean()
 
-    def _send(self, verb: Verb, reading: _Reading, skip_non_finite: bool) -> StepResult:
+    def _send(self, verb: Verb, reading: _Reading, skip_non_finite: bool) -> Any:
+        """Returns the fields of a StepResult."""
         features, gradients, known_finite = [], [], reading.finite
         try:
             for pending in self._pendings:
@@ -405,15 +407,16 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         except Error as error:
             self._writer.fail(str(error))
             raise
-        rates = tuple(map(_rate, self.param_groups))
-        if self._rate_watch.has_news():
-            for place, lr in self._rate_watch.follow(list(map(float, rates))):
-                self.param_groups[place]["lr"] = lr
-            rates = tuple(map(_rate, self.param_groups))
+        # The deferred lookups and the last step may yet hear of an alter, so the rates come after.
+        handle = self._writer._changing
+        if self._pipelined:
+            handle.wait()
+        watch, groups = self._rate_watch, self.param_groups
+        rates = watch.peek(groups) if verb == "stage" else watch.follow(groups)
         # On another stream, PyTorch could give the gradient's memory away while it is read.
         in_order = len(gradients) == 1 and entry.stream == raw_stream(entry.gradient.device)
         options = (rates, reading.scales, self._reduction, skip_non_finite, known_finite, in_order)
-        return self._writer._send(verb, features, gradients, *options)
+        return getattr(handle, verb)(features, gradients, *options)
 
     def _squared_norms(self) -> dict[str, float]:
         """Stages the update. Returns each table's squared norm, which is NaN after an overflow."""
@@ -426,7 +429,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         if self._staged is None:
             if not reading.finite:
                 self._clean()
-            self._staged = self._send("stage", reading, skip_non_finite=True), reading.scales
+            staged = StepResult(*self._send("stage", reading, skip_non_finite=True))
+            self._staged = staged, reading.scales
         result = self._staged[0]
         if result.skipped:
             return dict.fromkeys(self._tables, math.nan)
