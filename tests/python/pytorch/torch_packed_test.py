@@ -261,3 +261,25 @@ def test_a_dropped_table_is_named_and_the_others_still_train(way_fleet, device):
     way_fleet.drop("b")
     with pytest.raises(es.Error, match="'b'"):
         packed(features)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_thawing_a_model_that_also_has_a_member_thaws_all_that_it_froze(fleet, order):
+    packed, _ = twins(fleet, {name: bag() for name in "abc"})
+    model = nn.ModuleList([packed["a"], packed][::order])
+
+    def thawed():
+        return "".join(n for n in "abc" if packed.flag.requires_grad & packed[n].flag.requires_grad)
+
+    packed["c"].requires_grad_(False)
+    for _ in range(2):
+        model.requires_grad_(False)
+        assert thawed() == ""
+        model.requires_grad_(True)
+        assert thawed() == "ab"
+    model.requires_grad_(False)
+    packed["a"].requires_grad_(True)
+    model.load_state_dict(model.state_dict(), assign=True)
+    assert thawed() == "a"
+    model.requires_grad_(True)
+    assert thawed() == "ab"

@@ -1,6 +1,7 @@
 """Many features as one tensor of ids, one output and one parameter."""
 
 import collections
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -47,6 +48,7 @@ class PackedCollection(FlagModule):
         _check_alike(modules)
         self._members = dict(modules)
         self._plans: list[_Plan] = []  # The latest first.
+        self._held: set[str] = set()  # Members that stay frozen until `flag` is next set.
         self._modules.update(modules)  # Where `offload` finds them.
         self._adopt()
 
@@ -66,6 +68,7 @@ class PackedCollection(FlagModule):
         self._watch()
 
     def _watch(self) -> None:
+        self._pending.collection = weakref.ref(self)
         for name in self._members:
             self[name]._pending.watchers.add(self)
 
@@ -88,15 +91,26 @@ class PackedCollection(FlagModule):
             module.requires_grad_(requires_grad)
         return self
 
+    def _flag_changed(self) -> None:
+        if self._pending.apart:  # FSDP sets the flag at every forward pass.
+            return
+        held, self._held = self._held, set()
+        for name in held if self.flag.requires_grad else ():
+            self[name].flag.requires_grad_(True)
+
     def _member_changed(self, flag: nn.Parameter) -> None:
         self._plans.clear()
+        self._held = {name for name in self._held if self[name].flag is not flag}
         if self.flag.requires_grad or not flag.requires_grad:
             return
-        # All were frozen through the collection's flag, and now this one alone is to train.
+        # All were frozen through the collection's flag, and now this one alone is to train, unless
+        # the whole model is being thawed and the turn of that flag is still to come.
         self.flag.requires_grad_(True)
-        for name in self._members:
-            if self[name].flag is not flag:
-                self[name].flag.requires_grad_(False)
+        flags = {name: self[name].flag for name in self._members}
+        held = {name for name, other in flags.items() if other is not flag and other.requires_grad}
+        for name in held:
+            flags[name].requires_grad_(False)
+        self._held = held
 
     def _has_optimizer(self) -> bool:
         return self._pending.owner is not None
@@ -107,6 +121,13 @@ class PackedCollection(FlagModule):
         for module in self._members.values() if recurse else ():
             module._apply(fn)  # type: ignore[no-untyped-call,unused-ignore]
         return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        held, self._held = self._held, set()  # With assign=True it sets the flag, to thaw nothing.
+        try:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+        finally:
+            self._held = held
 
     def _take_rows(self, state_dict: Any, prefix: str, errors: list[str]) -> list[str]:
         members = ((self[name], f"{prefix}{name}.") for name in self._members)

@@ -42,6 +42,9 @@ class Owner(Protocol):
 class Watcher(Protocol):
     """A collection whose one flag stands in for those of its members."""
 
+    _pending: "Pending"
+
+    def _flag_changed(self) -> None: ...
     def _member_changed(self, flag: nn.Parameter) -> None: ...
     def _has_optimizer(self) -> bool: ...
 
@@ -74,6 +77,8 @@ class Pending:
     """What `backward` has left for one flag: a module's, tied modules' or a packed collection's.
 
     Attributes:
+        watchers: The packed collections that its module is a member of.
+        collection: The packed collection whose own it is.
         defer: Whether its modules' lookups wait for one another.
         arriving: The backward pass, while it lasts, that has left gradients and owes the flag one.
         cleans: Whether NaNs have come in the ignored parts of its gradients. None before the first.
@@ -93,6 +98,7 @@ class Pending:
         self.defer = False
         self.owner: weakref.ref[Owner] | None = None
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.collection: weakref.ref[Watcher] | None = None
         self.arriving: weakref.ref[Any] | None = None
         self.entries: dict[int, Entry] = {}  # By the identity of the feature.
         self.read_only = self.is_copy = self.coarse = self.apart = False
@@ -149,7 +155,9 @@ class Pending:
         return mark_of(self.flag)
 
     def note_frozen_or_thawed(self) -> None:
-        """Tells the collections that it is in."""
+        """Tells the collections that it is in, or is of."""
+        if self.collection is not None and (collection := self.collection()) is not None:
+            collection._flag_changed()
         for watcher in self.watchers:
             watcher._member_changed(self.flag)
 
