@@ -1,6 +1,7 @@
 #include "client/admin/resize.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <set>
 #include <thread>
@@ -15,6 +16,8 @@
 #include "client/admin/resize_plan.h"
 #include "client/carriers/warning.h"
 #include "client/update/healing.h"
+#include "table/checks.h"
+#include "table/namespace.h"
 
 namespace embedshard::client {
 namespace {
@@ -44,6 +47,7 @@ class Resizing {
       const std::jthread renewer = Every(kBetweenRenewals, std::bind_front(&Resizing::Renew, this));
       status = Move();
       if (status.ok()) status = Pause();
+      if (status.ok()) status = CheckSteps();
       if (status.ok()) status = Prepare();
       status = End(status);
     }
@@ -139,6 +143,30 @@ class Resizing {
       }
       ES_RETURN_IF_ERROR(AwaitFewLeft());
     }
+  }
+
+  // The ages of a keyed table's rows count from their shard's step.
+  absl::Status CheckSteps() const {
+    const auto keyed = [](const auto& table) { return table.definition().has_keys(); };
+    if (session_.options().space != kEveryNamespace ||
+        std::ranges::none_of(plan_.tables(), keyed)) {
+      return absl::OkStatus();
+    }
+    const auto lists = session_.Broadcast<v1::ListTablesResponse>(
+        "Shard/ListTables", session_.NewRequest<v1::ListTablesRequest>());
+    ES_RETURN_IF_ERROR(FirstError(lists));
+    std::map<uint64_t, int64_t> steps;
+    for (const auto& list : lists) {
+      for (const v1::TableInfo& table : list->tables()) {
+        const int64_t first = steps.try_emplace(table.instance(), table.step()).first->second;
+        if (!keyed(table) || table.step() == first) continue;
+        return InTable(table.definition().name(),
+                       absl::FailedPreconditionError(absl::StrCat(
+                           "its shards are at steps ", first, " and ", table.step(),
+                           ", so nothing was changed; save and restore to bring them level")));
+      }
+    }
+    return absl::OkStatus();
   }
 
   absl::Status Prepare() {

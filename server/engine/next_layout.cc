@@ -15,12 +15,11 @@ absl::Status Shard::BeginLayout(std::span<const SharedTable> next, bool joins, T
   for (const SharedTable& table : next) {
     tables[{table->first()->space(), table->first()->name()}] = table;
     for (const std::shared_ptr<TablePartition>& partition : table->partitions) {
-      if (!Keeps(*partition)) fresh.push_back(partition);
+      if (partition->arriving() && !Keeps(*partition)) fresh.push_back(partition);
     }
   }
   // One at a time, so that steps go on in between.
   for (const std::shared_ptr<TablePartition>& partition : fresh) {
-    partition->set_arriving(true);
     // Such a one queues no work, and its memory may take seconds to get.
     Succession* const succession = partition->succession();
     if (succession == nullptr && !partition->keyed() && !partition->cached() &&

@@ -72,6 +72,11 @@ absl::Status Resizer::CheckReachesShardZero(Run& run, Pacer& pacer) const {
                         plan.next().members(0).address(),
                         reached.ok() ? "another shard is there" : reached.message()));
   }
+  // A shard that takes itself to be joining drops its tables, and only shard 0 can say that it is.
+  if (first.shard_count() != plan.shard_count() ||
+      first.membership().version() >= plan.next().version()) {
+    return absl::AbortedError("the plan is out of date: the fleet has been resized since");
+  }
   return absl::OkStatus();
 }
 

@@ -56,6 +56,13 @@ absl::StatusOr<std::vector<SharedTable>> Transition::TablesOf(const v1::ResizePl
     const SharedTable now =
         shard_.FindHeld(definition.name, table.instance(), table.space()).value_or(nullptr);
     const bool on_gpu = !shard_.backend().is_host();
+    // Marked here, as a partition that stays may be dropped before the others are allocated.
+    const auto add = [&](const SharedTable& next) {
+      for (const std::shared_ptr<TablePartition>& partition : next->partitions) {
+        if (now == nullptr || !now->Has(*partition)) partition->set_arriving(true);
+      }
+      tables.push_back(next);
+    };
     if (plan.space() != kEveryNamespace) {
       if (now == nullptr)
         return absl::AbortedError("a table has been dropped since the plan was made");
@@ -63,14 +70,14 @@ absl::StatusOr<std::vector<SharedTable>> Transition::TablesOf(const v1::ResizePl
         ES_RETURN_IF_ERROR(CheckAlteration(now->first()->definition(), definition));
       ES_RETURN_IF_ERROR(CheckFirstStep(table.step()));
       const auto step = table.has_step() ? std::optional(table.step()) : std::nullopt;
-      tables.push_back(table.alter() ? HeldTable::Alter(*now, definition, step, on_gpu) : now);
+      add(table.alter() ? HeldTable::Alter(*now, definition, step, on_gpu) : now);
       continue;
     }
     if (now != nullptr) definition = now->first()->definition();
     ES_ASSIGN_OR_RETURN(TableLayout layout, wire::Decode(table.layout(), definition, id.count));
     if (!id.is_member()) continue;
-    tables.push_back(HeldTable::Make(table.space(), definition, table.instance(), std::move(layout),
-                                     id, on_gpu, now.get()));
+    add(HeldTable::Make(table.space(), definition, table.instance(), std::move(layout), id, on_gpu,
+                        now.get()));
   }
   return tables;
 }
