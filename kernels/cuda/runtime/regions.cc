@@ -15,8 +15,8 @@
 namespace embedshard::kernels::cuda {
 namespace {
 
-// It starts as a plain allocation, and is copied while it is small. From then on it grows by
-// mapping its pieces, and one more, at new addresses.
+// While it is small, it is a plain allocation and is copied. A larger one grows by mapping its
+// pieces, and one more, at new addresses.
 class DeviceRegion final : public Region {
  public:
   explicit DeviceRegion(int device) : device_(device) {}
@@ -26,7 +26,7 @@ class DeviceRegion final : public Region {
     const DeviceScope scope(device_);
     std::vector<std::shared_ptr<PhysicalMemory>> pieces = pieces_;
     Buffer grown;
-    if (size_ == 0 || bytes <= kLargestCopied) {
+    if (bytes <= kLargestCopied) {
       ES_ASSIGN_OR_RETURN(grown, Allocate(bytes, Memory::kDevice));
     } else {
       const size_t more = bytes - (pieces.empty() ? 0 : size_);
