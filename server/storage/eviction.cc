@@ -175,7 +175,11 @@ absl::Status Counting(std::atomic<int64_t> TablePartition::Counters::* counter,
 
 Removal FromCache(TablePartition& table, int64_t count) {
   Cache& cache = *table.storage().cache;
-  return {&table, &cache.directory, {.ranking = RankingAt(cache.clock, false)}, count};
+  // A cache's clock bounds its ages, which spares the selection some passes.
+  const kernels::Ranking ranking{
+      .now = static_cast<uint32_t>(cache.clock),
+      .ceiling = static_cast<uint32_t>(std::min<int64_t>(cache.clock + 2, UINT32_MAX))};
+  return {&table, &cache.directory, {.ranking = ranking}, count};
 }
 
 absl::Status WriteBack(std::span<Removal> removals, wire::Work& work) {

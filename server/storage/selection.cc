@@ -63,9 +63,8 @@ class RadixSelection {
 }  // namespace
 
 kernels::Ranking RankingAt(int64_t now, bool by_frequency) {
-  return {.now = static_cast<uint32_t>(now),
-          .ceiling = static_cast<uint32_t>(std::min<int64_t>(now + 2, UINT32_MAX)),
-          .by_frequency = by_frequency};
+  // An alter may set the step back, so it bounds neither ages nor uses.
+  return {.now = static_cast<uint32_t>(now), .ceiling = UINT32_MAX, .by_frequency = by_frequency};
 }
 
 absl::Status Select(std::span<const Selection> selections, wire::Work& work) {

@@ -107,6 +107,17 @@ def test_a_time_to_live_counts_the_updates_before_it_whatever_the_new_step(fleet
     assert set(fleet.status()["t"].steps) == {(10 if step is None else step) + 1}
 
 
+@pytest.mark.parametrize("when_full", ["evict_least_recent", "evict_least_frequent"])
+def test_the_order_of_eviction_outlasts_a_smaller_step(fleet, when_full):
+    options = {"capacity": 200_000, "when_full": when_full, "sharding": "table"}
+    table = fleet.table("t", dim=1, optimizer=es.SGD(), **options)
+    for first in range(0, 10_000, 1000):  # A higher id is used later, and more often.
+        teach(table, np.arange(first, 200_000), 1)
+    table.alter(step=0)
+    teach(table, np.arange(200_000, 207_000), 1)
+    assert np.array_equal(table.ids(), np.arange(7000, 207_000))
+
+
 @pytest.mark.parametrize("size", [{"rows": 5000}, {"capacity": 9000}])
 def test_a_gpu_budget_comes_and_goes_and_changes_no_bit(fleet, size):
     results = []
