@@ -365,7 +365,10 @@ absl::Status ShardFolder::Stop(const Saved& as, const LastSave& last_save) {
   // Without its staged updates, the commits that follow fail, and their writers say so.
   if (state.ByteSizeLong() > INT32_MAX - kChecksumBytes) {
     for (v1::Ledger::Writer& writer : *state.mutable_ledger()->mutable_writers()) {
-      for (v1::Ledger::Group& group : *writer.mutable_groups()) group.clear_staged();
+      for (v1::Ledger::Group& group : *writer.mutable_groups()) {
+        group.clear_staged();
+        group.clear_writes();
+      }
     }
   }
   // That release may run next, and save these same steps again.

@@ -183,6 +183,14 @@ absl::Status RunRead(RowsOp& op, wire::Work& work) {
   return work.backend().CopyRows(copies);
 }
 
+absl::Status CheckRoomToWrite(RowsOp& op, wire::Work& work) {
+  Batch& batch = BatchOf(op);
+  if (batch.members().empty()) return absl::OkStatus();
+  Slots slots(batch, Purpose::kWrite, work);
+  ES_RETURN_IF_ERROR(slots.FindRows());
+  return slots.Reserve().status();
+}
+
 absl::Status RunWrite(RowsOp& op, wire::Work& work) {
   if (op.make_room_after) {
     Slots slots(BatchOf(op), Purpose::kWrite, work);

@@ -24,5 +24,7 @@ absl::Status RunStage(UpdateOp& op, std::vector<double>* squared_norms, kernels:
 
 absl::Status RunRead(RowsOp& op, wire::Work& work);
 absl::Status RunWrite(RowsOp& op, wire::Work& work);
+// Fails as that would for want of room, and otherwise changes no row either.
+absl::Status CheckRoomToWrite(RowsOp& op, wire::Work& work);
 
 }  // namespace embedshard::server

@@ -404,11 +404,20 @@ absl::Status Shard::Read(RowsOp& op, Timing& timing) {
   return Hold(op.tables, timing, [&](wire::Work& work) { return RunRead(op, work); });
 }
 
-absl::Status Shard::Write(RowsOp& op, Timing& timing) {
-  AwaitRoomAside(op, timing);
-  ES_RETURN_IF_ERROR(Hold(op.tables, timing, [&](wire::Work& work) { return RunWrite(op, work); }));
-  if (op.eviction_put_off) ++evictions_put_off_;
-  return absl::OkStatus();
+absl::Status Shard::Write(std::span<RowsOp> ops, Timing& timing) {
+  std::vector<std::shared_ptr<TablePartition>> tables;
+  for (const RowsOp& op : ops) {
+    AwaitRoomAside(op, timing);
+    tables.push_back(op.tables[0]);
+  }
+  return Hold(tables, timing, [&](wire::Work& work) {
+    for (size_t i = 1; i < ops.size(); ++i) ES_RETURN_IF_ERROR(CheckRoomToWrite(ops[i], work));
+    for (RowsOp& op : ops) {
+      ES_RETURN_IF_ERROR(RunWrite(op, work));
+      if (op.eviction_put_off) ++evictions_put_off_;
+    }
+    return absl::OkStatus();
+  });
 }
 
 kernels::MemoryUsage Shard::usage() const {

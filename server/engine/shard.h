@@ -110,7 +110,9 @@ class Shard {
                     Timing& timing, const Namespace& space = kDefaultNamespace);
   absl::Status Update(UpdateOp& op, Timing& timing);
   absl::Status Stage(UpdateOp& op, std::vector<double>* squared_norms, Timing& timing);
-  absl::Status Write(RowsOp& op, Timing& timing);
+  absl::Status Write(RowsOp& op, Timing& timing) { return Write({&op, 1}, timing); }
+  // Of several partitions. If one has no room, none is changed.
+  absl::Status Write(std::span<RowsOp> ops, Timing& timing);
   void ChangeStanding(absl::FunctionRef<void(Standing&)> change,
                       const Namespace& space = kDefaultNamespace);
   void SetStandings(Standings standings);

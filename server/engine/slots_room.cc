@@ -51,8 +51,8 @@ absl::Status FitCache(TablePartition& table, int64_t rows, Growth& room) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
-  struct Promise {
-    ~Promise() {
+  struct Reservation {
+    ~Reservation() {
       for (const auto& [table, rows] : claims) table->counters().reserved -= rows;
     }
     std::vector<std::pair<std::shared_ptr<TablePartition>, int64_t>> claims;
@@ -75,7 +75,7 @@ absl::StatusOr<std::shared_ptr<void>> Slots::Reserve() {
   ES_RETURN_IF_ERROR(work_.backend().Run(counts));
   ES_RETURN_IF_ERROR(work_.Read(counters));
 
-  auto reservation = std::make_shared<Promise>();
+  auto reservation = std::make_shared<Reservation>();
   for (size_t i = 0; i < growing.size(); ++i) {
     const std::shared_ptr<TablePartition>& table = growing[i]->member->table;
     const int64_t wanted = counters.values[i];

@@ -159,7 +159,7 @@ absl::StatusOr<Outcome> Decide(ReadyUpdate& update, Shard& shard, Timing& timing
   }
   if (parts[0].kind == Kind::kWrite || !update.writes.empty()) {
     std::vector<RowsOp>& writes = update.writes.empty() ? parts[0].writes : update.writes;
-    for (RowsOp& write : writes) ES_RETURN_IF_ERROR(shard.Write(write, timing));
+    ES_RETURN_IF_ERROR(shard.Write(writes, timing));
     if (!update.writes.empty()) update.commit.emplace();
     for (const RowsOp& write : writes) update.changed.push_back(write.tables[0]);
     return Outcome{.kind = Outcome::Kind::kApplied};

@@ -84,6 +84,28 @@ class WritersTest : public testing::Test, public DeferredShard {
   }
 };
 
+TEST_F(WritersTest, AWriteThatOnePartitionRefusesChangesNoOther) {
+  ASSERT_OK((Ask<v1::CreateTableRequest, v1::TableInfo>(
+      "CreateTable",
+      "definition { name: 'k' dim: 1 keys { capacity: 2 } } layout { owners: [0, 0] }")));
+  std::array<std::vector<int64_t>, 2> ids;
+  for (int64_t id = 0; ids[1].size() < 100; ++id)
+    ids[kernels::Placement{2, true}.PartitionOf(id)].push_back(id);
+  ids[0].resize(1);
+  const auto write = [&](int partition) {
+    return absl::StrCat("{ table { name: 'k' partitions: 2 partition: ", partition, " } ids ",
+                        Int64s(ids[partition]), " fields { field: WEIGHTS values ",
+                        Float32s(Floats(ids[partition].size(), 1)), " } }");
+  };
+  const auto part = Parse<v1::PartRequest>(absl::StrCat(
+      "writer: 9 alone: true number: 1 kind: WRITE write ", write(0), " more_writes ", write(1)));
+  EXPECT_TRUE(absl::IsResourceExhausted(ErrorOf(Begin<v1::PartResponse>("SendPart", part))));
+  for (const auto& partition : shard.Tables()) {
+    if (partition->name() != "k") continue;
+    EXPECT_EQ(partition->counters().rows, 0);
+  }
+}
+
 TEST_F(WritersTest, PartsAreSummedInRankOrderWhateverTheirArrival) {
   Open(3);
   // In float32 these add up to 0 or to 1, depending on the order.
