@@ -54,8 +54,9 @@ struct Shortcut {
   // The payload is the caller's own memory. The attempt must not end while the shard may read it.
   bool payload_is_lent = false;
   Payload reply_room;               // Likewise. If it is used, it becomes the reply's payload.
-  std::optional<uintptr_t> stream;  // This and the next are as in Handover.
+  std::optional<uintptr_t> stream;  // This and the rest are as in Handover.
   std::shared_ptr<const std::vector<kernels::KeySummary>> summaries;
+  std::shared_ptr<const std::vector<int64_t>> id_limits;
 };
 
 // One try at one call.

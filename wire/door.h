@@ -20,6 +20,8 @@ struct Handover {
   Payload reply;  // Room for it. The last tensor need not be padded.
   // With a packed lookup whose request is `checked`: what the check has found of each key.
   std::shared_ptr<const std::vector<kernels::KeySummary>> summaries;
+  // And the id_limits that it had, as a restore may have made a table smaller since.
+  std::shared_ptr<const std::vector<int64_t>> id_limits;
   // If set, a lookup's reply is written, or a part's payload is read, in the order of this stream,
   // perhaps after the call has ended.
   std::optional<uintptr_t> stream;

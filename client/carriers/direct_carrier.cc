@@ -143,7 +143,7 @@ class DirectCarrier::Flight final : public wire::Flight {
       local.handover = {
           shortcut.payload_is_lent ? Lend(attempt.payload, call.progress) : attempt.payload,
           has_room ? Lend(attempt.reply_payload, call.progress) : attempt.reply_payload,
-          shortcut.summaries,
+          shortcut.summaries, shortcut.id_limits,
           has_room || shortcut.payload_is_lent ? shortcut.stream : std::nullopt};
     } else if (attempt.payload.size > 0) {
       ES_ASSIGN_OR_RETURN(local.payload,

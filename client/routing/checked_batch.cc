@@ -51,6 +51,7 @@ absl::Status LayOut(const Session& session, const Jagged& jagged, CheckedBatch& 
       .bags = static_cast<int32_t>(std::max<int64_t>(jagged.offsets.size() - 1, 0) / packing.keys),
       .ids_copy = {nullptr, jagged.ids.wide() && !limits.narrow}};
   check.id_limits = limits.ids;
+  batch.id_limits = limits.on_host;
 
   v1::PackedFeatures& message = batch.message;
   message.set_packing(packing.name);

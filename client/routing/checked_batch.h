@@ -41,6 +41,7 @@ struct CheckedBatch {
   v1::PackedFeatures message;  // With no definition, counts or output type.
   kernels::JaggedCheck check;  // Its copies lie in the payload. Do not read its inputs.
   std::shared_ptr<const std::vector<kernels::KeySummary>> summaries;
+  std::shared_ptr<const std::vector<int64_t>> id_limits;  // The check's, on the host.
   int64_t rows = 0;
 };
 

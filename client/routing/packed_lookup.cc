@@ -148,7 +148,7 @@ class WholeLookup final : public UnpackedLookup {
                      batch_.payload,
                      wire::Aligned(shape_.bytes()),
                      define,
-                     {.summaries = batch_.summaries}});
+                     {.summaries = batch_.summaries, .id_limits = batch_.id_limits}});
     if (!batch_.packing->sent.exchange(true)) define(calls[0]);
     return calls;
   }

@@ -89,7 +89,8 @@ absl::StatusOr<PackingState::Limits> PackingState::LimitsOn(Workspace& workspace
   ES_RETURN_IF_ERROR(workspace.pools().backend().CopyNow(limits.data(), room->data(), bytes));
   copy.memory.push_back(room);
   copy.redefinitions = redefinitions;
-  return copy.limits = {room->buffer.data<const int64_t>(), narrow};
+  return copy.limits = {room->buffer.data<const int64_t>(), narrow,
+                        std::make_shared<const std::vector<int64_t>>(std::move(limits))};
 }
 
 }  // namespace embedshard::client

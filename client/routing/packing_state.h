@@ -26,6 +26,7 @@ class PackingState {
   struct Limits {
     const int64_t* ids = nullptr;  // JaggedCheck::id_limits, in a workspace's memory.
     bool narrow = true;            // Every table's ids fit 32 bits.
+    std::shared_ptr<const std::vector<int64_t>> on_host;
   };
 
   absl::StatusOr<Limits> LimitsOn(Workspace& workspace) const;

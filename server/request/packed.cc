@@ -136,6 +136,16 @@ absl::StatusOr<std::vector<kernels::Verdict>> CheckFinite(std::span<const ConstM
   return RunChecks(checks, payload, shard, timing);
 }
 
+// True if the client has checked the ids against tables that are no larger than the shard's.
+bool CheckHolds(const wire::Handover& handover, const Packing& packing) {
+  if (handover.summaries == nullptr || handover.id_limits == nullptr) return false;
+  return std::ranges::all_of(packing.features, [&](const auto& feature) {
+    const TableDefinition& table = packing.tables[feature.table]->definition();
+    const int64_t limit = (*handover.id_limits)[feature.key];
+    return table.keys ? limit == kernels::kAnyId : limit != kernels::kAnyId && limit <= table.rows;
+  });
+}
+
 // Looks at each feature by itself only if the whole has failed.
 absl::Status CheckGradient(const ConstMatrixView& whole, const UpdateOp& op,
                            const wire::Payload& payload, Shard& shard, Timing& timing) {
@@ -167,7 +177,7 @@ absl::StatusOr<LookupOp> DecodePacked(const v1::LookupRequest& request,
   op.features.reserve(packing->features.size());
   Validator validator(op, payload, shard);
   ES_ASSIGN_OR_RETURN(const Arrays arrays, ViewArrays(message, *packing, validator.reader()));
-  const bool checked = payload.checked && handover != nullptr && handover->summaries != nullptr;
+  const bool checked = payload.checked && handover != nullptr && CheckHolds(*handover, *packing);
   const int64_t fences = int64_t{message.bags()} + 1;
   for (const auto& [table, key, pooling, dim] : packing->features) {
     kernels::Feature feature{.table = table,

@@ -92,6 +92,21 @@ class PackedTest : public testing::TestWithParam<Way> {
   std::optional<LocalFleet> servers_;
 };
 
+TEST(InProcessPackedTest, ABatchIsCheckedAgainIfARestoreHasMadeItsTableSmaller) {
+  const harness::Scratch folder;
+  const InProcessShard shard =
+      ValueOf(InProcessShard::Start({.device = "cpu", .checkpoint_dir = folder.path()}));
+  Model model(ValueOf(Fleet::Connect({.addresses = shard.address()})));
+  ASSERT_OK(model.fleet.Save("small"));
+  ASSERT_OK(model.a.Alter({.rows = kBags + 1}));
+  const PackedBatch batch = ValueOf(model.fleet.Pack(model.packing, {Ids{0, kBags}, Iota(3)}));
+  const std::array output{MatrixView{model.output.data(), DType::kFloat32, 1, 5}};
+  ASSERT_OK(model.fleet.LookupPacked({&batch, 1}, output));
+  ASSERT_OK(model.fleet.Restore("small"));
+  EXPECT_THAT(std::string(model.fleet.LookupPacked({&batch, 1}, output).message()),
+              testing::HasSubstr("table 'a'"));
+}
+
 TEST_P(PackedTest, EachKindOfUpdateTakesAPackedBatch) {
   Model model(Connect());
   const Writer writer = model.Open();
