@@ -10,6 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "base/status_macros.h"
 #include "kernels/rules/half.h"
@@ -95,6 +96,15 @@ absl::Status WeightsFile::ParseSafetensors(std::string_view bytes, const std::st
   ES_ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries,
                       safetensors::ParseHeader(bytes, std::ssize(bytes)));
   ES_ASSIGN_OR_RETURN(const safetensors::Entry* matrix, ChooseMatrix(entries, tensor));
+  for (const safetensors::Entry& entry : entries) {
+    if (entry.name != "removed" || entry.dtype != "I64" || entry.shape.size() != 1 ||
+        entry.shape[0] == 0 || !ids_name)
+      continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("it is an export of changes that removes %d ids, which an import cannot "
+                        "do; import a full export",
+                        entry.shape[0]));
+  }
   data_ = bytes.data() + matrix->offset;
   dtype_ = safetensors::FloatType(matrix->dtype);
   rows_ = matrix->shape[0];

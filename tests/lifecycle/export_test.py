@@ -131,7 +131,9 @@ def test_a_keyed_table_may_read_unknown_ids_as_zeros_and_trains_as_it_would(flee
 
 
 def refusals(fleet):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(fleet.metrics_urls[0]) as page:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        fleet.metrics_urls[0]
+    ) as page:
         return re.findall(r'.*code="PERMISSION_DENIED".*} [1-9]', page.read().decode())
 
 
@@ -228,3 +230,17 @@ def test_inspect_gives_the_spread_and_changes_nothing(start, size):
     shown = cluster.cli("inspect", "t", f"--ids=0,{count - 1}").stdout
     assert f"{count} of {table.rows} rows in use" in shown
     assert "weights: 1 1 1 1\n  exp_avg: 0 0 0 0\n  exp_avg_sq: 3 3 3 3" in shown
+
+
+def test_changes_that_remove_ids_cannot_be_imported(fleet, tmp_path):
+    table = fleet.table("t", capacity=9, dim=2, optimizer=es.SGD(), time_to_live=1)
+    table.update([7], np.ones((1, 2)))
+    fleet.save("first")
+    table.update([8], np.ones((1, 2)))
+    fleet.save("second")
+    saved = es.open_checkpoint(tmp_path / "saved", "second")
+    assert saved.export("t", tmp_path / "changes", since="first").removed == 1
+    other = fleet.table("u", capacity=9, dim=2, optimizer=es.SGD())
+    with pytest.raises(es.InvalidArgumentError, match="removes 1 ids"):
+        other.import_(tmp_path / "changes")
+    assert len(other.ids()) == 0
