@@ -11,6 +11,7 @@
 #include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -125,20 +126,47 @@ Credentials GivenCredentials() {
   return credentials;
 }
 
-// Some of alter's flags have defaults for other commands, so only those that were typed count.
-absl::StatusOr<Settings> TypedSettings(std::span<char* const> arguments) {
+std::set<std::string> TypedFlags(std::span<char* const> arguments) {
   std::set<std::string> typed;
   for (const std::string_view argument : arguments) {
+    if (argument == "--") break;
     if (!argument.starts_with('-')) continue;
-    const std::string_view flag = argument.substr(0, argument.find('='));
-    typed.emplace(flag.substr(std::min(flag.find_first_not_of('-'), flag.size())));
+    std::string_view flag = argument.substr(0, argument.find('='));
+    flag.remove_prefix(std::min(flag.find_first_not_of('-'), flag.size()));
+    if (flag.starts_with("no") && absl::FindCommandLineFlag(std::string(flag)) == nullptr)
+      flag.remove_prefix(2);
+    typed.emplace(flag);
   }
+  return typed;
+}
+
+// The help of a flag that is not for all commands begins with the name of one that it is for.
+absl::Status CheckFlags(const std::string& command, const std::set<std::string>& typed) {
+  // To leave one of these out would change more than its user means to.
+  const std::set<std::string> narrowing = {"dry_run", "only", "checkpoint", "checkpoint_dir"};
+  for (const std::string& name : typed) {
+    const absl::CommandLineFlag* const flag = absl::FindCommandLineFlag(name);
+    const std::string help = flag != nullptr ? flag->Help() : "";
+    if (!absl::ascii_islower(help[0]) || !absl::EndsWith(flag->Filename(), "cli/main.cc") ||
+        absl::StrContains(help, command + ": ") || absl::StartsWith(help, command + ", ")) {
+      continue;
+    }
+    if (narrowing.contains(name)) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("%s does not take --%s, which is for %s", command, name, help));
+    }
+    absl::FPrintF(stderr, "embedshard: %s does not use --%s\n", command, name);
+  }
+  return absl::OkStatus();
+}
+
+// Some of alter's flags have defaults for other commands, so only those that were typed count.
+absl::StatusOr<Settings> TypedSettings(const std::set<std::string>& typed) {
   Settings settings;
   for (const std::string name :
        {"rows", "capacity", "when_full", "time_to_live", "unknown_as_zeros", "gpu_budget_bytes",
         "step", "optimizer", "lr"}) {
-    if (typed.contains(name) || typed.contains("no" + name))
-      settings[name] = absl::FindCommandLineFlag(name)->CurrentValue();
+    if (typed.contains(name)) settings[name] = absl::FindCommandLineFlag(name)->CurrentValue();
   }
   for (const std::string& setting : GetFlag(FLAGS_settings)) {
     if (!settings
@@ -153,7 +181,8 @@ absl::StatusOr<Settings> TypedSettings(std::span<char* const> arguments) {
 }
 
 absl::Status Run(const std::string& command, const std::string& name, const std::string& file,
-                 std::span<char* const> arguments) {
+                 const std::set<std::string>& typed) {
+  ES_RETURN_IF_ERROR(CheckFlags(command, typed));
   ES_RETURN_IF_ERROR(CheckNamespace(GetFlag(FLAGS_namespace)));
   const auto timeout = absl::ToChronoMilliseconds(GetFlag(FLAGS_timeout));
   if (timeout.count() < 1) {
@@ -197,7 +226,7 @@ absl::Status Run(const std::string& command, const std::string& name, const std:
   ES_ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Connect(options));
   if (command == "inspect") return Inspect(fleet, name, GetFlag(FLAGS_ids));
   if (command == "alter") {
-    ES_ASSIGN_OR_RETURN(const Settings settings, TypedSettings(arguments));
+    ES_ASSIGN_OR_RETURN(const Settings settings, TypedSettings(typed));
     return Alter(fleet, name, settings);
   }
   if (command == "tables") return PrintTables(fleet);
@@ -242,6 +271,6 @@ int main(int argc, char** argv) {
     return 2;
   }
   words->resize(3);
-  return embedshard::cli::Report(
-      embedshard::cli::Run((*words)[0], (*words)[1], (*words)[2], {argv, argv + argc}));
+  return embedshard::cli::Report(embedshard::cli::Run(
+      (*words)[0], (*words)[1], (*words)[2], embedshard::cli::TypedFlags({argv, argv + argc})));
 }

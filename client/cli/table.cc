@@ -122,6 +122,13 @@ absl::Status Alter(const Fleet& fleet, const std::string& table, const Settings&
   absl::PrintF("altered %s\n", table);
   for (const auto& [field, old, now] : DifferencesOf(before, own.definition()))
     absl::PrintF("  %s: %s -> %s\n", field, old, now);
+  if (const Optimizer& now = own.definition().optimizer;
+      settings.contains("weight_decay") && now.weight_decay > 0 &&
+      now.weight_decay_mode == Optimizer::Decay::kNone) {
+    absl::FPrintF(
+        stderr,
+        "embedshard: weight_decay does nothing without a weight_decay_mode of l2 or decoupled\n");
+  }
   return absl::OkStatus();
 }
 

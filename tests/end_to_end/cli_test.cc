@@ -43,6 +43,21 @@ class CliTest : public testing::Test {
       ValueOf(servers.Connect().CreateTable({"t", 10, 3, {}, {}, {}, Sharding::kRows}));
 };
 
+TEST_F(CliTest, AFlagOfAnotherCommandIsNotIgnoredInSilence) {
+  EXPECT_THAT(Run({"save", "first", "--json"}), HasSubstr("save does not use --json"));
+  ASSERT_OK(table.Update({Iota(10)}, ViewOf(Floats(30, 1), 3)));
+  const Floats trained = Weights("t");
+  for (const Words& words :
+       {Words{"restore", "--dry_run"}, Words{"restore", "--checkpoint", "x"},
+        Words{"reset", "--only=u"}, Words{"alter", "t", "--rows=99", "--dry_run"}}) {
+    EXPECT_THAT(Run(words, 1), HasSubstr(words[0] + " does not take --"));
+  }
+  EXPECT_EQ(Weights("t"), trained);
+  EXPECT_THAT(Run({"alter", "t", "--rows=20", "--lr=0.5", "--timeout=9s"}),
+              testing::Not(HasSubstr("does not")));
+  EXPECT_THAT(Run({"alter", "t", "--settings=weight_decay=0.1"}), HasSubstr("weight_decay_mode"));
+}
+
 TEST_F(CliTest, AFleetThatHasLostAShardIsUnhealthyUntilItIsRestored) {
   ASSERT_OK(table.Update({Iota(10)}, ViewOf(Floats(30, 1), 3)));
   const Floats trained = Weights("t");
