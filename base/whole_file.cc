@@ -25,11 +25,12 @@ std::string LinkTo(const Descriptor& file) { return absl::StrCat("/proc/self/fd/
 
 }  // namespace
 
-absl::Status FileError(const char* doing, const std::string& path) {
-  const absl::StatusCode code = errno == ENOENT   ? absl::StatusCode::kNotFound
-                                : errno == ENOSPC ? absl::StatusCode::kResourceExhausted
-                                                  : absl::StatusCode::kFailedPrecondition;
-  return {code, absl::StrCat("cannot ", doing, " ", path, ": ", std::strerror(errno))};
+absl::Status FileError(const char* doing, const std::string& path, int error) {
+  absl::StatusCode code = absl::StatusCode::kFailedPrecondition;
+  if (error == ENOENT) code = absl::StatusCode::kNotFound;
+  if (error == ENOSPC || error == EDQUOT || error == EFBIG)
+    code = absl::StatusCode::kResourceExhausted;
+  return {code, absl::StrCat("cannot ", doing, " ", path, ": ", std::strerror(error))};
 }
 
 WholeFile::WholeFile(std::string path)

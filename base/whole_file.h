@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -9,8 +10,8 @@
 
 namespace embedshard {
 
-// "cannot DOING PATH", with errno as the reason and the code.
-absl::Status FileError(const char* doing, const std::string& path);
+// "cannot DOING PATH", with an errno as the reason and the code.
+absl::Status FileError(const char* doing, const std::string& path, int error = errno);
 
 // Writes a file that appears whole, in place of any other at its path, or not at all.
 //

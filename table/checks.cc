@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "kernels/batch.h"
+#include "kernels/rules/update_rule.h"
 #include "table/optimizers.h"
 #include "table/row_field.h"
 
@@ -66,7 +67,7 @@ const char* TextOf(Optimizer::Decay decay) {
 }
 
 absl::Status CheckInitializer(const Initializer& init, DType dtype) {
-  const auto fits = [&](float value) { return std::abs(value) <= LargestValue(dtype); };
+  const auto fits = [&](float value) { return std::abs(value) <= kernels::LargestValue(dtype); };
   bool good = fits(init.first);
   std::string want = absl::StrCat("values that ", NameOf(dtype), " can hold");
   if (init.kind == Initializer::Kind::kUniform) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <utility>
 #include <vector>
 
@@ -10,18 +9,13 @@
 #include "base/status_macros.h"
 #include "kernels/check.h"
 #include "kernels/rules/half.h"
+#include "kernels/rules/update_rule.h"
 
 namespace embedshard {
 
 const char* NameOf(RowField field) {
   constexpr std::array kNames = {"weights", "accumulator", "exp_avg", "exp_avg_sq", "linear"};
   return kNames.at(static_cast<size_t>(field));
-}
-
-float LargestValue(DType dtype) {
-  if (dtype == DType::kFloat16) return kernels::Float16::ToFloat(0x7BFF);
-  if (dtype == DType::kBFloat16) return kernels::BFloat16::ToFloat(0x7F7F);
-  return std::numeric_limits<float>::max();
 }
 
 absl::StatusOr<FieldShape> ShapeOf(RowField field, const TableDefinition& definition) {
@@ -43,8 +37,8 @@ std::vector<RowField> FieldsOf(const TableDefinition& definition) {
 absl::Status CheckValues(RowField field, const ConstMatrixView& values, DType stored) {
   ES_RETURN_IF_ERROR(kernels::CheckFinite(values, NameOf(field)));
   const bool squares = field == RowField::kAccumulator || field == RowField::kExpAvgSq;
-  const float highest = LargestValue(stored);
-  if (!squares && LargestValue(values.dtype) <= highest) return absl::OkStatus();
+  const float highest = kernels::LargestValue(stored);
+  if (!squares && kernels::LargestValue(values.dtype) <= highest) return absl::OkStatus();
 
   const float lowest = squares ? 0 : -highest;
   for (int64_t row = 0; row < values.rows; ++row) {

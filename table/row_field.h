@@ -33,9 +33,6 @@ struct FieldValues {
 
 const char* NameOf(RowField field);
 
-// The largest finite value of a type.
-float LargestValue(DType dtype);
-
 // INVALID_ARGUMENT if the table's optimizer keeps no such field.
 absl::StatusOr<FieldShape> ShapeOf(RowField field, const TableDefinition& definition);
 

@@ -13,6 +13,7 @@
 #include "client/carriers/interruption.h"
 #include "kernels/batch.h"
 #include "kernels/rules/half.h"
+#include "kernels/rules/update_rule.h"
 #include "table/checks.h"
 #include "table/row_field.h"
 
@@ -165,7 +166,7 @@ absl::Status ExportFile::Convert(const ConstMatrixView& weights, int64_t row, in
   for (int64_t c = 0; c < table_.dim; ++c)
     values[c] = kernels::LoadElement(weights.Row(row), weights.dtype, c);
   const DType dtype = FloatTypeOf(type_);
-  const auto fits = [largest = LargestValue(dtype)](float value) {
+  const auto fits = [largest = kernels::LargestValue(dtype)](float value) {
     return std::abs(value) <= largest;
   };
   if (!std::ranges::all_of(values, fits) || (type_ == ExportType::kInt8 && !Quantize(values, to))) {

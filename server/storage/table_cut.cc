@@ -40,9 +40,9 @@ absl::Status GatherCached(const Gathering& gathering, wire::Work& work) {
 }
 
 // Fills crates, one after another.
-class Packer {
+class CratePacker {
  public:
-  Packer(RowsAside& aside, wire::Work& work) : aside_(aside), work_(work) {}
+  CratePacker(RowsAside& aside, wire::Work& work) : aside_(aside), work_(work) {}
 
   absl::Status Add(TablePartition& table, const Claimed& claimed) {
     for (int64_t first = 0; first < claimed.count;) {
@@ -83,7 +83,7 @@ class Packer {
 
 absl::Status ClaimAndPack(std::span<const RowLists> tables, RowsAside& aside, wire::Work& work) {
   ES_ASSIGN_OR_RETURN(const std::vector<Claimed> claims, Claim(tables, work));
-  Packer packer(aside, work);
+  CratePacker packer(aside, work);
   for (size_t i = 0; i < tables.size(); ++i) {
     ES_RETURN_IF_ERROR(packer.Add(*tables[i].table, claims[i]));
   }

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/descriptor.h"
 #include "base/status_macros.h"
+#include "base/whole_file.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -27,17 +28,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kLargestReadWhole = INT32_MAX;  // As protobuf's messages.
 
 absl::Status Checked(std::error_code error, const char* doing, const std::string& path) {
-  if (!error) return absl::OkStatus();
-  absl::StatusCode code = absl::StatusCode::kFailedPrecondition;
-  if (error.value() == ENOENT) code = absl::StatusCode::kNotFound;
-  if (error.value() == ENOSPC || error.value() == EDQUOT || error.value() == EFBIG) {
-    code = absl::StatusCode::kResourceExhausted;
-  }
-  return {code, absl::StrCat("cannot ", doing, " ", path, ": ", error.message())};
-}
-
-absl::Status Failed(const char* doing, const std::string& path) {
-  return Checked({errno, std::generic_category()}, doing, path);
+  return error ? FileError(doing, path, error.value()) : absl::OkStatus();
 }
 
 class PosixFileSystem final : public FileSystem {
@@ -52,30 +43,30 @@ class PosixFileSystem final : public FileSystem {
     const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     // Some network file systems cannot sync a folder, and have no need to.
     if (folder && (fsync(folder.get()) == 0 || errno == EINVAL)) return absl::OkStatus();
-    return Failed("sync", path);
+    return FileError("sync", path);
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
     std::vector<std::string> names;
     const std::unique_ptr<DIR, int (*)(DIR*)> entries(opendir(folder.c_str()), closedir);
-    if (entries == nullptr) return Failed("list", folder);
+    if (entries == nullptr) return FileError("list", folder);
     for (errno = 0; const dirent* const entry = readdir(entries.get()); errno = 0) {
       const std::string_view name = entry->d_name;
       if (name != "." && name != "..") names.emplace_back(name);
     }
-    if (errno != 0) return Failed("list", folder);
+    if (errno != 0) return FileError("list", folder);
     return names;
   }
 
   absl::Status Write(const std::string& path, std::string_view bytes) override {
     Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-    if (!file) return Failed("write", path);
+    if (!file) return FileError("write", path);
     while (!bytes.empty()) {
       const ssize_t written = TEMP_FAILURE_RETRY(write(file.get(), bytes.data(), bytes.size()));
-      if (written < 0) return Failed("write", path);
+      if (written < 0) return FileError("write", path);
       bytes.remove_prefix(written);
     }
-    if (fsync(file.get()) != 0 || close(file.Release()) != 0) return Failed("write", path);
+    if (fsync(file.get()) != 0 || close(file.Release()) != 0) return FileError("write", path);
     return absl::OkStatus();
   }
 
@@ -88,13 +79,13 @@ class PosixFileSystem final : public FileSystem {
 
   absl::StatusOr<std::chrono::seconds> Age(const std::string& path) override {
     struct stat facts{};
-    if (stat(path.c_str(), &facts) != 0) return Failed("read", path);
+    if (stat(path.c_str(), &facts) != 0) return FileError("read", path);
     return std::chrono::seconds(std::time(nullptr) - facts.st_ctime);
   }
 
   absl::StatusOr<uint64_t> Stamp(const std::string& path) override {
     struct stat facts{};
-    if (stat(path.c_str(), &facts) != 0) return Failed("read", path);
+    if (stat(path.c_str(), &facts) != 0) return FileError("read", path);
     const int64_t values[] = {static_cast<int64_t>(facts.st_ino), facts.st_size,
                               facts.st_ctim.tv_sec, facts.st_ctim.tv_nsec};
     return Checksum({reinterpret_cast<const char*>(values), sizeof(values)});
@@ -102,10 +93,10 @@ class PosixFileSystem final : public FileSystem {
 
   absl::Status Read(const std::string& path, absl::FunctionRef<std::span<char>()> next) override {
     const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!file) return Failed("read", path);
+    if (!file) return FileError("read", path);
     for (std::span<char> bytes = next(); !bytes.empty();) {
       const ssize_t got = TEMP_FAILURE_RETRY(read(file.get(), bytes.data(), bytes.size()));
-      if (got < 0) return Failed("read", path);
+      if (got < 0) return FileError("read", path);
       if (got == 0) return absl::DataLossError(path + " has been cut short");
       bytes = got < std::ssize(bytes) ? bytes.subspan(got) : next();
     }
@@ -113,7 +104,7 @@ class PosixFileSystem final : public FileSystem {
   }
 
   absl::Status Rename(const std::string& from, const std::string& to) override {
-    return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : Failed("make", to);
+    return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : FileError("make", to);
   }
 
   absl::Status Remove(const std::string& path) override {
@@ -125,7 +116,7 @@ class PosixFileSystem final : public FileSystem {
   absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& path) override {
     auto file =
         std::make_shared<Descriptor>(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-    if (!*file) return Failed("write", path);
+    if (!*file) return FileError("write", path);
     // A file system that has no locks is used without.
     if (flock(file->get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return file;
     return absl::UnavailableError("another process has locked " + path);

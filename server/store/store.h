@@ -62,8 +62,6 @@ class Store {
   // directory has been read and before a checkpoint is changed. Set it before other threads come.
   void set_fence(std::function<absl::Status()> fence) { fence_ = std::move(fence); }
 
-  absl::Status Fence() const { return fence_(); }
-
   const std::string& root() const { return root_; }
   FileSystem& files() const { return files_; }
   const DamageRecord& damage() const { return damage_; }
