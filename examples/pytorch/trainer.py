@@ -119,6 +119,8 @@ def train(
 
         saver = None if directory is None else Saver(directory, job)
         saved = None if saver is None else saver.restore_fleet(fleet)
+        # A PackedCollection makes one round trip as it is.
+        defer = not any(isinstance(part, es.torch.PackedCollection) for part in model.modules())
         sparse = es.torch.offload(
             model.to(device),
             fleet,
@@ -126,7 +128,7 @@ def train(
             f"{job}/",
             if_exists="replace" if saved is None else "attach",
             table_options=table_options,
-            defer=True,
+            defer=defer,
         )
         dense = torch.optim.Adam(model.parameters(), lr=0.003)
         stateful: dict[str, Any] = {"model": model, "dense": dense, "sparse": sparse}

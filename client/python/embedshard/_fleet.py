@@ -14,12 +14,12 @@ from embedshard._deferred import DeferredQueue
 from embedshard._definition import (
     DEFAULT_INIT,
     DType,
-    Ftrl,
     Initializer,
     Optimizer,
     Sharding,
     TableDefinition,
     WhenFull,
+    warn_of_idle_decay,
 )
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._layout import Resized, TablePlacement, placements
@@ -27,7 +27,6 @@ from embedshard._paths import text_of
 from embedshard._reports import Checkpoint, CopyStatus, Progress, Statistics, TableStatus
 from embedshard._saving import Saving
 from embedshard._table import Feature, Table
-from embedshard._warnings import warn
 
 
 class Prefetched:
@@ -175,16 +174,7 @@ class Fleet:
 
     def _create(self, definition: TableDefinition, step: int = 0) -> Table:
         table = Table(self, self._client.create_table(definition, step))
-        rule = definition.optimizer
-        if (
-            not isinstance(rule, Ftrl)
-            and rule.weight_decay > 0
-            and rule.weight_decay_mode == "none"
-        ):
-            warn(
-                f"table '{table.name}': weight_decay does nothing without a weight_decay_mode of "
-                "'l2' or 'decoupled'"
-            )
+        warn_of_idle_decay(table.name, definition.optimizer)
         return table
 
     def tables(self) -> dict[str, TableDefinition]:

@@ -10,7 +10,13 @@ from numpy.typing import NDArray
 
 from embedshard import _arrays, _core, _importing, _serving
 from embedshard._arrays import Array
-from embedshard._definition import Optimizer, RowwiseAdagrad, TableDefinition, WhenFull
+from embedshard._definition import (
+    Optimizer,
+    RowwiseAdagrad,
+    TableDefinition,
+    WhenFull,
+    warn_of_idle_decay,
+)
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._paths import Path, text_of
 from embedshard._reports import Exported, Progress, Spread, TableSummary
@@ -182,6 +188,8 @@ class Table:
         if gpu_budget_bytes is not _Same.SAME:
             given["gpu_budget_bytes"] = gpu_budget_bytes
         self.fleet._changing.alter(self._handle, given)
+        if optimizer is not None:
+            warn_of_idle_decay(self.name, optimizer)
 
     def inspect(self) -> TableSummary:
         """Returns the rows in use and, from a sample, their spread. Training goes on."""

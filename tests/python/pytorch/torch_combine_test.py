@@ -173,3 +173,25 @@ def test_what_it_cannot_do_is_refused_and_changes_nothing(fleet):
     for side in (plain, ours):
         side.both.step()
     assert_same_weights(plain, ours)
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+@pytest.mark.parametrize("overflow", [math.inf, math.nan])
+def test_a_step_that_is_skipped_for_a_dense_overflow_can_be_saved(saving_fleet, cleared, overflow):
+    plain, ours = combined_twins(saving_fleet)
+    for side in (plain, ours):
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(2):
+            side.model.zero_grad()
+            scaler.scale(side.model(*batch(step))).backward()
+            if step == 0:
+                side.model.head.weight.grad.fill_(overflow)
+            scaler.unscale_(side.both)
+            nn.utils.clip_grad_norm_(side.model.parameters(), 0.1)
+            scaler.step(side.both)
+            scaler.update()
+            if cleared:
+                side.model.zero_grad()
+            if side is ours:
+                ours.sparse.save(f"step-{step}")
+    assert_same_weights(plain, ours)

@@ -29,6 +29,7 @@ def numbers(output):
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), ("cuda", None)])
 def test_dlrm_learns_generated_clicks(monkeypatch, device, ranks):
     monkeypatch.delenv("EMBEDSHARD_ADDRESSES", raising=False)
+    monkeypatch.setenv("PYTHONWARNINGS", "error:table '")  # How the package's warnings begin.
     auc, _ = numbers(launch(EXAMPLES / "dlrm.py", f"--device={device}", ranks=ranks))
     assert auc > 0.7  # Without the tables it would be 0.5.
 

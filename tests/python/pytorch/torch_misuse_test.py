@@ -309,3 +309,16 @@ def test_pickling_exporting_and_distributed_checkpoints_name_the_remedy(fleet, k
         torch.export.export(side.model, batch(0), strict=False)
     with pytest.raises(es.Error, match="combine"):
         get_state_dict(side.model, side.sparse)
+
+
+def test_nans_in_bags_of_padding_are_dropped_after_a_call_in_inference_mode(fleet):
+    module = nn.EmbeddingBag(5, 2, mode="sum", padding_idx=0)
+    sparse = es.torch.offload(module, fleet, es.SGD(1))
+    before = rows_of(module)
+    ids = torch.zeros(2, 37, dtype=torch.int64)  # No other test has cached this shape's offsets.
+    ids[0, 0] = 1
+    with torch.inference_mode():
+        module(ids)
+    module(ids).backward(torch.tensor([[1, 1], [math.nan, math.nan]]))
+    sparse.step()
+    assert_close(rows_of(module)[1], before[1] - 1)

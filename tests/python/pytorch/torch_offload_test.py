@@ -170,3 +170,11 @@ def test_bad_table_options_create_nothing(fleet, options, message):
     with pytest.raises(ValueError, match=message):
         make_twins(fleet, table_options=options)
     assert fleet.tables() == {}
+
+
+def test_a_table_with_unknown_as_zeros_is_made_and_resumed(fleet):
+    options = {"capacity": 10, "unknown_as_zeros": True}
+    for _ in range(2):
+        module = nn.Embedding(0, 2)
+        es.torch.offload(module, fleet, SGD, if_exists="attach", table_options=options)
+        assert not module(IDS).any()

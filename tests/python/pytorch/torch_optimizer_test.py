@@ -317,7 +317,7 @@ def test_step_after_the_model_is_cleared_warns_and_changes_no_row(fleet, set_to_
     plain, ours = make_twins(fleet)
     ours.model(*batch(0)).backward()
     ours.model.zero_grad(set_to_none)
-    with pytest.warns(UserWarning, match="cleared before step"):
+    with pytest.warns(es.EmbedshardWarning, match="cleared before step"):
         ours.sparse.step()
     assert_same_weights(plain, ours, 0)
 

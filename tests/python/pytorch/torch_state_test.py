@@ -62,6 +62,8 @@ def test_decay_is_pytorchs_on_the_rows_that_a_step_names(request, device, theirs
 def test_a_decay_with_no_mode_warns(fleet):
     with pytest.warns(es.EmbedshardWarning, match="'t': weight_decay does nothing"):
         fleet.table("t", rows=2, dim=2, optimizer=es.RowwiseAdagrad(weight_decay=0.1))
+    with pytest.warns(es.EmbedshardWarning, match="'t': weight_decay does nothing"):
+        fleet.table("t").alter(optimizer=es.RowwiseAdagrad(weight_decay=0.2))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")

@@ -218,3 +218,46 @@ def test_an_attached_model_changes_nothing_even_with_a_full_token(fleet):
         es.torch.attach(nn.Sequential(OrderedDict(items=nn.Embedding(10, 4))), fleet)
     with pytest.raises(es.Error, match="'users'"):
         es.torch.attach(Model(), fleet)
+
+
+@pytest.mark.parametrize("rounded_by", ["wire", "cast"])
+def test_a_write_leaves_the_other_rows_unrounded(fleet, rounded_by):
+    module = nn.Embedding(9, 4)
+    want = module.weight.detach().clone()
+    with es.connect(
+        fleet.addresses, wire_dtype="bfloat16" if rounded_by == "wire" else None
+    ) as own:
+        es.torch.offload(module, own, es.SGD(), weight="gather")
+        if rounded_by == "cast":
+            module.bfloat16()
+        module.weight.data[3] = want[3] = 7
+        assert_close(rows_of(module), want, 0)
+
+
+def test_a_packed_members_weight_has_the_guards_of_its_collection(fleet):
+    packed = es.torch.PackedCollection({"a": nn.Embedding(3, 2), "b": nn.Embedding(3, 2)})
+    sparse = es.torch.offload(packed, fleet, es.SGD(1), weight="gather")
+    weights = [packed[name].weight for name in "ab"]
+    for weight in weights * 2:
+        weight.data.fill_(1)
+    batch = es.torch.Jagged(["a", "b"], torch.tensor([0, 0]), torch.arange(3))
+    packed(batch).values().sum().backward()
+    sparse.step()
+    with pytest.raises(es.Error, match="read before its rows changed"):
+        weights[0].data[2] = 5
+    sparse._ranks.size = 2
+    with pytest.raises(es.Error, match="several ranks share it"):
+        packed["a"].weight.data[2] = 5
+    assert rows_of(packed["a"])[:, 0].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("weight", [None, "gather"])
+def test_num_embeddings_follows_the_table(fleet, weight):
+    module = nn.Embedding(3, 2)
+    es.torch.offload(module, fleet, es.SGD(), weight=weight)
+    module.table.alter(rows=5)
+    assert module.num_embeddings == 5
+    with es.connect(fleet.addresses) as other:
+        other.table(module.table.name).alter(rows=8)
+    es.torch.onload(module)
+    assert module.num_embeddings == len(module.weight) == 8

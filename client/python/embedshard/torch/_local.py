@@ -56,8 +56,10 @@ def onload(model: nn.Module) -> None:
                 f"cannot onload '{path}': a {type(module).__name__} works only on a fleet; use "
                 "full_state_dict"
             )
-    weights, parameters = _weights(model), {}
     holders = {module: source._pending for _, module, source in _holders(model)}
+    for fleet in {pending.fleet for pending in holders.values()}:
+        fleet.status()  # Another client may have altered a table's rows.
+    weights, parameters = _weights(model), {}
     for module, pending in holders.items():
         name, flag = pending.tables[0].name, pending.flag
         if name not in parameters:
@@ -67,6 +69,7 @@ def onload(model: nn.Module) -> None:
         if isinstance(module, TableModule):
             del module._parameters["flag"]
             vars(module).setdefault("sparse", False)
+            vars(module)["num_embeddings"] = len(weights[name])
             module.__class__ = nn.EmbeddingBag if isinstance(module, EmbeddingBag) else nn.Embedding  # type: ignore[assignment]
         else:
             module.__class__ = type(module).__bases__[0]

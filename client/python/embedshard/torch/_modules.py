@@ -27,7 +27,8 @@ class NoWeightError(Error, AttributeError):
 
 @functools.lru_cache(maxsize=256)
 def _even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(bags + 1, device=device) * length
+    with torch.inference_mode(False):  # Later steps use them too.
+        return torch.arange(bags + 1, device=device) * length
 
 
 class FlagModule(nn.Module):
@@ -100,7 +101,7 @@ class TableModule(FlagModule):
         self.flag = pending.flag
         self._packings: dict[tuple[Pooling | None, bool], _core.Packing] = {}
         self.table = pending.tables[0]
-        self.num_embeddings = self.table.rows
+        vars(self).pop("num_embeddings", None)  # It is the table's, which can be altered.
         self.embedding_dim = self.table.dim
         self.padding_idx = self.table.definition.padding_id
         self._parts = [Part(0, self.padding_idx, self.table.dim)]
@@ -108,6 +109,8 @@ class TableModule(FlagModule):
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
             raise self._no_weight()
+        if name == "num_embeddings":
+            return self.table.rows
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -36,6 +36,7 @@ _TABLE_OPTIONS = {
     "admit_after",
     "time_to_live",
     "gpu_budget_bytes",
+    "unknown_as_zeros",
 }
 _LEFT_AS_THEY_ARE = ("sharding", "init", "seed", "gpu_budget_bytes")
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -274,6 +273,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         )
 
     def _arrive_to_save(self) -> None:
+        # GradScaler skips a combined step without calling it. The gradients have then been cleared,
+        # which reading drops, or clipped by a norm that is not finite: a factor of 0 or NaN.
+        if self._writer.staged and not all(scale > 0 for scale in self._read().scales):
+            self._unstage()
         if self._writer.staged:
             raise InvalidArgumentError("cannot save between clip_grad_norm_() and step()")
         self.wait()
@@ -351,10 +354,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     def _step(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
         reading = self._read(loss_scale, found_inf)
         if reading.dropped:
-            warnings.warn(
+            warn(
                 "the tables' gradients were cleared before step(); zero_grad() of the model, or of "
-                "an optimizer over model.parameters(), must come after it",
-                stacklevel=2,
+                "an optimizer over model.parameters(), must come after it"
             )
         scaled = found_inf is not None
         if not reading.finite:

@@ -161,13 +161,17 @@ class Pending:
         for watcher in self.watchers:
             watcher._member_changed(self.flag)
 
+    def changes(self) -> int:
+        """Counts the steps and writes through its module, and through the collections it is in."""
+        return self.clock.changes + sum(one._pending.clock.changes for one in self.watchers)
+
     def check_weight_writable(self) -> None:
         """Raises unless this process alone may replace the rows."""
-        owner = self.optimizer()
+        owners = [self.optimizer(), *(one._pending.optimizer() for one in self.watchers)]
         reasons = {
             "it was attached": self.read_only,
             "this module is a copy, which shares its rows": self.is_copy,
-            "several ranks share it": owner is not None and owner._ranks.size > 1,
+            "several ranks share it": any(o is not None and o._ranks.size > 1 for o in owners),
         }
         if reason := next(filter(reasons.get, reasons), None):
             raise Error(

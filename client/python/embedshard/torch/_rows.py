@@ -23,6 +23,14 @@ def upload(table: Table, values: Tensor, field: str = "weights") -> None:
         table.write(ids, **{field: rows})
 
 
+def upload_changes(table: Table, values: Tensor) -> None:
+    """Writes the rows that differ from a lookup's, which the wire or a cast may have rounded."""
+    for ids, rows in _pieces(table, values.detach()):
+        changed = (rows != table.lookup(ids).to(rows)).any(1)
+        if changed.any():
+            table.write(ids[changed.cpu()], weights=rows[changed])
+
+
 def download(table: Table) -> Tensor:
     """Returns all the weights, in float32 and on the CPU."""
     if table.keyed:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from embedshard import Error, Feature
 from embedshard.torch._joint_lookup import Request, lookup_all
 from embedshard.torch._pending import Pending
-from embedshard.torch._rows import upload
+from embedshard.torch._rows import upload, upload_changes
 
 _OF_NO_VALUE = {"__get__", "size", "dim", "numel", "__len__", "__hash__", "is_floating_point"}
 _OF_GRADIENTS = {"grad", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"}
@@ -20,20 +20,21 @@ class _Fetched(NamedTuple):
 
     pending: Pending
     rows: Tensor  # Plain and detached.
-    changes: list[int]  # The clock's count that the rows are of.
+    changes: list[int]  # The count of `Pending.changes` that the rows are of.
 
     def check_current(self) -> None:
-        if self.changes[0] != self.pending.clock.changes:
+        if self.changes[0] != self.pending.changes():
             raise Error(
                 f"table '{self.pending.tables[0].name}': this .weight was read before its rows "
                 "changed; read the module's .weight again, or keep a clone() of it"
             )
 
-    def store(self) -> None:
-        changes, self.changes[0] = self.changes[0], -1
+    def store(self, whole: bool = False) -> None:
+        self.changes[0] = -1
         self.pending.check_weight_writable()
-        upload(self.pending.tables[0], self.rows)
-        self.changes[0] = self.pending.clock.changes = changes + 1
+        (upload if whole else upload_changes)(self.pending.tables[0], self.rows)
+        self.pending.clock.changes += 1
+        self.changes[0] = self.pending.changes()
 
 
 class Weight(Tensor):
@@ -82,7 +83,7 @@ def gather(pending: Pending) -> Weight:
     with torch.inference_mode(False), torch.set_grad_enabled(tracked):  # Or writes leave no trace.
         ids = torch.arange(table.rows, device=pending.flag.device)
         (rows,) = lookup_all([Request(pending, Feature(table, ids), (table.rows, table.dim))])
-        weight = _wrap(rows, _Fetched(pending, rows.detach(), [pending.clock.changes]))
+        weight = _wrap(rows, _Fetched(pending, rows.detach(), [pending.changes()]))
     weight.is_whole = True
     return weight
 
@@ -108,7 +109,7 @@ def _set(func: Any, weight: Weight, value: Any = True) -> Any:
         pending.flag.requires_grad_(value)
     elif attribute == "data" and value.shape == rows.shape:
         rows.copy_(value.detach())
-        weight.fetched.store()
+        weight.fetched.store(whole=True)
     else:
         raise Error(
             f"table '{pending.tables[0].name}': of its .weight, only requires_grad can be set, and "
