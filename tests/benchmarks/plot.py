@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Draws docs/kernels.svg from the file that `kernel_benchmark --json` writes on an H100.
+"""Draws the manual's pictures from the file that all_figures.py writes on an H100.
 
-Needs matplotlib. Usage: plot.py FIGURES.json OUTPUT.svg
+Needs matplotlib. Usage: plot.py FIGURES.json FOLDER
 """
 
 import json
@@ -26,12 +26,8 @@ PANELS = {
 }
 
 
-def main() -> None:
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    figures = json.loads(Path(sys.argv[1]).read_text())
+def draw_kernels(figures):
     workloads = {name: w for name, w in figures["workloads"].items() if "fbgemm_update_us" in w}
-    plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(1, 2, figsize=(10, 5), sharey=True, layout="constrained")
     for axis, (title, bars) in zip(axes, PANELS.items(), strict=True):
         height = 0.8 / len(bars)
@@ -44,7 +40,51 @@ def main() -> None:
     axes[0].set_yticks(range(len(workloads)), list(workloads))
     axes[0].invert_yaxis()
     figure.suptitle(figures["device"])
-    figure.savefig(sys.argv[2], metadata={"Date": None})
+    return figure
+
+
+def draw_steps(steps, replicas):
+    figure, (whole, killed) = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+    ways = {
+        "No embeddings": steps["dlrm"]["dense"],
+        "Shard in the process": steps["dlrm"]["in_process"],
+        "Shard on the same GPU": steps["dlrm"]["same_gpu"],
+        "TCP, rows one step old": steps["tcp_dlrm"]["stale"],
+        "TCP": steps["tcp_dlrm"]["packed"],
+    }
+    bars = whole.barh(list(ways), list(ways.values()), color=["#bbbbbb"] + ["#0072b2"] * 4)
+    whole.bar_label(bars, fmt="%.1f", padding=3)
+    whole.invert_yaxis()
+    whole.margins(x=0.1)
+    whole.set(title="A whole DLRM-DCNv2 training step", xlabel="milliseconds")
+
+    times = replicas["kill"]["steps"]
+    killed.bar(range(1, len(times) + 1), times, color="#0072b2")
+    killed.annotate(
+        "SIGKILL; the backup takes over",
+        (times.index(max(times)) + 1, max(times)),
+        (0, 4),
+        textcoords="offset points",
+        ha="center",
+    )
+    killed.margins(y=0.15)
+    killed.locator_params(axis="x", integer=True)
+    killed.set(title="Its embeddings' steps as a server dies", xlabel="step", ylabel="milliseconds")
+    figure.suptitle(steps["device"])
+    return figure
+
+
+def main():
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    parts = {name: p["figures"] for name, p in json.loads(Path(sys.argv[1]).read_text()).items()}
+    plt.rcParams["svg.fonttype"] = "none"
+    pictures = {
+        "kernels": draw_kernels(parts["kernels"]),
+        "steps": draw_steps(parts["steps"], parts["replicas"]),
+    }
+    for name, figure in pictures.items():
+        figure.savefig(Path(sys.argv[2], f"{name}.svg"), metadata={"Date": None})
 
 
 if __name__ == "__main__":

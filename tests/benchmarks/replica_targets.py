@@ -11,7 +11,7 @@ import statistics
 import time
 
 import embedshard as es
-from disturbances import steps_during
+from disturbances import STEPS_AFTER, steps_during
 from floors import median_ms
 from packed_step import make_step
 from problem import SETS, create_tables, scaled
@@ -24,7 +24,7 @@ SIGNALS = {"kill": signal.SIGKILL, "hang": signal.SIGSTOP, "sigterm": signal.SIG
 def faults(fleet, step, args):
     gigabytes = sum(table.memory_bytes for table in fleet.status().values()) / 1e9
     longest = {name: [] for name in ("switchover", *SIGNALS)}
-    rates, filling = [], []
+    rates, filling, around = [], [], {}
 
     def refill():
         fleet.respawn()
@@ -33,7 +33,11 @@ def faults(fleet, step, args):
         return gigabytes / (time.perf_counter() - start)
 
     def note(name, event):
-        longest[name].append(max(steps_during(event, step, args.device)[0]))
+        before = [median_ms(step, args.device, 1) for _ in range(STEPS_AFTER)]
+        times = steps_during(event, step, args.device)[0]
+        longest[name].append(max(times))
+        if max(times) == max(longest[name]):
+            around[name] = [round(ms, 1) for ms in before + times]
 
     for _ in range(2 * args.rounds):
         note("switchover", lambda: fleet.switchover(0))
@@ -51,7 +55,7 @@ def faults(fleet, step, args):
     fill = target(
         statistics.median(rates), at_least=1, gigabytes=gigabytes, least=min(rates), **load
     )
-    return longest, fill
+    return longest, fill, around
 
 
 def main():
@@ -69,12 +73,12 @@ def main():
             median_ms(step, args.device, 2 * SETS)
             medians[name] = median_ms(step, args.device, args.steps)
             if replicas > 1:
-                longest, fill = faults(fleet, step, args)
+                longest, fill, around = faults(fleet, step, args)
     usual = medians["with_backup"]
     each = {name: [round(ms) for ms in times] for name, times in longest.items()}
     figures = {
         "with_backup_over_alone": target(usual / medians["alone"], at_most=1.6, **medians),
-        "kill": target(max(longest["kill"]), at_most=1000, each=each["kill"]),
+        "kill": target(max(longest["kill"]), at_most=1000, each=each["kill"], steps=around["kill"]),
         "hang": target(max(longest["hang"]), at_most=5000, each=each["hang"]),
         "switchover_over_usual": target(
             max(longest["switchover"]) - usual, at_most=100, each=each["switchover"]
