@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 
-project(embedshard VERSION 0.1.0 LANGUAGES C CXX)
+project(embedshard VERSION 0.2.0 LANGUAGES C CXX)
 
 option(EMBEDSHARD_TESTS "Build the tests and benchmarks" ON)
 option(EMBEDSHARD_PYTHON "Build the Python package, for the interpreter Python_EXECUTABLE" OFF)

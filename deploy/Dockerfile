@@ -1,6 +1,6 @@
 # From the repository's root:
 #
-#   docker build --file deploy/Dockerfile --target gpu --tag embedshard:0.1.0-gpu .
+#   docker build --file deploy/Dockerfile --target gpu --tag embedshard:0.2.0-gpu .
 #
 # `gpu` and `cpu` hold the server and the CLI; `trainer` holds PyTorch, the client and the examples.
 
