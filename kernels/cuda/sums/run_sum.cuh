@@ -27,7 +27,7 @@ int64_t TileSizeOf(const Segment& segment) {
   constexpr double kManyWaves = 4;
   constexpr int kMultiprocessors = 132;  // As an H100 has.
   // A segment that cannot fill the GPU mostly comes with others, so it is cut only this finely.
-  constexpr int64_t kEnoughTiles = 30;
+  constexpr int64_t kEnoughTiles = 48;
   constexpr int64_t kAmpleTile = 512;
   const int64_t groups = kBlockThreads >> segment.sum_lane_bits;
   const int64_t largest = std::clamp<int64_t>(kLargestArea >> std::bit_width(segment.dim - 1),
