@@ -155,16 +155,26 @@ class Resizing {
     const auto lists = session_.Broadcast<v1::ListTablesResponse>(
         "Shard/ListTables", session_.NewRequest<v1::ListTablesRequest>());
     ES_RETURN_IF_ERROR(FirstError(lists));
-    std::map<uint64_t, int64_t> steps;
+    // The lowest and the highest, by namespace and name.
+    std::map<std::pair<std::string, std::string>, std::pair<int64_t, int64_t>> steps;
     for (const auto& list : lists) {
       for (const v1::TableInfo& table : list->tables()) {
-        const int64_t first = steps.try_emplace(table.instance(), table.step()).first->second;
-        if (!keyed(table) || table.step() == first) continue;
-        return InTable(table.definition().name(),
-                       absl::FailedPreconditionError(absl::StrCat(
-                           "its shards are at steps ", first, " and ", table.step(),
-                           ", so nothing was changed; save and restore to bring them level")));
+        if (!keyed(table)) continue;
+        const int64_t step = table.step();
+        auto& [low, high] =
+            steps.try_emplace({table.space(), table.definition().name()}, step, step).first->second;
+        low = std::min(low, step);
+        high = std::max(high, step);
       }
+    }
+    for (const auto& [table, range] : steps) {
+      if (range.first == range.second) continue;
+      return InTable(table.second,
+                     absl::FailedPreconditionError(absl::StrCat(
+                         "its shards are at steps ", range.first, " and ", range.second,
+                         ", so nothing was changed; bring them level with `embedshard alter ",
+                         table.second, " --step=", range.second,
+                         table.first.empty() ? "" : " --namespace=", table.first, "`")));
     }
     return absl::OkStatus();
   }

@@ -226,7 +226,7 @@ absl::Status Comparer::Next() {
   if (cursors_.size() > 2 * tables.size()) cursors_.clear();  // Many have been dropped.
   const Table& table = tables[turn_++ % tables.size()];
   if (!shard_.CheckCurrent(0, table->space()).ok()) return absl::OkStatus();
-  int64_t& cursor = cursors_[{table->instance(), table->partition()}];
+  int64_t& cursor = cursors_[{table->space(), table->instance(), table->partition()}];
   ES_ASSIGN_OR_RETURN(const Chunk chunk,
                       List(table, Listed::kRows, cursor, RowsIn(kComparedBytes, *table), shard_));
   cursor = chunk.next;

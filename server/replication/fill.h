@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
+#include <tuple>
 
 #include "absl/status/status.h"
 #include "server/replication/log.h"
@@ -27,7 +29,8 @@ class Comparer {
   ChangeLog& log_;
   Shard& shard_;
   size_t turn_ = 0;
-  std::map<std::pair<uint64_t, int32_t>, int64_t> cursors_;  // By instance and partition.
+  // By instance and partition. A restored copy has its original's instance, in another namespace.
+  std::map<std::tuple<Namespace, uint64_t, int32_t>, int64_t> cursors_;
 };
 
 }  // namespace embedshard::server

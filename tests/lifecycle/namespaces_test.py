@@ -186,3 +186,16 @@ def test_a_checkpoint_can_be_copied_to_another_namespace(tmp_path):
 def test_a_bad_name_is_refused(name):
     with pytest.raises(es.InvalidArgumentError, match="namespace"):
         es.connect("127.0.0.1:1", namespace=name)
+
+
+def test_experiments_that_began_from_one_checkpoint_are_resized_apart(tmp_path):
+    with es.local_fleet(2, DEVICE, tmp_path) as fleet:
+        first, second = (es.connect(fleet.addresses, namespace=name) for name in "ab")
+        table = first.table("t", capacity=9000, dim=1, optimizer=es.SGD(1), init=es.Constant(0))
+        table.update([1], [[-1.0]])
+        first.save("start")
+        shutil.copytree(tmp_path / "namespaces/a", tmp_path / "namespaces/b", dirs_exist_ok=True)
+        second.restore("start")
+        table.update([1], [[-1.0]])
+        fleet.resize(shards=3)
+        assert [own.table("t").lookup([1]).item() for own in (first, second)] == [2, 1]

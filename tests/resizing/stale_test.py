@@ -59,29 +59,24 @@ def test_a_late_plan_does_not_empty_a_shard_that_has_joined_since(call):
         assert np.array_equal([table.lookup(IDS) for table in tables], before)
 
 
-def test_keyed_rows_do_not_move_to_a_shard_at_another_step(call, tmp_path):
+def test_keyed_rows_do_not_move_to_a_shard_at_another_step(call):
     """Their ages count from their shard's step."""
-    with es.local_fleet(2, DEVICE, tmp_path / "saved") as fleet:
+    with es.local_fleet(2, DEVICE) as fleet:
         options = {"capacity": 9000, "time_to_live": 5, "sharding": "rows"}
         table = fleet.table("t", dim=1, optimizer=es.SGD(), **options)
-        table.update(IDS, np.ones((len(IDS), 1)))
         nothing = {
             "tables": [{"table": {"name": "t"}}],
             "features": [{"ids": {"dtype": "INT64"}, "partition": 1}],
             "gradients": [{"dtype": "FLOAT32"}],
         }
-        call(
-            fleet.addresses.split(",")[1],
-            "Shard/Update",
-            "UpdateRequest",
-            "UpdateResponse",
-            **nothing,
-        )
-        assert fleet.status()["t"].steps == [1, 2]
-        with pytest.raises(es.Error, match=r"'t'.*steps 1 and 2.*save and restore"):
+        second = fleet.addresses.split(",")[1]
+        for _ in range(6):
+            call(second, "Shard/Update", "UpdateRequest", "UpdateResponse", **nothing)
+        table.update(IDS, np.ones((len(IDS), 1)))
+        assert fleet.status()["t"].steps == [1, 7]
+        with pytest.raises(es.Error, match=r"'t'.*steps 1 and 7.*alter.*--step=7"):
             fleet.resize(shards=1)
-        with pytest.warns(es.EmbedshardWarning, match="different steps"):
-            fleet.save("level")
-        fleet.restore("level")
+        table.alter(step=7)
         fleet.resize(shards=1)
+        table.update([0], np.ones((1, 1)))
         assert np.array_equal(table.ids(), IDS)
