@@ -132,3 +132,38 @@ def test_going_back_to_before_the_alter_goes_back_to_the_old_rate(fleet):
     trainer.step()
     fleet.refresh()
     assert counts(table) == {1}
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_a_table_that_was_paused_by_a_rate_of_zero_trains_again(fleet, combined):
+    table = counter(fleet, "t")
+    trainer = Trainer(fleet, combined)
+    for rate in (0, 5):
+        table.alter(optimizer=es.SGD(rate))
+        for _ in range(3):
+            trainer.step()
+    assert counts(table) == {15}
+
+
+def test_a_group_at_a_rate_of_zero_says_that_it_cannot_follow(fleet):
+    table = counter(fleet, "t")
+    table.alter(optimizer=es.SGD(0))
+    trainer = Trainer(fleet, True)
+    table.alter(optimizer=es.SGD(5))
+    with pytest.warns(es.EmbedshardWarning, match="'t'.*param group"):
+        trainer.step()
+
+
+@pytest.mark.filterwarnings("ignore::embedshard.EmbedshardWarning")
+def test_a_new_trainer_that_goes_back_to_before_the_alter_has_the_old_rates(fleet):
+    tables, names = [counter(fleet, name) for name in "ab"], ("a", "b")
+    first = Trainer(fleet, True, names)
+    first.sparse.save("start")
+    state = copy.deepcopy(first.optimizer.state_dict())
+    tables[0].alter(optimizer=es.SGD(100))
+    second = Trainer(fleet, True, names)
+    second.sparse.restore("start")
+    second.optimizer.load_state_dict(state)
+    second.step()
+    fleet.refresh()
+    assert [counts(table) for table in tables] == [{1}, {1}]

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from embedshard._table import Table
+from embedshard._warnings import warn
 
 Groups: TypeAlias = Sequence[dict[str, Any]]
 
@@ -24,16 +25,16 @@ class RateWatch:
         self._tables = tables
         self._fleet = tables[0].fleet
         self._seen = self._fleet._client.redefinitions()
-        self._known = self.defined()
+        self._known = self._defined()
 
-    def defined(self) -> list[float]:
+    def _defined(self) -> list[float]:
         """Returns the rates of the tables' optimizers."""
         return [table.definition.optimizer.lr for table in self._tables]
 
     def follow(self, groups: Groups) -> tuple[Any, ...]:
         """Brings the tables' param groups up to date, and returns their rates."""
         if (redefinitions := self._fleet._client.redefinitions()) != self._seen:
-            defined = self.defined()
+            defined = self._defined()
             for group, old, new in zip(groups, self._known, defined, strict=True):
                 group["lr"] = _followed(group["lr"], old, new)
             self._seen, self._known = redefinitions, defined
@@ -43,7 +44,7 @@ class RateWatch:
         """Returns what `follow` would, and changes nothing."""
         if self._fleet._client.redefinitions() == self._seen:
             return tuple(map(_rate, groups))
-        return tuple(map(_followed, map(_rate, groups), self._known, self.defined()))
+        return tuple(map(_followed, map(_rate, groups), self._known, self._defined()))
 
 
 def _followed(own: Any, old: float, new: float) -> Any:
@@ -63,7 +64,6 @@ class Shares:
     def __init__(self, watch: RateWatch, flags: Groups, tables: Groups) -> None:
         self._watch, self._flags = watch, flags
         self._names = [table["table"] for table in tables]
-        self._first_defined = watch.defined()
         self._first = [
             float(table["lr"]) / flag["lr"] if flag["lr"] else 1.0
             for table, flag in zip(tables, flags, strict=True)
@@ -75,8 +75,10 @@ class Shares:
         return [share * float(flag["lr"]) for share, flag in pairs]
 
     def _moved(self, before: Sequence[float], after: Sequence[float]) -> list[float]:
-        triples = zip(self._shares, before, after, strict=True)
-        return [share * new / old if old and new != old else share for share, old, new in triples]
+        return [
+            new / float(flag["lr"]) if new != old and flag["lr"] else share
+            for share, flag, old, new in zip(self._shares, self._flags, before, after, strict=True)
+        ]
 
     def step(self, tables: Groups, step: Callable[[], object]) -> None:
         """Calls `step` with these rates in the tables' own param groups."""
@@ -93,12 +95,16 @@ class Shares:
                 unscheduled = [own if new == old else new for own, old, new in triples]
             for table, lr in zip(tables, unscheduled, strict=True):
                 table["lr"] = lr
+        if used != scheduled:
+            for name, flag, lr in zip(self._names, self._flags, used, strict=True):
+                if lr and not flag["lr"]:
+                    warn(f"table '{name}': it cannot keep its new rate, as its param group's is 0")
 
     def to_save(self) -> dict[str, float]:
-        """Returns the shares by table name, or none if no alter has had a bearing on them."""
+        """Returns the shares by table name, or none if each is the whole of its group's rate."""
         rates = self._rates()
         shares = self._moved(rates, self._watch.peek([{"lr": lr} for lr in rates]))
-        if shares == self._first and self._watch.defined() == self._first_defined:
+        if all(len(flag["tables"]) == 1 for flag in self._flags) and set(shares) == {1}:
             return {}
         return dict(zip(self._names, shares, strict=True))
 
