@@ -106,11 +106,18 @@ class TableModule(FlagModule):
         self.padding_idx = self.table.definition.padding_id
         self._parts = [Part(0, self.padding_idx, self.table.dim)]
 
+    @property
+    def num_embeddings(self) -> int:
+        """The table's rows, unless it has been set."""
+        return int(vars(self).get("num_embeddings", self.table.rows))
+
+    @num_embeddings.setter
+    def num_embeddings(self, value: int) -> None:
+        vars(self)["num_embeddings"] = value
+
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
             raise self._no_weight()
-        if name == "num_embeddings":
-            return self.table.rows
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
