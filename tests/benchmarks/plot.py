@@ -55,7 +55,7 @@ def draw_steps(steps, replicas):
     bars = whole.barh(list(ways), list(ways.values()), color=["#bbbbbb"] + ["#0072b2"] * 4)
     whole.bar_label(bars, fmt="%.1f", padding=3)
     whole.invert_yaxis()
-    whole.margins(x=0.1)
+    whole.margins(x=0.15)
     whole.set(title="A whole DLRM-DCNv2 training step", xlabel="milliseconds")
 
     times = replicas["kill"]["steps"]
