@@ -1,7 +1,6 @@
 // embedshard: inspects and looks after a fleet from the command line.
 
 #include <cstdio>
-#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -11,7 +10,6 @@
 #include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -20,6 +18,7 @@
 #include "base/status_macros.h"
 #include "client/cli/commands.h"
 #include "client/cli/signals.h"
+#include "client/cli/usage.h"
 #include "client/transport/discovery.h"
 #include "wire/checkpoint_name.h"
 
@@ -76,43 +75,6 @@ namespace {
 
 using absl::GetFlag;
 
-constexpr char kUsage[] =
-    R"(usage: embedshard COMMAND [--addresses=HOST:PORT,...] [--namespace=NAME] [--timeout=5s]
-
-  status             Shows each shard, and fails unless the fleet is whole and healthy.
-  health             Fails unless the process at the one address is alive.
-  tables             Shows each table.
-  inspect TABLE      Shows the spread of its norms and accumulators, and the rows of --ids.
-  alter TABLE        Changes its size, eviction, GPU budget, optimizer or step, while it trains.
-  layout             Shows where each table's partitions are, and why.
-  resize             Moves the tables to the shards given by --to or --shards, or evens them out.
-  save [NAME]        Saves a checkpoint.
-  restore [NAME]     Replaces all tables with a checkpoint's: by default, the latest's.
-  checkpoints        Shows each checkpoint.
-  verify [NAME]      Checks a checkpoint's files, by default those of all, without restoring.
-  delete NAME        Deletes a checkpoint.
-  heal               Completes or drops the updates that dead trainers have left unfinished.
-  switchover SHARD   Makes a backup that shard's primary.
-  reset              Drops all tables, and lets a fleet that has lost rows start afresh.
-  export TABLE FILE  Writes a table's weights as safetensors.
-  import TABLE FILE  Sets a table's weights from safetensors or .npy.
-  bench              Times lookups and updates on tables of its own.
-
---help lists the flags.)";
-
-bool IsCommand(const std::vector<std::string>& words) {
-  // The fewest and the most arguments.
-  const std::map<std::string, std::pair<size_t, size_t>> commands = {
-      {"status", {0, 0}},  {"health", {0, 0}},      {"tables", {0, 0}}, {"save", {0, 1}},
-      {"restore", {0, 1}}, {"checkpoints", {0, 0}}, {"delete", {1, 1}}, {"reset", {0, 0}},
-      {"export", {2, 2}},  {"import", {2, 2}},      {"bench", {0, 0}},  {"verify", {0, 1}},
-      {"heal", {0, 0}},    {"switchover", {1, 1}},  {"layout", {0, 0}}, {"resize", {0, 0}},
-      {"alter", {1, 1}},   {"inspect", {1, 1}}};
-  const auto found = words.empty() ? commands.end() : commands.find(words[0]);
-  return found != commands.end() && words.size() - 1 >= found->second.first &&
-         words.size() - 1 <= found->second.second;
-}
-
 // A flag takes the place of its variable.
 Credentials GivenCredentials() {
   Credentials credentials = Credentials::FromEnvironment();
@@ -124,40 +86,6 @@ Credentials GivenCredentials() {
     if (!GetFlag(*flag).empty()) *field = GetFlag(*flag);
   }
   return credentials;
-}
-
-std::set<std::string> TypedFlags(std::span<char* const> arguments) {
-  std::set<std::string> typed;
-  for (const std::string_view argument : arguments) {
-    if (argument == "--") break;
-    if (!argument.starts_with('-')) continue;
-    std::string_view flag = argument.substr(0, argument.find('='));
-    flag.remove_prefix(std::min(flag.find_first_not_of('-'), flag.size()));
-    if (flag.starts_with("no") && absl::FindCommandLineFlag(std::string(flag)) == nullptr)
-      flag.remove_prefix(2);
-    typed.emplace(flag);
-  }
-  return typed;
-}
-
-// The help of a flag that is not for all commands begins with the name of one that it is for.
-absl::Status CheckFlags(const std::string& command, const std::set<std::string>& typed) {
-  // To leave one of these out would change more than its user means to.
-  const std::set<std::string> narrowing = {"dry_run", "only", "checkpoint", "checkpoint_dir"};
-  for (const std::string& name : typed) {
-    const absl::CommandLineFlag* const flag = absl::FindCommandLineFlag(name);
-    const std::string help = flag != nullptr ? flag->Help() : "";
-    if (!absl::ascii_islower(help[0]) || !absl::EndsWith(flag->Filename(), "cli/main.cc") ||
-        absl::StrContains(help, command + ": ") || absl::StartsWith(help, command + ", ")) {
-      continue;
-    }
-    if (narrowing.contains(name)) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("%s does not take --%s, which is for %s", command, name, help));
-    }
-    absl::FPrintF(stderr, "embedshard: %s does not use --%s\n", command, name);
-  }
-  return absl::OkStatus();
 }
 
 // Some of alter's flags have defaults for other commands, so only those that were typed count.
@@ -259,7 +187,7 @@ int Report(const absl::Status& status) {
 }  // namespace embedshard::cli
 
 int main(int argc, char** argv) {
-  absl::SetProgramUsageMessage(embedshard::cli::kUsage);
+  absl::SetProgramUsageMessage(embedshard::cli::Usage());
   absl::SetFlagsUsageConfig({
       .contains_help_flags = [](auto file) { return absl::EndsWith(file, "cli/main.cc"); },
       .version_string = [] { return "embedshard " EMBEDSHARD_VERSION "\n"; },
@@ -267,7 +195,7 @@ int main(int argc, char** argv) {
   absl::StatusOr<std::vector<std::string>> words = embedshard::ParseCommandLine(argc, argv);
   if (!words.ok()) return embedshard::cli::Report(words.status());
   if (!embedshard::cli::IsCommand(*words)) {
-    absl::FPrintF(stderr, "%s\n", embedshard::cli::kUsage);
+    absl::FPrintF(stderr, "%s\n", embedshard::cli::Usage());
     return 2;
   }
   words->resize(3);
