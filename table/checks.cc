@@ -61,11 +61,6 @@ std::string TextOf(const Initializer& init) {
                       TextOf(init.first), ", ", TextOf(init.second), ")");
 }
 
-const char* TextOf(Optimizer::Decay decay) {
-  if (decay == Optimizer::Decay::kNone) return "none";
-  return decay == Optimizer::Decay::kL2 ? "l2" : "decoupled";
-}
-
 absl::Status CheckInitializer(const Initializer& init, DType dtype) {
   const auto fits = [&](float value) { return std::abs(value) <= kernels::LargestValue(dtype); };
   bool good = fits(init.first);
@@ -129,7 +124,7 @@ std::vector<std::pair<std::string, std::string>> Described(const TableDefinition
   for (const OptimizerSetting& setting : kOptimizerSettings) {
     fields.emplace_back(absl::StrCat("optimizer.", setting.name), TextOf(o.*setting.value));
   }
-  fields.emplace_back("optimizer.weight_decay_mode", TextOf(o.weight_decay_mode));
+  fields.emplace_back("optimizer.weight_decay_mode", NameOf(o.weight_decay_mode));
   return fields;
 }
 

@@ -17,4 +17,9 @@ const char* NameOf(WhenFull when_full) {
   return when_full == WhenFull::kEvictLeastRecent ? "evict_least_recent" : "evict_least_frequent";
 }
 
+const char* NameOf(Optimizer::Decay decay) {
+  if (decay == Optimizer::Decay::kNone) return "none";
+  return decay == Optimizer::Decay::kL2 ? "l2" : "decoupled";
+}
+
 }  // namespace embedshard

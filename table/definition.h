@@ -73,5 +73,6 @@ const char* NameOf(DType dtype);
 const char* NameOf(Sharding sharding);
 const char* NameOf(WhenFull when_full);
 const char* NameOf(Optimizer::Kind kind);
+const char* NameOf(Optimizer::Decay decay);
 
 }  // namespace embedshard

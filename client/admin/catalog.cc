@@ -215,6 +215,7 @@ absl::StatusOr<Table> CreateTable(const std::shared_ptr<Connection>& connection,
   return connection->Following([&](Session& session) -> absl::StatusOr<Table> {
     ES_ASSIGN_OR_RETURN(const v1::TableInfo info, FindOrCreate(session, definition, step));
     ES_RETURN_IF_ERROR(session.NoteLayout(info));
+    WarnOfIdleDecay(definition.name, definition.optimizer);
     return HandleOf(connection, info, definition.optimizer.lr);
   });
 }
@@ -274,6 +275,13 @@ absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session) {
   std::vector<TableStatus> tables;
   for (auto& [key, table] : found) tables.push_back(std::move(table));
   return tables;
+}
+
+void WarnOfIdleDecay(const std::string& table, const Optimizer& optimizer) {
+  if (optimizer.weight_decay == 0 || optimizer.weight_decay_mode != Optimizer::Decay::kNone) return;
+  Warn(absl::StrCat("table '", table,
+                    "': weight_decay does nothing without a weight_decay_mode of 'l2' or "
+                    "'decoupled'"));
 }
 
 }  // namespace embedshard::client

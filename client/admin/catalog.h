@@ -18,4 +18,7 @@ absl::StatusOr<Table> OpenTable(const std::shared_ptr<Connection>& connection,
 absl::Status DropTable(Session& session, const std::string& name);
 absl::StatusOr<std::vector<TableStatus>> ListTables(Session& session);
 
+// For an optimizer that a table has just been given.
+void WarnOfIdleDecay(const std::string& table, const Optimizer& optimizer);
+
 }  // namespace embedshard::client

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/periodic.h"
 #include "base/status_macros.h"
+#include "client/admin/catalog.h"
 #include "client/admin/census.h"
 #include "client/admin/lease.h"
 #include "client/admin/long_calls.h"
@@ -152,8 +153,9 @@ class Resizing {
         std::ranges::none_of(plan_.tables(), keyed)) {
       return absl::OkStatus();
     }
-    const auto lists = session_.Broadcast<v1::ListTablesResponse>(
-        "Shard/ListTables", session_.NewRequest<v1::ListTablesRequest>());
+    const auto request = session_.NewRequest<v1::ListTablesRequest>();
+    const auto lists = session_.transport().Ask<v1::ListTablesResponse>(
+        Briefly("Shard/ListTables"), Requests(session_.shard_count(), &request));
     ES_RETURN_IF_ERROR(FirstError(lists));
     // The lowest and the highest, by namespace and name.
     std::map<std::pair<std::string, std::string>, std::pair<int64_t, int64_t>> steps;
@@ -292,6 +294,7 @@ absl::Status Alter(const TableState& table, const Alteration& change) {
   const auto plan = [&](Session& session) { return PlanAlter(session, table, change); };
   ES_RETURN_IF_ERROR(Lead(connection, plan, {}).status());
   connection.Current().IgnoreError();  // As above.
+  if (change.optimizer) WarnOfIdleDecay(table.definition().name, *change.optimizer);
   return absl::OkStatus();
 }
 

@@ -1,5 +1,6 @@
 // The commands that change one table, and look into it.
 #include <array>
+#include <initializer_list>
 #include <tuple>
 #include <type_traits>
 
@@ -23,21 +24,19 @@ absl::Status Unwanted(const std::string& name, const std::string& text, absl::st
 
 template <typename Value>
 absl::StatusOr<Value> Choose(const std::string& name, const std::string& text,
-                             const std::map<std::string, Value>& choices) {
-  if (choices.contains(text)) return choices.at(text);
-  return Unwanted(name, text,
-                  "one of " + absl::StrJoin(choices, ", ", [](std::string* out, const auto& own) {
-                    *out += own.first;
-                  }));
+                             std::initializer_list<Value> choices) {
+  std::vector<absl::string_view> words;
+  for (const Value choice : choices) {
+    if (text == words.emplace_back(NameOf(choice))) return choice;
+  }
+  return Unwanted(name, text, "one of " + absl::StrJoin(words, ", "));
 }
 
 absl::Status SetInOptimizer(const std::string& name, const std::string& text,
                             Optimizer& optimizer) {
   using enum Optimizer::Decay;
   if (name == "weight_decay_mode") {
-    const std::map<std::string, Optimizer::Decay> modes = {
-        {"none", kNone}, {"l2", kL2}, {"decoupled", kDecoupled}};
-    ES_ASSIGN_OR_RETURN(optimizer.weight_decay_mode, Choose(name, text, modes));
+    ES_ASSIGN_OR_RETURN(optimizer.weight_decay_mode, Choose(name, text, {kNone, kL2, kDecoupled}));
     return absl::OkStatus();
   }
   std::string names = "weight_decay_mode";
@@ -72,11 +71,9 @@ absl::Status Set(const std::string& name, const std::string& text, const Optimiz
   if (name != "when_full")
     return SetInOptimizer(name, text,
                           change.optimizer ? *change.optimizer : change.optimizer.emplace(now));
-  std::map<std::string, WhenFull> rules;
-  for (const WhenFull rule :
-       {WhenFull::kRefuse, WhenFull::kEvictLeastRecent, WhenFull::kEvictLeastFrequent})
-    rules[NameOf(rule)] = rule;
-  ES_ASSIGN_OR_RETURN(change.when_full, Choose(name, text, rules));
+  using enum WhenFull;
+  ES_ASSIGN_OR_RETURN(change.when_full,
+                      Choose(name, text, {kRefuse, kEvictLeastRecent, kEvictLeastFrequent}));
   return absl::OkStatus();
 }
 
@@ -122,13 +119,6 @@ absl::Status Alter(const Fleet& fleet, const std::string& table, const Settings&
   absl::PrintF("altered %s\n", table);
   for (const auto& [field, old, now] : DifferencesOf(before, own.definition()))
     absl::PrintF("  %s: %s -> %s\n", field, old, now);
-  if (const Optimizer& now = own.definition().optimizer;
-      settings.contains("weight_decay") && now.weight_decay > 0 &&
-      now.weight_decay_mode == Optimizer::Decay::kNone) {
-    absl::FPrintF(
-        stderr,
-        "embedshard: weight_decay does nothing without a weight_decay_mode of l2 or decoupled\n");
-  }
   return absl::OkStatus();
 }
 

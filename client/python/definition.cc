@@ -44,6 +44,11 @@ bool HasNoDecayByDefault(const Optimizer& optimizer) {
          optimizer.weight_decay_mode == Decay::kL2;
 }
 
+template <typename Value>
+std::pair<const char*, Value> Named(Value value) {
+  return {NameOf(value), value};
+}
+
 Optimizer ToOptimizer(nb::handle object) {
   for (size_t kind = 0; kind < kOptimizers.size(); ++kind) {
     if (!nb::isinstance(object, Class(kOptimizers[kind]))) continue;
@@ -52,9 +57,9 @@ Optimizer ToOptimizer(nb::handle object) {
       if (nb::hasattr(object, field)) optimizer.*member = FloatField(object, "optimizer", field);
     }
     if (!nb::hasattr(object, "weight_decay_mode")) return optimizer;
-    optimizer.weight_decay_mode = ToChoice<Decay>(
-        nb::getattr(object, "weight_decay_mode"), "optimizer.weight_decay_mode",
-        {{"none", Decay::kNone}, {"l2", Decay::kL2}, {"decoupled", Decay::kDecoupled}});
+    optimizer.weight_decay_mode =
+        ToChoice<Decay>(nb::getattr(object, "weight_decay_mode"), "optimizer.weight_decay_mode",
+                        {Named(Decay::kNone), Named(Decay::kL2), Named(Decay::kDecoupled)});
     if (HasNoDecayByDefault(optimizer)) optimizer.weight_decay_mode = Decay::kNone;
     return optimizer;
   }
@@ -68,10 +73,8 @@ nb::object FromOptimizer(const Optimizer& optimizer) {
     if (nb::hasattr(type, field)) fields[field] = Widen(optimizer.*member);
   }
   if (!nb::hasattr(type, "weight_decay_mode")) return type(**fields);
-  if (optimizer.weight_decay_mode == Decay::kNone) {
-    if (optimizer.weight_decay != 0) fields["weight_decay_mode"] = "none";
-  } else {
-    fields["weight_decay_mode"] = optimizer.weight_decay_mode == Decay::kL2 ? "l2" : "decoupled";
+  if (optimizer.weight_decay_mode != Decay::kNone || optimizer.weight_decay != 0) {
+    fields["weight_decay_mode"] = NameOf(optimizer.weight_decay_mode);
   }
   return type(**fields);
 }
@@ -95,10 +98,9 @@ nb::object FromInitializer(const Initializer& init) {
 }
 
 WhenFull ToWhenFull(nb::handle value) {
-  const auto choice = [](WhenFull when_full) { return std::pair{NameOf(when_full), when_full}; };
+  using enum WhenFull;
   return ToChoice<WhenFull>(value, "when_full",
-                            {choice(WhenFull::kRefuse), choice(WhenFull::kEvictLeastRecent),
-                             choice(WhenFull::kEvictLeastFrequent)});
+                            {Named(kRefuse), Named(kEvictLeastRecent), Named(kEvictLeastFrequent)});
 }
 
 bool ToFlag(nb::handle value, const char* name) {
@@ -123,7 +125,7 @@ TableDefinition ToDefinition(nb::handle definition) {
     }
     result.sharding = ToChoice<Sharding>(
         get("sharding"), "sharding",
-        {{"auto", Sharding::kAuto}, {"rows", Sharding::kRows}, {"table", Sharding::kTable}});
+        {Named(Sharding::kAuto), Named(Sharding::kRows), Named(Sharding::kTable)});
     result.init = ToInitializer(get("init"));
     result.seed = ToInteger<uint64_t>(get("seed"), "seed");
     const Keys keys{

@@ -10,16 +10,21 @@
 
 namespace embedshard::python {
 
-// Runs `work` without the GIL and returns its value. What it warns of becomes an EmbedshardWarning.
-template <typename Work>
-auto ValueWithWarnings(Work work) {
+// Gives each as an EmbedshardWarning.
+inline void Give(const client::WarningCollector& warnings) {
   namespace nb = nanobind;
-  client::WarningCollector warnings;  // NOLINT(misc-const-correctness): the call adds to it.
-  auto value = ValueOf(ResultWithoutGil(work));
   for (const std::string& text : warnings.messages()) {  // It may quote any bytes.
     nb::module_::import_("embedshard._warnings")
         .attr("warn")(nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")));
   }
+}
+
+// Runs `work` without the GIL, gives its warnings and returns its value.
+template <typename Work>
+auto ValueWithWarnings(Work work) {
+  client::WarningCollector warnings;  // NOLINT(misc-const-correctness): the call adds to it.
+  auto value = ValueOf(ResultWithoutGil(work));
+  Give(warnings);
   return value;
 }
 

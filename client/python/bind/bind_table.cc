@@ -10,6 +10,7 @@
 #include "client/python/definition.h"
 #include "client/python/errors.h"
 #include "client/python/gil.h"
+#include "client/python/warnings.h"
 #include "embedshard/client/saved_checkpoint.h"
 #include "table/checks.h"
 #include "table/row_field.h"
@@ -39,7 +40,9 @@ void Alter(const Fleet& /*fleet*/, const Table& table, const nb::dict& given) {
   } catch (const Failure& failure) {
     throw Failure(InTable(table.name(), failure.status));
   }
+  client::WarningCollector warnings;  // NOLINT(misc-const-correctness): the call adds to it.
   Check(WithoutGil([&] { return table.Alter(change); }));
+  Give(warnings);
 }
 
 nb::tuple Inspect(const Fleet& /*fleet*/, const Table& table) {

@@ -3,8 +3,6 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 
-from embedshard._warnings import warn
-
 DType: TypeAlias = Literal["float32", "float16", "bfloat16"]
 Sharding: TypeAlias = Literal["auto", "rows", "table"]
 Decay: TypeAlias = Literal["none", "l2", "decoupled"]
@@ -101,15 +99,6 @@ Optimizer: TypeAlias = RowwiseAdagrad | Adagrad | SGD | Adam | Ftrl
 Initializer: TypeAlias = Normal | Uniform | Constant
 
 DEFAULT_INIT = Normal()
-
-
-def warn_of_idle_decay(table: str, rule: Optimizer) -> None:
-    """For a rule that the client has accepted."""
-    if not isinstance(rule, Ftrl) and rule.weight_decay > 0 and rule.weight_decay_mode == "none":
-        warn(
-            f"table '{table}': weight_decay does nothing without a weight_decay_mode of 'l2' or "
-            "'decoupled'"
-        )
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from embedshard._definition import (
     Sharding,
     TableDefinition,
     WhenFull,
-    warn_of_idle_decay,
 )
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._layout import Resized, TablePlacement, placements
@@ -173,9 +172,7 @@ class Fleet:
         return Table(self, self._client.open_table(name))
 
     def _create(self, definition: TableDefinition, step: int = 0) -> Table:
-        table = Table(self, self._client.create_table(definition, step))
-        warn_of_idle_decay(table.name, definition.optimizer)
-        return table
+        return Table(self, self._client.create_table(definition, step))
 
     def tables(self) -> dict[str, TableDefinition]:
         """Returns the fleet's tables by name."""

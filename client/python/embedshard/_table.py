@@ -15,7 +15,6 @@ from embedshard._definition import (
     RowwiseAdagrad,
     TableDefinition,
     WhenFull,
-    warn_of_idle_decay,
 )
 from embedshard._errors import Error, InvalidArgumentError
 from embedshard._paths import Path, text_of
@@ -188,8 +187,6 @@ class Table:
         if gpu_budget_bytes is not _Same.SAME:
             given["gpu_budget_bytes"] = gpu_budget_bytes
         self.fleet._changing.alter(self._handle, given)
-        if optimizer is not None:
-            warn_of_idle_decay(self.name, optimizer)
 
     def inspect(self) -> TableSummary:
         """Returns the rows in use and, from a sample, their spread. Training goes on."""
