@@ -21,6 +21,7 @@ PARTS = {
     "keyed": ["keyed_benchmark"],
     "eviction": ["eviction_benchmark", "--rows=200000000"],
     "steps": ["step_targets.py"],
+    "stages": ["fleet_step.py", "group55", "dlrm-v2"],
     "resizes": ["resize_targets.py"],
     "replicas": ["replica_targets.py"],
     "saves": ["save_targets.py"],
