@@ -13,20 +13,19 @@ Batch::Batch(const Op& op) : memory_(op.memory) {
   features_.reserve(op.features.size());
   origins_.reserve(op.features.size());
   for (int32_t origin = 0; origin < std::ssize(op.features); ++origin) {
-    kernels::Feature feature = op.features[origin];
+    const kernels::Feature& feature = op.features[origin];
     if (feature.outputs() == 0) continue;
     int32_t& place = places[feature.table];
     if (place < 0) {
       place = static_cast<int32_t>(members_.size());
       const TablePartition& table = *(members_.emplace_back().table = op.tables[feature.table]);
       any_mapped_ |= table.mapped();
-      if (!any_mapped_) fixed_views_.push_back(table.View());
+      if (!any_mapped_) fixed_views_.push_back(table.fixed_view());
     }
-    feature.table = place;
     members_[place].features.push_back(static_cast<int32_t>(features_.size()));
     members_[place].id_count += feature.ids.size();
     members_[place].outputs += feature.outputs();
-    features_.push_back(feature);
+    features_.emplace_back(feature).table = place;
     origins_.push_back(origin);
   }
 }

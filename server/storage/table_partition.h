@@ -126,6 +126,8 @@ class TablePartition {
   int64_t slots() const { return keyed() ? storage_->keys->slots() : local_rows(); }
   // Of the slots, with no map. It has the padding row unless the table is mapped.
   kernels::TableView View() const { return mapped() ? Describe() : fixed_view_; }
+  // The same with no copy, if it is not mapped.
+  const kernels::TableView& fixed_view() const { return fixed_view_; }
   // Storage::changes.
   const kernels::Region* changes() const { return tracked_ ? storage_->changes.get() : nullptr; }
 

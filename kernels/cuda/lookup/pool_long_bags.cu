@@ -75,7 +75,8 @@ absl::Status PoolLongBags(std::span<const FeatureLookup> lookups, Scratch& scrat
 
   std::vector<CountSegment> count_segments;
   std::vector<EmptyBagsSegment> empty_segments;
-  std::vector<RunSumSegment<BagSource, StoreSink>> sum_segments;
+  using Segment = RunSumSegment<BagSource, StoreSink>;
+  std::vector<Segment> sum_segments;
   auto* next_counts = reinterpret_cast<int32_t*>(memory);
   for (const auto& [feature, table, output] : lookups) {
     BagSource source{Bags(feature, table), IdFactors(feature), table.weights,
@@ -95,8 +96,9 @@ absl::Status PoolLongBags(std::span<const FeatureLookup> lookups, Scratch& scrat
   ES_RETURN_IF_ERROR(CountBags(count_segments, queue));
   ES_RETURN_IF_ERROR(
       LaunchSegments(ClearEmptyBagsKernel, empty_segments, "clearing empty bags", queue));
-  return RunSum<PlainPath<DType::kFloat32, DType::kFloat32>, GeneralPath<kManyQuads>>(
-      std::move(sum_segments), queue);
+  ES_ASSIGN_OR_RETURN(Draft<Segment> sums, queue.NewDraft<Segment>(sum_segments.size()));
+  for (const Segment& segment : sum_segments) sums.Add([&] { return segment; });
+  return RunSum<PlainPath<DType::kFloat32, DType::kFloat32>, GeneralPath<kManyQuads>>(sums, queue);
 }
 
 }  // namespace embedshard::kernels::cuda

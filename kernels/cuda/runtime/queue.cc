@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <utility>
 
 #include "kernels/cuda/runtime/status.h"
@@ -12,7 +11,6 @@ namespace {
 
 constexpr size_t kSmallestPage = size_t{128} << 10;  // A step on about a hundred tables.
 constexpr size_t kThrottleBytes = size_t{16} << 20;
-constexpr size_t kUploadAlignment = 16;
 constexpr const char* kOrdering = "ordering work";
 
 }  // namespace
@@ -46,9 +44,9 @@ absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(const cudaDeviceProp& prope
   return queue;
 }
 
-absl::StatusOr<const void*> Queue::UploadBytes(std::span<const std::byte> bytes) {
-  if (bytes.empty()) return nullptr;
-  const size_t size = (bytes.size() + kUploadAlignment - 1) / kUploadAlignment * kUploadAlignment;
+absl::StatusOr<Queue::Room> Queue::TakeRoom(size_t bytes) {
+  if (bytes == 0) return Room();
+  const size_t size = (bytes + kUploadAlignment - 1) / kUploadAlignment * kUploadAlignment;
   auto page = std::ranges::find_if(pages_, [size](const Page& candidate) {
     return candidate.used + size <= candidate.host.size();
   });
@@ -61,8 +59,8 @@ absl::StatusOr<const void*> Queue::UploadBytes(std::span<const std::byte> bytes)
     scratch_bytes_ += static_cast<int64_t>(capacity);
     page = pages_.insert(pages_.end(), std::move(added));
   }
-  std::memcpy(page->host.data() + page->used, bytes.data(), bytes.size());
-  return page->device.data() + std::exchange(page->used, page->used + size);
+  const size_t offset = std::exchange(page->used, page->used + size);
+  return Room{page->host.data() + offset, page->device.data() + offset};
 }
 
 absl::Status Queue::Send() {

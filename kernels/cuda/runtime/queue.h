@@ -5,7 +5,9 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
+#include <new>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -32,6 +34,33 @@ using Event = std::unique_ptr<CUevent_st, Destroy>;
 absl::StatusOr<Stream> NewStream(bool urgent = false);
 absl::StatusOr<Event> NewEvent(unsigned flags);
 
+inline constexpr size_t kUploadAlignment = 16;
+
+// An upload that is made where it is sent from. For hundreds of tables, copying their arguments
+// costs more than working them out.
+template <typename T>
+class Draft {
+ public:
+  static_assert(std::is_trivially_copyable_v<T> && alignof(T) <= kUploadAlignment);
+
+  Draft(void* host, const void* device)
+      : host_(static_cast<T*>(host)), device_(static_cast<const T*>(device)) {}
+
+  // Adds what `make` returns.
+  template <typename Make>
+  T& Add(Make make) {
+    return *new (host_ + size_++) T(make());
+  }
+
+  std::span<T> values() const { return {host_, size_}; }
+  const T* on_device() const { return device_; }
+
+ private:
+  T* host_;
+  const T* device_;
+  size_t size_ = 0;
+};
+
 // What every launcher needs: a stream on the current GPU, scratch memory, and a way to hand
 // kernels more arguments than a launch can carry. One thread at a time may use it.
 class Queue {
@@ -56,9 +85,16 @@ class Queue {
   // Returns a device copy of `values`, for the kernels that are launched before the next Wait.
   template <typename T>
   absl::StatusOr<const T*> Upload(std::span<const T> values) {
-    static_assert(std::is_trivially_copyable_v<T>);
-    ES_ASSIGN_OR_RETURN(const void* uploaded, UploadBytes(std::as_bytes(values)));
-    return static_cast<const T*>(uploaded);
+    ES_ASSIGN_OR_RETURN(const Draft<T> draft, NewDraft<T>(values.size()));
+    if (!values.empty()) std::memcpy(draft.values().data(), values.data(), values.size_bytes());
+    return draft.on_device();
+  }
+
+  // As Upload, for at most `most` values. They must be final by the next Send.
+  template <typename T>
+  absl::StatusOr<Draft<T>> NewDraft(size_t most) {
+    ES_ASSIGN_OR_RETURN(const Room room, TakeRoom(most * sizeof(T)));
+    return Draft<T>(room.host, room.device);
   }
 
   // While one exists, uploads outlast a Wait.
@@ -100,8 +136,13 @@ class Queue {
     size_t sent = 0;
   };
 
+  struct Room {
+    void* host = nullptr;
+    const void* device = nullptr;
+  };
+
   Queue() = default;
-  absl::StatusOr<const void*> UploadBytes(std::span<const std::byte> bytes);
+  absl::StatusOr<Room> TakeRoom(size_t bytes);
 
   Stream stream_;
   Stream copy_stream_;

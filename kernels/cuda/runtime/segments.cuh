@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <span>
+#include <type_traits>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -85,9 +87,9 @@ struct SegmentList {
 // Uploads the blocks of a launch, in which segments[i] takes blocks_of(segments[i]), which may be
 // none. `uploaded` is the device copy of `segments`.
 template <typename Segment, typename BlocksOf>
-absl::StatusOr<SegmentList<Segment>> UploadBlocks(const std::vector<Segment>& segments,
-                                                  const Segment* uploaded, BlocksOf blocks_of,
-                                                  Queue& queue) {
+absl::StatusOr<SegmentList<Segment>> UploadBlocks(
+    std::type_identity_t<std::span<const Segment>> segments, const Segment* uploaded,
+    BlocksOf blocks_of, Queue& queue) {
   std::vector<uint32_t> first_blocks;
   first_blocks.reserve(segments.size());
   int64_t blocks = 0;

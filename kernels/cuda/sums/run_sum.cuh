@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -44,7 +45,7 @@ int64_t TileSizeOf(const Segment& segment) {
 // Cuts each segment into tiles, and gives it room for their partial sums in the queue's scratch.
 // Returns the terms in the largest tile.
 template <typename Segment>
-absl::StatusOr<int64_t> CutIntoTiles(std::vector<Segment>& segments, Queue& queue) {
+absl::StatusOr<int64_t> CutIntoTiles(std::span<Segment> segments, Queue& queue) {
   Layout layout;
   std::vector<std::pair<Layout::Array<TileEdges>, Layout::Array<Quad>>> arrays;
   arrays.reserve(segments.size());
@@ -68,11 +69,12 @@ absl::StatusOr<int64_t> CutIntoTiles(std::vector<Segment>& segments, Queue& queu
   return largest_tile;
 }
 
-// Enqueues `segments`, each with at least one term: a launch for each of `Paths` that is the first
-// to fit some of them, and then the join. It takes the queue's scratch, and has all the memory it
-// needs before it launches anything.
+// Enqueues the segments, each with at least one term: a launch for each of `Paths` that is the
+// first to fit some of them, and then the join. It takes the queue's scratch, and has all the
+// memory it needs before it launches anything.
 template <typename... Paths, typename Segment>
-absl::Status RunSum(std::vector<Segment> segments, Queue& queue) {
+absl::Status RunSum(const Draft<Segment>& draft, Queue& queue) {
+  const std::span<Segment> segments = draft.values();
   if (segments.empty()) return absl::OkStatus();
   ES_ASSIGN_OR_RETURN(const int64_t largest_tile, CutIntoTiles(segments, queue));
 
@@ -89,7 +91,7 @@ absl::Status RunSum(std::vector<Segment> segments, Queue& queue) {
   const auto join_blocks = [](const Segment& segment) {
     return DivideUp(segment.tiles - 1, kJoinThreads >> segment.join_lane_bits);
   };
-  ES_ASSIGN_OR_RETURN(const Segment* uploaded, queue.Upload<Segment>(segments));
+  const Segment* const uploaded = draft.on_device();
   std::array<SegmentList<Segment>, sizeof...(Paths)> lists;
   for (size_t path = 0; path < lists.size(); ++path) {
     if (!used[path]) continue;

@@ -1,4 +1,3 @@
-#include <utility>
 #include <vector>
 
 #include "kernels/cuda/sums/run_sum.cuh"
@@ -30,39 +29,40 @@ FeatureGradient Describe(const Feature& feature, const TableView& table,
 template <typename... Paths, typename SinkOf>
 absl::Status Backward(const Batch& batch, const SortedPlan& plan,
                       std::span<const ConstMatrixView> gradients, SinkOf sink_of, Queue& queue) {
-  std::vector<RunSumSegment<GradientSource, decltype(sink_of(0))>> segments;
-  segments.reserve(plan.tables.size());
+  using Segment = RunSumSegment<GradientSource, decltype(sink_of(0))>;
+  ES_ASSIGN_OR_RETURN(Draft<Segment> segments, queue.NewDraft<Segment>(plan.tables.size()));
   std::vector<FeatureGradient> features;
   for (size_t t = 0; t < plan.tables.size(); ++t) {
     const SortedPlan::Table& planned = plan.tables[t];
     if (planned.pairs == 0) continue;
     const TableView& table = batch.tables[t];
+    const auto describe = [&](int32_t f) {
+      return Describe(batch.features[f], table, plan.features[f], gradients[f]);
+    };
+    Segment& segment = segments.Add([&] {
+      return Segment{.source = {.pairs = plan.pairs + planned.first_pair,
+                                .first_feature = describe(planned.features[0]),
+                                .map = table.map,
+                                .feature_count = static_cast<uint32_t>(planned.features.size()),
+                                .padding = static_cast<uint32_t>(table.padding_row)},
+                     .sink = sink_of(t),
+                     .terms = planned.pairs,
+                     .dim = static_cast<uint32_t>(table.weights.cols)};
+    });
+    GradientSource& source = segment.source;
+    source.format = source.first_feature.format;
+    source.uniform = source.first_feature.argmax == nullptr;
+    if (source.feature_count == 1) continue;
     features.clear();
     for (const int32_t f : planned.features) {
-      features.push_back(Describe(batch.features[f], table, plan.features[f], gradients[f]));
-    }
-    GradientSource source{.pairs = plan.pairs + planned.first_pair,
-                          .features = nullptr,
-                          .first_feature = features[0],
-                          .map = table.map,
-                          .format = features[0].format,
-                          .feature_count = static_cast<uint32_t>(features.size()),
-                          .padding = static_cast<uint32_t>(table.padding_row),
-                          .uniform = true};
-    for (const FeatureGradient& feature : features) {
+      const FeatureGradient& feature = features.emplace_back(describe(f));
       source.format.aligned &= feature.format.aligned;
       source.uniform &= feature.argmax == nullptr && feature.format.dtype == source.format.dtype &&
                         feature.format.col_stride == source.format.col_stride;
     }
-    if (features.size() > 1) {
-      ES_ASSIGN_OR_RETURN(source.features, queue.Upload<FeatureGradient>(features));
-    }
-    segments.push_back({.source = source,
-                        .sink = sink_of(t),
-                        .terms = planned.pairs,
-                        .dim = static_cast<uint32_t>(table.weights.cols)});
+    ES_ASSIGN_OR_RETURN(source.features, queue.Upload<FeatureGradient>(features));
   }
-  return RunSum<Paths...>(std::move(segments), queue);
+  return RunSum<Paths...>(segments, queue);
 }
 
 }  // namespace
