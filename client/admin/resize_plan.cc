@@ -72,8 +72,9 @@ absl::Status CheckNewcomer(const std::string& address, const v1::ShardInfo& info
                         "ones take the next indices",
                         index));
   }
-  if (info.fleet() == own[0].fleet() || (info.fleet() == 0 && info.tables() == 0))
-    return absl::OkStatus();
+  // One that is joining lists the tables that are on their way. It checks again when it is asked.
+  const bool unused = info.fleet() == 0 && (info.tables() == 0 || info.resizing());
+  if (unused || info.fleet() == own[0].fleet()) return absl::OkStatus();
   return refuse("is a shard of another fleet");
 }
 

@@ -98,8 +98,9 @@ absl::Status Resizer::Handle(const v1::ResizePlan& request, v1::Progress& reply)
   MutexLock lock(mutex_);
   if (run_ == nullptr) {
     if (request.next().resize() == ended_ || leaving_) return GivenUp();
-    ES_RETURN_IF_ERROR(CheckPlan(request, shard_));
+    // This comes first, as a resize that is being given up may not yet have dropped its tables.
     if (busy()) return absl::AbortedError("another resize is under way");
+    ES_RETURN_IF_ERROR(CheckPlan(request, shard_));
     busy_ = true;
     run_ = std::make_shared<Run>(request, dial_);
     run_->beginning.emplace(run_->stop.get_token(),

@@ -31,6 +31,21 @@ def test_an_exception_in_the_progress_function_leaves_the_old_layout(start, trai
     jobs.check(fleet)
 
 
+def test_a_shard_that_is_joining_is_not_taken_for_one_of_another_fleet(start, train):
+    cluster, fleet = start(2, 1)
+    jobs = train(cluster.connect)
+    other, addresses = cluster.connect(retry_timeout=1), cluster.grow(3)
+
+    def plan_again(*_):
+        with pytest.raises(es.Error, match="is being resized"):  # It has waited for that to end.
+            other.resize(addresses=addresses, dry_run=True)
+        raise StopError
+
+    with pytest.raises(StopError):
+        fleet.resize(addresses=addresses, progress=plan_again)
+    jobs.check(fleet)
+
+
 def test_its_client_is_killed_at_any_moment(start, train):
     cluster, fleet = start(2, 1)
     jobs = train(cluster.connect)
