@@ -79,7 +79,11 @@ absl::StatusOr<std::vector<SharedTable>> PlanTables(const v1::Manifest& manifest
   rooms.resize(shard.id().count);
   std::vector<PlacedTable> saved;
   std::vector<uint64_t> instances;
+  std::set<std::string> names;  // All go into one namespace, whichever their entries name.
   for (const v1::SavedTable& entry : manifest.tables()) {
+    if (const std::string& name = entry.definition().name(); !names.insert(name).second) {
+      return InTable(name, absl::DataLossError("the checkpoint has it twice"));
+    }
     ES_ASSIGN_OR_RETURN(saved.emplace_back(), AsSaved(entry, manifest.shard_count()));
     instances.push_back(entry.instance());
     for (const v1::TableInfo& info : request.current())

@@ -381,6 +381,11 @@ TEST(ManifestTest, OneWithAGoodChecksumMustStillMakeSense) {
   EXPECT_FAILS(
       restore([](auto& all, auto&) { all.mutable_tables(0)->mutable_definition()->set_rows(4); }),
       kDataLoss, "is damaged");
+  const auto repeat_in_another_namespace = [](auto& all, auto&) {
+    v1::SavedTable& twin = *all.add_tables() = all.tables(0);
+    twin.set_space("other");
+  };
+  EXPECT_FAILS(restore(repeat_in_another_namespace), kDataLoss, "twice");
   EXPECT_EQ(machine.Read(), rows);
 }
 
