@@ -29,7 +29,7 @@ LOST = type("InvalidArgumentError", (es.Error,), {"__module__": "embedshard"})
 BREAKS = {
     "new_writer_id: is exported": delete(es, "new_writer_id"),
     "Writer.staged: can be read": delete(es.Writer, "staged"),
-    "Optimizer.save: can be called": delete(es.torch.Optimizer, "save"),
+    "Optimizer.wait: can be called": delete(es.torch.Optimizer, "wait"),
     "Fleet.drop: takes name by keyword": replace(es.Fleet, "drop", lambda self, table: 0),
     "Fleet.drop: takes name at position 0": replace(es.Fleet, "drop", lambda self, *, name: 0),
     "Fleet.drop: requires force": replace(es.Fleet, "drop", lambda self, name, force: 0),

@@ -202,6 +202,10 @@ class Optimizer(Stepping, Joinable):
                     f"step {step}; first restore the checkpoint that was saved with it"
                 )
 
+    def wait(self) -> None:
+        """Waits for a pipelined step, and raises if it has failed."""
+        self._writer.wait()
+
     def save(
         self,
         name: str,

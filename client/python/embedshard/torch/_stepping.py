@@ -65,10 +65,6 @@ class Stepping(torch.optim.Optimizer):
         self._reduction = reduction
         self._staged: tuple[StepResult, tuple[float, ...]] | None = None  # And its scales.
 
-    def wait(self) -> None:
-        """Waits for a pipelined step, and raises if it has failed."""
-        self._writer.wait()
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the pending gradients."""
