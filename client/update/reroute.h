@@ -5,9 +5,9 @@
 
 namespace embedshard::client {
 
-// Makes parts that a resize has turned away into the same for the next session. The number must
-// take its turn, so an update that cannot be encoded there becomes a FAIL. Returns true if a shard
-// may now lack the room for it.
+// Makes parts that a resize has turned away into the same for the layout of `next`. The number
+// must take its turn, so an update that cannot be encoded there becomes a FAIL. Returns true if a
+// shard may now lack the room for it.
 bool Reroute(Session& next, Parts& parts);
 
 // Makes a part one that fails its step.
