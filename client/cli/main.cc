@@ -91,10 +91,9 @@ Credentials GivenCredentials() {
 // Some of alter's flags have defaults for other commands, so only those that were typed count.
 absl::StatusOr<Settings> TypedSettings(const std::set<std::string>& typed) {
   Settings settings;
-  for (const std::string name :
-       {"rows", "capacity", "when_full", "time_to_live", "unknown_as_zeros", "gpu_budget_bytes",
-        "step", "optimizer", "lr"}) {
-    if (typed.contains(name)) settings[name] = absl::FindCommandLineFlag(name)->CurrentValue();
+  for (const std::string& name : FlagsOf("alter")) {
+    if (name == "settings" || !typed.contains(name)) continue;
+    settings[name] = absl::FindCommandLineFlag(name)->CurrentValue();
   }
   for (const std::string& setting : GetFlag(FLAGS_settings)) {
     if (!settings

@@ -78,6 +78,8 @@ bool IsCommand(const std::vector<std::string>& words) {
          words.size() - 1 <= found->second.most_arguments;
 }
 
+std::set<std::string> FlagsOf(const std::string& command) { return Commands().at(command).flags; }
+
 std::set<std::string> TypedFlags(std::span<char* const> arguments) {
   std::set<std::string> typed;
   for (const std::string_view argument : arguments) {

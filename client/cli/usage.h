@@ -15,6 +15,9 @@ const char* Usage();
 // Whether `words` are a command and its arguments.
 bool IsCommand(const std::vector<std::string>& words);
 
+// The flags that are for this command, and not for all.
+std::set<std::string> FlagsOf(const std::string& command);
+
 // The names of the flags among a program's arguments.
 std::set<std::string> TypedFlags(std::span<char* const> arguments);
 
