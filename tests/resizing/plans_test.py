@@ -21,7 +21,8 @@ def test_a_large_table_stays_whole_unless_it_asks_for_rows(start):
     for sharding in ("auto", "rows"):
         fleet.table(sharding, rows=300_000, dim=64, optimizer=es.SGD(0.1), sharding=sharding)
     layout = fleet.layout()
-    assert [(p.rows, p.bytes) for p in layout["auto"].partitions] == [(300_000, 300_000 * 256)]
+    size = 300_000 * 256 if DEVICE == "cpu" else 37 * (2 << 20)  # A GPU has pages of 2 MiB.
+    assert [(p.rows, p.bytes) for p in layout["auto"].partitions] == [(300_000, size)]
     assert "fits one shard" in layout["auto"].reason
     assert [p.shard for p in layout["rows"].partitions] == [0, 1, 2]
 
