@@ -52,8 +52,7 @@ class _Idle(torch.optim.Optimizer):
         pass
 
 
-def autograd_floor(device, steps=300):
-    """A step through a Python autograd node and an optimizer that do no work."""
+def _idle_step(device):
     parameter = torch.zeros(1, device=device, requires_grad=True)
     optimizer, gradient = _Idle([parameter], {}), torch.ones((55, 512, 64), device=device)
 
@@ -61,6 +60,27 @@ def autograd_floor(device, steps=300):
         torch.autograd.backward(_Node.apply(parameter), gradient)
         optimizer.step()
         parameter.grad = None
+
+    return step
+
+
+def autograd_floor(device, steps=300):
+    """A step through a Python autograd node and an optimizer that do no work."""
+    return median_ms(_idle_step(device), device, steps)
+
+
+def autograd_floor_around(work_ms, device, steps=1000):
+    """That step after a busy wait, which is counted. Autograd's thread sleeps longer between steps.
+
+    A host may be slow to wake a core that has slept, and then this is more than the sum of the two.
+    """
+    idle_step = _idle_step(device)
+
+    def step(number):
+        until = time.perf_counter() + work_ms / 1e3
+        while time.perf_counter() < until:
+            pass
+        idle_step(number)
 
     return median_ms(step, device, steps)
 

@@ -32,9 +32,9 @@ def workloads(fleets, args):
         own = step_ms(fleets.in_process, workload, device, args.steps)
         other = step_ms(fleets.same_gpu, workload, device, args.steps)
         parts = {"kernels": kernels[name], "autograd_floor": autograd}
-        in_process[name] = target(
-            own, at_most=fbgemm[name] + autograd, fbgemm=fbgemm[name], **parts
-        )
+        busy = floors.autograd_floor_around(fbgemm[name], device)
+        peer = {"fbgemm": fbgemm[name], "autograd_floor_around_fbgemm": busy}
+        in_process[name] = target(own, at_most=fbgemm[name] + autograd, **peer, **parts)
         ideal = kernels[name] + autograd + switches
         same_gpu[name] = {"step": other, "ideal": ideal, "transfer_floor": switches, **parts}
     mean = statistics.geometric_mean(one["step"] / one["ideal"] for one in same_gpu.values())
